@@ -1,0 +1,1 @@
+"""Numerical parity between a model and its sharded form."""

@@ -1,0 +1,1 @@
+"""The processes in which frameworks, and users' code, run."""

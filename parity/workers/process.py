@@ -1,0 +1,198 @@
+"""The parent's handle on one worker process, which runs the functions that it is sent."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import psutil
+
+LOGS_VARIABLE = "PARITY_WORKER_LOGS"
+_STARTUP_SECONDS = 600
+
+
+class WorkerError(Exception):
+    """A worker gave no answer: `summary` is one line, `details` a traceback or its last output."""
+
+    def __init__(self, summary: str, details: str = "") -> None:
+        super().__init__(summary, details)
+        self.summary = summary
+        self.details = details
+
+    def __str__(self) -> str:
+        return f"{self.summary}\n{self.details}".strip()
+
+
+class RaisedError(WorkerError):
+    """The function raised."""
+
+
+class CrashError(WorkerError):
+    """The process ended."""
+
+
+class HungError(WorkerError):
+    """The time ran out."""
+
+
+class Worker:
+    """A process with Keras imported on one backend.
+
+    A worker that another worker starts, such as a rank, joins that one's process group and log
+    folder, so that the outermost parent can question and end them all.
+    """
+
+    def __init__(
+        self, backend: str, label: str = "worker", env: Mapping[str, str] | None = None
+    ) -> None:
+        self.backend = backend
+        self.label = label
+        self.spoiled = False
+        """A call changed the process for good, so that it should not serve another case."""
+        self._ready = False
+        inherited = os.environ.get(LOGS_VARIABLE)
+        self._own_logs = None if inherited else tempfile.TemporaryDirectory(prefix="parity-")
+        self._logs = Path(self._own_logs.name if self._own_logs else str(inherited))
+        ours, theirs = socket.socketpair()
+        arguments = [backend, str(theirs.fileno()), str(os.getpid())]
+        with theirs, tempfile.NamedTemporaryFile("ab", dir=self._logs, delete=False) as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "parity.workers.serve", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **(env or {}), LOGS_VARIABLE: str(self._logs)},
+                start_new_session=not inherited,
+            )
+        self._log = Path(log.name).rename(self._logs / f"{self._process.pid}.{label}")
+        self._connection = Connection(ours.detach())
+
+    @property
+    def alive(self) -> bool:
+        return not self._connection.closed and self._process.poll() is None
+
+    def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+        """Run `function(*args)` there. Time spent starting processes is not counted."""
+        self.submit(function, *args)
+        left = timeout
+        clock_runs = True
+        while True:
+            started = time.monotonic()
+            if not self._connection.poll(left if clock_runs else _STARTUP_SECONDS):
+                stacks = self._stacks()
+                self.stop()
+                raise HungError(f"no answer within {timeout or _STARTUP_SECONDS:g} s", stacks)
+            if clock_runs and left is not None:
+                left = max(0.0, left - (time.monotonic() - started))
+            kind, value = self._receive()
+            if kind == "answer":
+                return value
+            clock_runs = value
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> None:
+        self.wait_until_ready()
+        os.truncate(self._log, 0)
+        try:
+            self._connection.send_bytes(cloudpickle.dumps((function, args)))
+        except OSError:
+            raise self._crash() from None
+
+    def wait_until_ready(self) -> None:
+        if not self._ready:
+            if not self._connection.poll(_STARTUP_SECONDS):
+                self.stop()
+                raise HungError(f"the {self.backend} {self.label} did not start")
+            self._receive()
+            self._ready = True
+
+    def kill(self) -> None:
+        """End the process and all that it started. Another thread may be waiting in `call`."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if not self._connection.closed:
+                (os.killpg if self._own_logs else os.kill)(self._process.pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._connection.close()
+        if self._own_logs:
+            self._own_logs.cleanup()
+
+    def _receive(self) -> tuple[str, Any]:
+        try:
+            kind, value, self.spoiled = pickle.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            raise self._crash() from None
+        if kind == "error":
+            if isinstance(value, RaisedError) and self.label != "worker":
+                raise RaisedError(f"{self.label}: {value.summary}", value.details)
+            raise value
+        return kind, value
+
+    def _crash(self) -> CrashError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode
+        if code is None:
+            how = "closed its connection"
+        elif code >= 0:
+            how = f"exited with status {code}"
+        else:
+            how = f"was ended by {signal.Signals(-code).name}"
+            if code == -signal.SIGKILL:
+                how += ", as happens when memory runs out"
+        output = _tail(self._log)
+        self.stop()
+        return CrashError(f"{self.label} {how}", output)
+
+    def _stacks(self) -> str:
+        """Have this worker, and those that it started, print where they are."""
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(self._process.pid)
+            family = {str(each.pid): each for each in [root, *root.children(recursive=True)]}
+            logs = [log for log in self._logs.iterdir() if log.stem in family]
+            for log in logs:
+                family[log.stem].send_signal(signal.SIGUSR1)
+            time.sleep(1)
+            logs.sort(key=lambda log: log.suffix)
+            return "\n\n".join(f"--- {log.suffix[1:]} ---\n{_tail(log)}" for log in logs)
+        return _tail(self._log)
+
+
+def answers(workers: Sequence[Worker]) -> list[Any]:
+    """Each worker's answer to what was submitted. The first failure is raised at once."""
+    waiting = {worker._connection: worker for worker in workers}
+    found: dict[Worker, Any] = {}
+    while waiting:
+        failures = []
+        for connection in wait(list(waiting)):
+            assert isinstance(connection, Connection)
+            try:
+                kind, value = waiting[connection]._receive()
+            except Exception as failure:
+                failures.append(failure)
+                continue
+            if kind == "answer":
+                found[waiting.pop(connection)] = value
+        if failures:
+            # A rank that dies makes its peers raise; the death is the cause.
+            raise next((each for each in failures if isinstance(each, CrashError)), failures[0])
+    return [found[worker] for worker in workers]
+
+
+def _tail(log: Path, size: int = 8000) -> str:
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - size))
+        return file.read().decode(errors="replace").strip("\0 \n")
+    return ""

@@ -1,0 +1,86 @@
+"""The worker's side: import one backend, then run what the parent sends until it goes away."""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from parity.errors import CaseError, Skip, UsageError
+from parity.workers.process import RaisedError, WorkerError
+
+_parent: Connection | None = None
+_spoiled = False
+
+
+def spoil() -> None:
+    """Tell the parent not to give this process another case."""
+    global _spoiled
+    _spoiled = True
+
+
+@contextlib.contextmanager
+def clock_stopped() -> Iterator[None]:
+    """Keep the time spent inside, on starting processes, out of the job's timeout."""
+    _send("clock", False)
+    try:
+        yield
+    finally:
+        _send("clock", True)
+
+
+def _send(kind: str, value: Any) -> None:
+    if _parent:
+        _parent.send_bytes(pickle.dumps((kind, value, _spoiled), pickle.HIGHEST_PROTOCOL))
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    if os.getpgid(0) == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def _answer(message: bytes) -> None:
+    try:
+        function, args = pickle.loads(message)
+        _send("answer", function(*args))
+    except (CaseError, Skip, UsageError, WorkerError) as error:
+        _send("error", error)
+    except BaseException as error:  # a case may call sys.exit
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        summary = ": ".join([type(error).__name__, *lines[:1]])
+        _send("error", RaisedError(summary, traceback.format_exc()))
+
+
+def main(backend: str, descriptor: int, parent: int) -> None:
+    global _parent
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    os.set_inheritable(descriptor, False)
+    _parent = Connection(descriptor)
+
+    from parity.workers.startup import start
+
+    start(backend)
+    _send("ready", None)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            _answer(_parent.recv_bytes())
+    _end_with(-1)
+
+
+if __name__ == "__main__":
+    # Under its own name, so that those who import this module share its state.
+    from parity.workers import serve
+
+    serve.main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,36 @@
+"""Import Keras on one backend, in the way that a worker needs it."""
+
+import importlib
+import os
+import sys
+from importlib.abc import MetaPathFinder
+
+from parity.axes import BACKENDS
+
+
+class _Hidden(MetaPathFinder):
+    def __init__(self, packages: set[str]) -> None:
+        self._packages = packages
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name in self._packages:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+def start(backend: str) -> None:
+    os.environ["KERAS_BACKEND"] = backend
+    # Without this, jax and torch compute in float32 under a float64 policy.
+    os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+    # Keras imports whatever else is installed, which costs seconds and memory. A case can still
+    # import these itself.
+    others = _Hidden(set(BACKENDS) - {backend})
+    sys.meta_path.insert(0, others)
+    try:
+        import keras
+    finally:
+        sys.meta_path.remove(others)
+    keras.config.disable_traceback_filtering()
+    keras.utils.disable_interactive_logging()
+    importlib.import_module("tensor_parallel_keras")  # reserves the CPU devices

@@ -1,0 +1,1 @@
+"""Tensor parallelism for Keras 3 models."""

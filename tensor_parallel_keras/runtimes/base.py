@@ -1,0 +1,68 @@
+"""What a backend's runtime gives the wrapper.
+
+Each package beside this file exports three names:
+
+- `reserve_devices()`, called on import: sets aside 8 CPU devices where there is no accelerator and
+  the user has set no count. It never raises; `Runtime()` does, with the line to add.
+- `Runtime`, a subclass of the one below.
+- `Trainer`, a `keras.Model` subclass and the base of `TensorParallelKeras`. It overrides what Keras
+  needs overridden for call, `compile`, `fit` and the rest to work on shards. It may rely on
+  `self.runtime` and on `self.sharded_model`, the copy that `Runtime.distribute` has changed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+
+from tensor_parallel_keras.plan import Placement, Plan
+
+
+class Runtime(ABC):
+    """A one-axis mesh of `world_size` ranks on one backend."""
+
+    uneven: ClassVar[bool]
+    """Whether an axis can be split when the world size does not divide it."""
+
+    world_size: int
+    ranks: tuple[int, ...]
+    """The ranks that this process holds."""
+
+    @abstractmethod
+    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None: ...
+
+    @classmethod
+    def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
+        """Lower a wanted split of one of `layer`'s own weights to what this runtime can do."""
+        return placement
+
+    @abstractmethod
+    def distribute(self, model: keras.Layer, plan: Plan) -> None:
+        """Move every variable of `model`, seed state too, onto the mesh, in place."""
+
+    @abstractmethod
+    def scope(self) -> AbstractContextManager[None]:
+        """Make Keras' and the backend's operations work on the mesh. It can be nested.
+
+        Inside it, the wrapper called on tensors from `put` returns tensors on the mesh, and the
+        backend's own autodiff reaches the inputs and the variables' values.
+        """
+
+    @abstractmethod
+    def put(self, array: np.ndarray) -> Any:
+        """The array as a tensor that is replicated over the mesh."""
+
+    @abstractmethod
+    def fetch(self, tensor: Any) -> np.ndarray:
+        """A tensor's whole value. Every process must call it; an ordinary tensor is fine too."""
+
+    @abstractmethod
+    def shards(self, tensor: Any) -> list[np.ndarray]:
+        """What each of `ranks` really holds of a tensor, such as `variable.value`."""
+
+    @abstractmethod
+    def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
+        """Overwrite what each of `ranks` holds of a variable, with no communication."""
