@@ -3,18 +3,24 @@
 import importlib
 import os
 import sys
-from importlib.abc import MetaPathFinder
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 from parity.axes import BACKENDS
 
 
-class _Hidden(MetaPathFinder):
+class _Hidden(MetaPathFinder, Loader):
+    """Fails the import of some packages, though not a mere search for them."""
+
     def __init__(self, packages: set[str]) -> None:
         self._packages = packages
 
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name in self._packages:
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in self._packages else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        raise ModuleNotFoundError(f"No module named {module.__name__!r}", name=module.__name__)
 
 
 def start(backend: str) -> None:
@@ -29,6 +35,9 @@ def start(backend: str) -> None:
     sys.meta_path.insert(0, others)
     try:
         import keras
+        from keras.src.utils import module_utils
+
+        _ = module_utils.tensorflow.available  # Keras remembers the answer
     finally:
         sys.meta_path.remove(others)
     keras.config.disable_traceback_filtering()
