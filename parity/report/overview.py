@@ -1,0 +1,133 @@
+"""What a reader wants first: did anything break, where, and can the green be believed?"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from parity.report.text import count, distinct, magnitude, number, percent
+from parity.results import FAILING, STATUSES, Check, Result, Results, Status
+
+PARTIAL = "The run was cut short, so some jobs have no result."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    """`fail`, `pass`, or `inconclusive` for a run that proved less than it set out to."""
+    headline: str
+    counts: dict[Status, int]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    label: str
+    figure: str
+    meaning: str
+    job: Result | None = None
+
+
+def verdict(run: Results) -> Verdict:
+    tally = Counter(result.status for result in run.results)
+    counts = {status: tally[status] for status in STATUSES if tally[status]}
+    total, passed = len(run.results), tally["pass"]
+    jobs = count(total, "job")
+    if failed := sum(tally[status] for status in FAILING):
+        return Verdict("fail", f"{failed:,} of {jobs} failed", counts)
+    if run.problems:
+        problems = count(len(run.problems), "problem")
+        return Verdict("fail", f"No job failed, but the run has {problems}", counts)
+    if not total:
+        return Verdict("inconclusive", "No job ran", counts)
+    if run.partial:
+        return Verdict("inconclusive", f"Unfinished: {passed:,} of {jobs} passed so far", counts)
+    if passed == total:
+        return Verdict("pass", f"All {jobs} passed" if total > 1 else "The one job passed", counts)
+    settled = passed + tally["known-failure"] == total and passed > 0
+    headline = f"{passed:,} of {jobs} passed, with no unexpected failure"
+    return Verdict("pass" if settled else "inconclusive", headline, counts)
+
+
+def grouped(results: Sequence[Result]) -> list[list[Result]]:
+    """Jobs of one case that went wrong in the same place, the worst status first."""
+    groups = defaultdict(list)
+    for result in sorted(results, key=lambda result: STATUSES.index(result.status)):
+        first = result.first_divergence
+        place = (first.check, first.tensor) if first else result.message
+        groups[result.status, result.op, result.case, place].append(result)
+    return list(groups.values())
+
+
+def failures(run: Results) -> list[list[Result]]:
+    return grouped([result for result in run.results if result.status in FAILING])
+
+
+def unproven(run: Results) -> list[list[Result]]:
+    """The jobs that neither passed nor fail the run."""
+    return grouped([r for r in run.results if r.status != "pass" and r.status not in FAILING])
+
+
+def limit_used(result: Result, check: Check) -> float | None:
+    """How close the check came to failing: 1 is at the limit."""
+    ratio = result.ratios.get(check)
+    return magnitude(ratio) / result.k if ratio is not None and result.k else None
+
+
+def most_used(result: Result) -> float:
+    return max((limit_used(result, check) or 0.0 for check in result.ratios), default=0.0)
+
+
+def weak_placement(result: Result) -> str:
+    """How a job's weights fall short of a confirmed split, or "" if they don't."""
+    if any(weight.state == "gathered" for weight in result.plan):
+        return "gathered"
+    # A small replicated bias or norm is part of any good plan.
+    if result.split_fraction is not None and result.split_fraction < 0.5:
+        return "replicated"
+    return "declared" if any(weight.only_declared for weight in result.plan) else ""
+
+
+def evidence(run: Results) -> Iterator[Evidence]:
+    """The weakest points of the jobs that passed."""
+    passed = [result for result in run.results if result.status == "pass"]
+    if measured := [result for result in passed if result.ratios and result.k]:
+        job = max(measured, key=most_used)
+        meaning = "of its limit. No passing tensor came closer to failing."
+        yield Evidence("Closest call", percent(most_used(job)), meaning, job)
+    for dtype in sorted({result.dtype for result in passed if result.sensitivity}):
+        jobs = [result for result in passed if result.dtype == dtype and result.sensitivity]
+        job = max(jobs, key=lambda result: max(result.sensitivity.values()))
+        meaning = "A relative error this large would have failed every check that measures one."
+        figure = number(max(job.sensitivity.values()))
+        yield Evidence(f"Sensitivity in {dtype}", figure, meaning, job)
+    if sharded := [result for result in passed if result.split_fraction is not None]:
+        weak = Counter(map(weak_placement, sharded))
+        whole = weak.pop("", 0)
+        words = {"gathered": "gathered a weight", "replicated": "replicated most parameters"}
+        rest = distinct(f"{n:,} {words.get(k, 'only declared a split')}" for k, n in weak.items())
+        meaning = f"passing jobs with a plan computed on shards{f'; {rest}' if rest else ''}."
+        yield Evidence("Really split", f"{whole:,} of {len(sharded):,}", meaning)
+
+
+def provenance(run: Results) -> dict[str, str]:
+    """The commit, seeds and versions, as text."""
+    facts = dict(run.environment)
+    versions = facts.pop("versions") if isinstance(facts.get("versions"), dict) else {}
+    ordered = {
+        "commit": facts.pop("commit", None),
+        "seed": sorted({result.seed for result in run.results}),
+        "date": facts.pop("date", None),
+        **versions,
+        **facts,
+    }
+    return {
+        name: distinct(value) if isinstance(value, list) else str(value)
+        for name, value in ordered.items()
+        if value not in (None, "", [])
+    }
+
+
+def warnings(run: Results) -> list[str]:
+    found = [PARTIAL] if run.partial else []
+    if isinstance(run.environment.get("commit"), list):
+        found.append("These results were merged from different commits.")
+    return found

@@ -1,0 +1,71 @@
+"""index.html: the top is rendered here, and the matrix and the jobs in the browser."""
+
+from typing import Any
+
+from markupsafe import Markup
+
+from parity.report import overview
+from parity.report.changes import Changes
+from parity.report.matrix import SYMBOLS, Matrix
+from parity.report.packing import JOBS_PER_CHUNK, Allowance, pack, to_json
+from parity.report.templates import render
+from parity.report.text import one_line, reason
+from parity.results import FAILING, Result, Results
+
+MAX_BYTES = 14_000_000
+_CHUNKS_GO_HERE = "<!-- chunks -->"
+_AXES = ("op", "case", "backend", "engine", "world_size", "dtype", "optimizer", "mode", "status")
+
+
+def render_page(run: Results, matrix: Matrix, changes: Changes | None) -> str:
+    index = to_json(_index(run, matrix, changes)).replace("<", "\\u003c")
+    page = render(
+        "page.html",
+        run=run,
+        matrix=matrix,
+        changes=changes,
+        verdict=overview.verdict(run),
+        warnings=overview.warnings(run),
+        failures=overview.failures(run),
+        unproven=overview.unproven(run),
+        evidence=list(overview.evidence(run)),
+        provenance=overview.provenance(run),
+        index=Markup(index),
+    )
+    size = len(page.encode(errors="replace"))
+    chunks, allowance = pack(run.results, MAX_BYTES - size)
+    tail = render("chunks.html", chunks=chunks, trimmed=allowance != Allowance())
+    return page.replace(_CHUNKS_GO_HERE, tail)
+
+
+def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, Any]:
+    """What the matrix and the filters need of every job, with each repeated word stored once."""
+    words: dict[str, int] = {}
+    sections = changes.sections() if changes else {}
+    changed = {c.job.id: f"{title}: {c.note}" for title, cs in sections.items() for c in cs}
+
+    def word(value: object) -> int:
+        return words.setdefault(str(value), len(words))
+
+    def row(job: Result, cells: dict[Any, str]) -> list[Any]:
+        why = "" if job.status == "pass" else one_line(reason(job), 160)
+        extras = overview.weak_placement(job), why, changed.get(job.id, "")
+        return [
+            job.id,
+            [word(value) for value in (*(getattr(job, axis) for axis in _AXES), *extras)],
+            [word(cells.get(check, "")) for check in matrix.checks],
+            [overview.limit_used(job, check) for check in matrix.checks],
+        ]
+
+    jobs = [row(job, cells) for job, cells in zip(run.results, matrix.jobs, strict=True)]
+    return {
+        "fields": [*_AXES, "weak", "why", "change"],
+        "jobs": jobs,
+        "words": list(words),
+        "ops": matrix.ops,
+        "backends": matrix.backends,
+        "checks": matrix.checks,
+        "symbols": SYMBOLS,
+        "failing": sorted(FAILING),
+        "jobsPerChunk": JOBS_PER_CHUNK,
+    }
