@@ -1,0 +1,1 @@
+"""Decides whether a difference is rounding. It knows NumPy, and nothing of any framework."""

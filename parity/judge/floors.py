@@ -1,0 +1,139 @@
+"""Each tensor's floor: how far rounding alone moves it, measured on the reference."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from parity.trace import Key, Trace, Value, eps_of, is_float, widened
+
+K = 4.0
+"""A tensor passes if gap ≤ K · floor. docs/verdict.md has the study that fixes it."""
+
+_CHUNK = 1 << 16  # float64 copies of this many entries stay in the cache
+
+
+@dataclass(frozen=True)
+class Floor:
+    two: float = 0.0
+    """In the 2-norm."""
+    largest: float = 0.0
+    """In the max norm."""
+    zero: bool = False
+    """The tensor's true value is zero, so no relative error means anything."""
+
+    def __or__(self, other: "Floor") -> "Floor":
+        two, largest = max(self.two, other.two), max(self.largest, other.largest)
+        return Floor(two, largest, self.zero or other.zero)
+
+    def __mul__(self, factor: float) -> "Floor":
+        return Floor(self.two * factor, self.largest * factor, self.zero)
+
+
+def distance(a: np.ndarray, b: np.ndarray | None = None) -> Floor:
+    """The two norms of a − b, or of a, over the entries where that is finite."""
+    flat, other = a.reshape(-1), None if b is None else b.reshape(-1)
+    two = largest = 0.0
+    with np.errstate(invalid="ignore", over="ignore"):
+        for start in range(0, flat.size, _CHUNK):
+            part = widened(flat[start : start + _CHUNK])
+            if other is not None:
+                part = part - widened(other[start : start + _CHUNK])
+            part = np.abs(part)
+            if not np.isfinite(peak := part.max()):
+                part = part[np.isfinite(part)]
+                peak = part.max(initial=0.0)
+            if peak:
+                part /= peak
+                two = float(np.hypot(two, peak * np.sqrt(np.einsum("i,i", part, part))))
+                largest = max(largest, float(peak))
+    return Floor(two, largest)
+
+
+def nudged(
+    arrays: Mapping[str, np.ndarray], names: Collection[str], size: float, seed: int
+) -> dict[str, np.ndarray]:
+    """The arrays, with each entry of the named ones multiplied by 1 ± size.
+
+    The same seed with the size negated gives the opposite nudge.
+    """
+    rng = np.random.default_rng(seed)
+    moved = dict(arrays)
+    for name, array in arrays.items():
+        if name in names:
+            bits = np.unpackbits(np.frombuffer(rng.bytes(array.size // 8 + 1), np.uint8))
+            wide = np.result_type(array.dtype if array.itemsize > 2 else np.float32)
+            factors = np.array([1 - size, 1 + size], wide)[bits[: array.size]].reshape(array.shape)
+            moved[name] = np.asarray(array * factors, array.dtype)
+    return moved
+
+
+class Calibration:
+    """Collects the floors of one reference trace, from other runs of the reference's own code."""
+
+    def __init__(self, reference: Trace, eps: float) -> None:
+        self._eps = eps
+        self._reference = {
+            key: value
+            for key, value in reference.items()
+            if isinstance(value, np.ndarray) and is_float(value)
+        }
+        self._sizes = {key: distance(value) for key, value in self._reference.items()}
+        self._true_sizes: dict[Key, float] = {}
+        self._floors = {key: size * self._eps_at(key) for key, size in self._sizes.items()}
+
+    def add(self, other: Trace) -> None:
+        """Take in a nudged run."""
+        for key, value in other.items():
+            self.add_pair(key, self._reference.get(key), value)
+
+    def add_pair(self, key: Key, a: Value, b: Value) -> None:
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape:
+            self.raise_to(key, distance(a, b))
+
+    def add_twin(self, twin: Trace) -> None:
+        self.add(twin)
+        for key, value in twin.items():
+            if key in self._reference and isinstance(value, np.ndarray):
+                self._true_sizes[key] = distance(value).largest
+
+    def raise_to(self, key: Key, floor: Floor) -> None:
+        if key in self._floors:
+            self._floors[key] |= floor
+
+    def floors(self) -> dict[Key, Floor]:
+        """Tensors that are not floats get no floor: they must be equal."""
+        in_layer: dict[tuple[str, str], float] = defaultdict(float)
+        in_check: dict[str, float] = defaultdict(float)
+        for key, size in self._sizes.items():
+            peak = self._true_sizes.get(key, size.largest)
+            in_layer[key.check, key.layer] = max(in_layer[key.check, key.layer], peak)
+            in_check[key.check] = max(in_check[key.check], peak)
+
+        floors = dict(self._floors)
+        for key, floor in self._floors.items():
+            if key.check != "gradient" and not floor.zero:
+                continue
+            eps, scale = self._eps_at(key), in_layer[key.check, key.layer]
+            zero = floor.zero or self._is_zero(key, eps * scale)
+            # Where a whole layer is zero, such as the queries of a single token, the model gives
+            # the scale. A gradient that has merely vanished is far above float64's rounding.
+            if not zero and self._is_zero(key, 1e-13 * in_check[key.check], scale_free=True):
+                zero, scale = True, in_check[key.check]
+            if zero:
+                least = eps * scale
+                floors[key] = floor | Floor(least * self._reference[key].size ** 0.5, least, True)
+        return floors
+
+    def _is_zero(self, key: Key, limit: float, scale_free: bool = False) -> bool:
+        if key in self._true_sizes:
+            return self._true_sizes[key] < limit
+        # With no twin, a tensor is zero if it is tiny and a nudge changes it as much as it is.
+        size = self._sizes[key]
+        if scale_free:
+            limit *= self._eps_at(key) / 1e-13
+        return size.largest < 16 * limit and size.two <= 2 * self._floors[key].two
+
+    def _eps_at(self, key: Key) -> float:
+        return max(self._eps, eps_of(self._reference[key].dtype))

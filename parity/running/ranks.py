@@ -1,0 +1,77 @@
+"""Real torch ranks: processes that stay warm across jobs, joined over gloo on loopback."""
+
+import contextlib
+import datetime
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from parity.running.remote import Remote, everywhere
+from parity.workers import hygiene
+from parity.workers.process import Worker, answers
+from parity.workers.serve import clock_stopped
+
+_pool: list[Worker] = []
+
+
+@contextlib.contextmanager
+def on_ranks(world_size: int, build: Callable[..., Any], *args: Any) -> Iterator[Remote]:
+    """`build(*args)` on each of `world_size` ranks, with the default process group ready."""
+    try:
+        ranks = _warm(world_size)
+        with tempfile.TemporaryDirectory(prefix="parity-ranks-") as folder:
+            for rank, worker in enumerate(ranks):
+                worker.submit(_join, rank, world_size, Path(folder) / "store", hygiene.context())
+            answers(ranks)
+            remote = Remote(ranks, build, *args)
+            yield remote
+            remote.close()
+            everywhere(ranks, _leave)
+    except BaseException:
+        stop_ranks()  # some may be waiting in a collective
+        raise
+    if any(worker.spoiled for worker in ranks):
+        stop_ranks()
+
+
+def stop_ranks() -> None:
+    while _pool:
+        _pool.pop().stop()
+
+
+def _warm(world_size: int) -> list[Worker]:
+    if not all(worker.alive for worker in _pool):
+        stop_ranks()
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    env = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with clock_stopped():
+        _pool.extend(Worker("torch", f"rank {i}", env) for i in range(len(_pool), world_size))
+        for worker in _pool:
+            worker.wait_until_ready()
+    return _pool[:world_size]
+
+
+def _join(rank: int, world_size: int, store: Path, context: hygiene.Context) -> None:
+    import torch.distributed as dist
+
+    hygiene.begin(context)
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(str(store), world_size),
+        rank=rank,
+        world_size=world_size,
+        timeout=datetime.timedelta(days=1),  # the job's own timeout applies
+    )
+
+
+def _leave() -> None:
+    import torch.distributed as dist
+
+    from parity.backends import torch_private
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    torch_private.forget_meshes()
+    hygiene.end()

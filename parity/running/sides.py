@@ -1,0 +1,160 @@
+"""What `parity.running.training` needs of a model that trains, whatever its framework.
+
+Everything that crosses these interfaces is NumPy and picklable, so a side can be in other processes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from parity.judge.placement import CollectiveLog, Held
+from parity.trace import Trace
+
+Arrays = dict[str, np.ndarray]
+Batch = Arrays
+"""Inputs, targets and sample weights, flat. Only the sides know how they nest."""
+
+
+@dataclass(frozen=True)
+class State:
+    """The whole value of every variable. The arrays are never changed in place."""
+
+    weights: Arrays
+    """Trainable."""
+    buffers: Arrays
+    """Frozen weights, moving statistics and seed state."""
+    slots: Arrays
+    """The optimizer's: `WEIGHT:SLOT`, or `optimizer/NAME` for those of no weight."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One forward and backward pass."""
+
+    trace: Trace
+    """`forward` in execution order, then `loss`, then `gradient` in backward order."""
+    cotangents: Arrays = field(default_factory=dict)
+    """Of a reference: gradients whose first axis is the sample, in which ties are looked for."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Of a candidate: the tensors that it could not capture, by name, each with the reason."""
+
+
+class Side(Protocol):
+    def state(self) -> State: ...
+
+    def observe(self, batch: Batch) -> Observation:
+        """Leaves the state as it was."""
+
+    def step(self, batch: Batch) -> Trace:
+        """Take one training step as a user does. Returns the `loss` that it reported, if any."""
+
+
+class Reference(Side, Protocol):
+    adaptive: bool
+    """Whether the optimizer's step is anything but linear in the gradient."""
+    scales_loss: bool
+    """Whether the optimizer skips a step whose gradients overflow."""
+
+    def load(self, state: State) -> None:
+        """Floats are cast to each variable's dtype. A twin ignores the slots."""
+
+    def apply(self, gradients: Mapping[str, np.ndarray | None]) -> None:
+        """Have the optimizer take one step on these (unscaled) gradients."""
+
+
+class Candidate(Side, Protocol):
+    """Where the ranks are processes, each has a candidate, and lists cover its own rank."""
+
+    def holdings(self) -> list[Held] | None:
+        """How each weight and slot is stored; None for an engine that does not shard weights."""
+
+    def output_changes(self, batch: Batch, weight: str, rank: int) -> bool:
+        """Whether the output changes while that rank's shard of that weight is NaN."""
+
+    def collectives(self, batch: Batch) -> CollectiveLog | None:
+        """The log of one forward and backward pass; None where the runtime keeps none."""
+
+    def remarks(self) -> tuple[list[str], list[str]]:
+        """The engine's own findings: what fails `placement`, and notes for the result."""
+
+    def copies(self) -> dict[str, list[np.ndarray]]:
+        """Each rank's copy of every replicated variable, by its name in `State`."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def restore(self, folder: Path) -> None: ...
+
+
+class Inputs(Protocol):
+    nudged: frozenset[str]
+    """The keys of the float inputs that are neither ids nor masks."""
+    generated: bool
+    """Whether `draw` gives new inputs each time, rather than the user's own."""
+
+    def draw(self, rng: np.random.Generator) -> Batch: ...
+
+
+class Experiment(Protocol):
+    """A subject made ready for one job."""
+
+    eps: float
+    """Of the compute dtype."""
+    notes: list[str]
+    inputs: Inputs
+    reference: Reference
+    """Holds the state from which both sides start."""
+    resume_size: int | None
+    """The world size at which a checkpoint is reloaded; None if the check does not apply."""
+
+    def twin(self) -> Side | None:
+        """The reference in float64. It also has `load`. Its claim to be float64 is tested."""
+
+    def candidate(
+        self, world_size: int, float64: bool = False
+    ) -> AbstractContextManager[Candidate]:
+        """A new candidate in the starting state. Only one is open at a time."""
+
+
+def backward_order(weights: Iterable[str], layers: Sequence[str]) -> list[str]:
+    """Weights in the order in which a backward pass finishes them, given the layers' order."""
+    position = {layer: index for index, layer in reversed(list(enumerate(layers)))}
+
+    def owner(name: str) -> int:
+        while name:
+            name = name.rpartition("/" if "/" in name else ".")[0]
+            if name in position:
+                return position[name]
+        return -1
+
+    return sorted(weights, key=owner)[::-1]
+
+
+def revealing(weights: Arrays, rng: np.random.Generator) -> Arrays:
+    """Jitter the weights whose entries are all equal: a zero bias or a unit gain hides faults."""
+    return {
+        name: (value + 0.1 * rng.standard_normal(value.shape)).astype(value.dtype)
+        if value.size and np.all(value == value.flat[0])
+        else value
+        for name, value in weights.items()
+    }
+
+
+def sgd_rate(weights: Arrays, trace: Trace) -> float:
+    """A rate at which one step stands well clear of the weights' rounding, yet stays stable.
+
+    It moves the weights by about 2%, but no further than would halve the loss if that were linear.
+    """
+    squares = {"gradient": 0.0, "loss": 0.0}
+    for key, value in trace.items():
+        if isinstance(value, np.ndarray) and (key.check == "loss" or key.name in weights):
+            squares[key.check] += float(np.square(value, dtype=np.float64).sum())
+    size = sum(float(np.square(each, dtype=np.float64).sum()) for each in weights.values())
+    gradient, loss = squares["gradient"], squares["loss"] ** 0.5
+    if not all(0 < each < np.inf for each in (gradient, loss, size)):
+        return 0.125
+    rate = min(0.02 * (size / gradient) ** 0.5, 0.5 * loss / gradient)
+    return float(2.0 ** np.floor(np.log2(rate)))
