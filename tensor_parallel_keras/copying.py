@@ -1,0 +1,150 @@
+"""Copies a built model object by object, so that it needs no `get_config` and no rebuilding.
+
+Keras' own ways (`clone_model`, `deepcopy`) go through configs. They lose tied weights, seed state
+and whatever was set after construction, and refuse most subclassed models.
+"""
+
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+
+from tensor_parallel_keras import keras_private
+from tensor_parallel_keras.naming import named_layers
+
+_OPAQUE = (type, types.ModuleType, keras.Optimizer, keras.callbacks.Callback)
+
+
+def copy_model(model: keras.Layer, *, share_variables: bool = False) -> keras.Layer:
+    """An uncompiled copy of `model` with the same names, values and sharing."""
+    variables = {id(v): v for v in (*model.variables, *model.metrics_variables)}
+    if not share_variables:
+        variables = {
+            key: keras_private.variable_like(v, keras.ops.convert_to_numpy(v).copy())
+            for key, v in variables.items()
+        }
+    return _Copier(variables, {id(layer) for layer in named_layers(model).values()}).run(model)
+
+
+class _Copier:
+    def __init__(self, variables: dict[int, keras.Variable], layers: set[int]) -> None:
+        self._copies: dict[int, Any] = dict(variables)
+        self._owned = layers | set(variables)
+        self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
+        # Objects are made empty and filled later: a deep model would overflow the stack.
+        self._unfilled: list[Callable[[], None]] = []
+
+    def run(self, model: keras.Layer) -> keras.Layer:
+        result = self._copy(model)
+        while self._unfilled:
+            self._unfilled.pop()()
+        ids = {old: id(copy) for old, copy in self._copies.items()}
+        for copy in self._copies.values():
+            keras_private.renumber(copy, ids)
+        return result
+
+    def _copy(self, thing: Any) -> Any:
+        thing = keras_private.unwrapped(thing)
+        if id(thing) not in self._copies:
+            self._originals.append(thing)
+            self._copies[id(thing)] = self._start(thing)
+        return self._copies[id(thing)]
+
+    def _start(self, thing: Any) -> Any:
+        if isinstance(thing, (*keras_private.STRUCTURE, list, dict, set)):
+            return self._empty(thing)
+        if not self._leads_to_model(thing):
+            return thing
+        if isinstance(thing, tuple):
+            return tuple.__new__(type(thing), map(self._copy, thing))
+        if isinstance(thing, types.MethodType):
+            return types.MethodType(self._copy(thing.__func__), self._copy(thing.__self__))
+        if isinstance(thing, functools.partial):
+            keywords = {key: self._copy(value) for key, value in thing.keywords.items()}
+            return functools.partial(self._copy(thing.func), *self._copy(thing.args), **keywords)
+        if isinstance(thing, types.FunctionType):
+            return self._function(thing)
+        return self._empty(thing)
+
+    def _empty(self, thing: Any) -> Any:
+        # The built-in base makes the object, since Keras' `__new__` does work of its own.
+        makers = (base.__new__ for base in type(thing).__mro__)
+        copy = next(m for m in makers if isinstance(m, types.BuiltinFunctionType))(type(thing))
+        self._unfilled.append(lambda: self._fill(copy, thing))
+        return copy
+
+    def _fill(self, copy: Any, thing: Any) -> None:
+        if isinstance(thing, dict):
+            base: Any = OrderedDict if isinstance(thing, OrderedDict) else dict
+            for key, value in thing.items():
+                base.__setitem__(copy, self._copy(key), self._copy(value))
+            if hasattr(thing, "default_factory"):
+                copy.default_factory = thing.default_factory
+        elif isinstance(thing, list):
+            list.extend(copy, map(self._copy, thing))
+        elif isinstance(thing, set):
+            set.update(copy, map(self._copy, thing))
+        if hasattr(thing, "__dict__"):
+            for name, value in keras_private.portable_attributes(thing).items():
+                vars(copy)[name] = self._copy(value)
+
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
+        """A function that closes over the model's layers must use the copy's."""
+        used = self._owned_globals(function)
+        scope = dict(function.__globals__) if used else function.__globals__
+        cells = tuple(types.CellType() for _ in function.__closure__ or ())
+        copy = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
+
+        def fill() -> None:
+            scope.update({name: self._copy(value) for name, value in used.items()})
+            for cell, old in zip(cells, function.__closure__ or (), strict=True):
+                for value in _contents(old):
+                    cell.cell_contents = self._copy(value)
+            copy.__defaults__ = self._copy(function.__defaults__)
+            copy.__kwdefaults__ = self._copy(function.__kwdefaults__)
+            vars(copy).update({name: self._copy(value) for name, value in vars(function).items()})
+
+        self._unfilled.append(fill)
+        return copy
+
+    def _owned_globals(self, function: types.FunctionType) -> dict[str, Any]:
+        scope = function.__globals__
+        names = function.__code__.co_names
+        return {name: scope[name] for name in names if id(scope.get(name)) in self._owned}
+
+    def _leads_to_model(self, thing: Any) -> bool:
+        stack, seen = [thing], {}
+        while stack:
+            thing = stack.pop()
+            if id(thing) in self._owned or isinstance(thing, keras_private.STRUCTURE):
+                return True
+            if id(thing) not in seen:
+                seen[id(thing)] = thing
+                stack.extend(self._parts(thing))
+        return False
+
+    def _parts(self, thing: Any) -> Iterable[Any]:
+        if isinstance(thing, (*_OPAQUE, keras.Variable)) or keras.ops.is_tensor(thing):
+            return ()
+        if isinstance(thing, dict):
+            return thing.values()
+        if isinstance(thing, list | tuple | set):
+            return thing
+        if isinstance(thing, types.MethodType):
+            return thing.__self__, thing.__func__
+        if isinstance(thing, functools.partial):
+            return thing.func, thing.args, thing.keywords
+        if isinstance(thing, types.FunctionType):
+            closed = [value for cell in thing.__closure__ or () for value in _contents(cell)]
+            return closed, thing.__defaults__, thing.__kwdefaults__, self._owned_globals(thing)
+        return getattr(thing, "__dict__", {}).values()
+
+
+def _contents(cell: types.CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # an empty cell
+        return []

@@ -1,0 +1,1 @@
+"""Decides where each weight of a model lives. Nothing here needs a device."""

@@ -1,0 +1,80 @@
+"""Puts arrays and variables on a mesh, and reads them back."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tensor_parallel_keras.plan import Plan
+from tensor_parallel_keras.runtimes import base
+from tensor_parallel_keras.runtimes.jax import private
+from tensor_parallel_keras.runtimes.jax.devices import choose_devices
+
+
+class Runtime(base.Runtime):
+    uneven = False
+
+    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
+        devices = choose_devices(world_size, device_ids)
+        self.world_size = world_size
+        self.mesh = Mesh(np.array(devices), ("model",))
+        self.ranks = tuple(
+            rank for rank, d in enumerate(devices) if d.process_index == jax.process_index()
+        )
+        self.spans_processes = len(self.ranks) < world_size
+
+    def sharding(self, axis: int | None = None) -> NamedSharding:
+        """Split on `axis`, counted from the front, or else replicated."""
+        spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "model")
+        return NamedSharding(self.mesh, spec)
+
+    def distribute(self, model: keras.Layer, plan: Plan) -> None:
+        axes = {id(w): p.axis for w, p in zip(model.weights, plan.placements, strict=True)}
+        for variable in model.variables:
+            self.adopt(variable, axes.get(id(variable)))
+
+    def adopt(self, variable: keras.Variable, axis: int | None = None) -> None:
+        """Move a variable onto the mesh, unless it is there."""
+        if private.layout_of(variable) is None:
+            private.place(variable, self.put(np.asarray(variable.value), axis))
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # every array carries its own sharding
+
+    def put(self, array: np.ndarray, axis: int | None = None) -> Any:
+        """Every process gets the first one's array, since it may have drawn another."""
+        whole = np.asarray(array)
+        if self.spans_processes:
+            whole = multihost_utils.broadcast_one_to_all(whole).astype(whole.dtype)
+        # Each shard is a copy: training donates its buffers, and `array` must outlive that.
+        return jax.make_array_from_callback(
+            whole.shape, self.sharding(axis), lambda index: np.array(whole[index]), whole.dtype
+        )
+
+    def fetch(self, tensor: Any) -> np.ndarray:
+        if isinstance(tensor, keras.Variable):
+            tensor = tensor.value
+        if isinstance(tensor, jax.Array) and not tensor.is_fully_addressable:
+            tensor = multihost_utils.process_allgather(tensor, tiled=True)
+        return np.array(tensor)
+
+    def shards(self, tensor: Any) -> list[np.ndarray]:
+        held = {shard.device: shard.data for shard in tensor.addressable_shards}
+        return [np.array(held[device]) for device in self._devices() if device in held]
+
+    def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
+        old = variable.value
+        parts = [
+            jax.device_put(np.array(shard, old.dtype), device)
+            for shard, device in zip(shards, self._devices(), strict=True)
+        ]
+        value = jax.make_array_from_single_device_arrays(old.shape, old.sharding, parts)
+        private.place(variable, value)
+
+    def _devices(self) -> list[Any]:
+        return [self.mesh.devices[rank] for rank in self.ranks]
