@@ -80,10 +80,16 @@ def weak_placement(result: Result) -> str:
     """How a job's weights fall short of a confirmed split, or "" if they don't."""
     if any(weight.state == "gathered" for weight in result.plan):
         return "gathered"
-    # A small replicated bias or norm is part of any good plan.
-    if result.split_fraction is not None and result.split_fraction < 0.5:
+    # A replicated bias beside a split kernel is part of any good plan; a whole layer is not.
+    layers = {_layer(weight.name) for weight in result.plan}
+    split = {_layer(weight.name) for weight in result.plan if weight.state == "split"}
+    if layers - split or (result.split_fraction is not None and result.split_fraction < 0.5):
         return "replicated"
     return "declared" if any(weight.only_declared for weight in result.plan) else ""
+
+
+def _layer(weight: str) -> str:
+    return weight.rpartition("/" if "/" in weight else ".")[0]
 
 
 def evidence(run: Results) -> Iterator[Evidence]:
@@ -96,15 +102,15 @@ def evidence(run: Results) -> Iterator[Evidence]:
     for dtype in sorted({result.dtype for result in passed if result.sensitivity}):
         jobs = [result for result in passed if result.dtype == dtype and result.sensitivity]
         job = max(jobs, key=lambda result: max(result.sensitivity.values()))
-        meaning = "A relative error this large would have failed every check that measures one."
+        meaning = "A relative error this large would have been caught even by the bluntest check."
         figure = number(max(job.sensitivity.values()))
         yield Evidence(f"Sensitivity in {dtype}", figure, meaning, job)
     if sharded := [result for result in passed if result.split_fraction is not None]:
         weak = Counter(map(weak_placement, sharded))
         whole = weak.pop("", 0)
-        words = {"gathered": "gathered a weight", "replicated": "replicated most parameters"}
+        words = {"gathered": "gathered a weight", "replicated": "left a layer replicated"}
         rest = distinct(f"{n:,} {words.get(k, 'only declared a split')}" for k, n in weak.items())
-        meaning = f"passing jobs with a plan computed on shards{f'; {rest}' if rest else ''}."
+        meaning = f"passing jobs with a plan split every layer{f'; {rest}' if rest else ''}."
         yield Evidence("Really split", f"{whole:,} of {len(sharded):,}", meaning)
 
 

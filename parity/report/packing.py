@@ -12,7 +12,14 @@ from parity.report.text import divergence, printable, shorten, worst_tensors
 from parity.results import Result, TensorResult
 
 JOBS_PER_CHUNK = 50
-TENSOR_FIELDS = [name for name in TensorResult.model_fields if name != "heat_map"]
+_TENSOR_FIELDS = (
+    *("check", "name", "step", "status", "shape", "norm", "gap", "floor", "ratio", "note"),
+    *("max_abs", "max_abs_index", "max_rel", "max_rel_index", "downstream"),
+)
+_JOB_FIELDS = (
+    *("k", "seed", "steps", "seconds", "times", "sensitivity", "split_fraction", "collectives"),
+    *("diagnosis", "notes", "drift", "reproduce"),
+)
 
 
 @dataclass(frozen=True)
@@ -79,8 +86,7 @@ def _details(result: Result, allowance: Allowance) -> dict[str, Any]:
         "message": shorten(result.message, allowance.characters),
         "details": shorten(result.details, allowance.characters),
         "first": first and {"text": divergence(first), **dict(first)},
-        # By column, since like values compress better side by side.
-        "tensors": {name: [getattr(t, name) for t in tensors] for name in TENSOR_FIELDS},
+        "tensors": _columns(tensors),
         "tensor_count": len(result.tensors),
         "heat_maps": [
             {"name": t.name, "check": t.check, "step": t.step, **dict(t.heat_map or {})}
@@ -88,14 +94,16 @@ def _details(result: Result, allowance: Allowance) -> dict[str, Any]:
         ],
         "plan": [dict(weight) for weight in result.plan[: allowance.weights]],
         "weight_count": len(result.plan),
-        **{name: getattr(result, name) for name in _COPIED},
+        **{name: getattr(result, name) for name in _JOB_FIELDS},
     }
 
 
-_COPIED = (
-    *("k", "seed", "steps", "seconds", "times", "sensitivity", "split_fraction", "collectives"),
-    *("diagnosis", "notes", "drift", "reproduce"),
-)
+def _columns(tensors: list[TensorResult]) -> dict[str, list[Any]]:
+    """By column, since like values compress better side by side."""
+    columns = {name: [getattr(tensor, name) for tensor in tensors] for name in _TENSOR_FIELDS}
+    # As text, which keeps its digits: a cosine of 0.9996 is far from 1.
+    columns["cosine"] = [None if t.cosine is None else f"{t.cosine:.6g}" for t in tensors]
+    return columns
 
 
 def _compact(value: Any) -> Any:

@@ -67,5 +67,6 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
         "checks": matrix.checks,
         "symbols": SYMBOLS,
         "failing": sorted(FAILING),
+        "hasBaseline": changes is not None,
         "jobsPerChunk": JOBS_PER_CHUNK,
     }

@@ -189,4 +189,4 @@ def _unproven(groups: list[list[Result]]) -> Iterator[Text]:
 
 def _left_out(groups: list[list[Result]], outcome: str) -> Iterator[Text]:
     if rest := sum(map(len, groups[MAX_LISTED:])):
-        yield Text(f"{count(rest, 'more job')} {outcome}; index.html lists them all.")
+        yield Text(f"{count(rest, 'more job')} {outcome}; see index.html.")

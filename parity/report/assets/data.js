@@ -1,0 +1,58 @@
+// The jobs that page.py indexed, and the details that packing.py compressed.
+
+const index = JSON.parse(byId("index").textContent);
+
+const WEAK_PASSES = {
+  gathered: ["✓g", "pass, with weights gathered to compute"],
+  replicated: ["✓r", "pass, with a layer left replicated"],
+  declared: ["✓d", "pass, but the split is only declared"],
+};
+const LOOKS = Object.keys(index.symbols).flatMap((status) =>
+  status === "pass" ? [...Object.keys(WEAK_PASSES), status] : status,
+);
+const severity = (look) => (look ? LOOKS.indexOf(look) : LOOKS.length);
+const symbol = (look) => WEAK_PASSES[look]?.[0] ?? index.symbols[look];
+const meaning = (look) => WEAK_PASSES[look]?.[1] ?? look;
+const badge = (look) =>
+  html("span", { class: `badge ${look}`, role: "img", "aria-label": look }, symbol(look));
+
+const jobs = index.jobs.map(([id, fields, cells, used], position) => {
+  const job = { id, position, looks: {}, used: {} };
+  index.fields.forEach((name, i) => (job[name] = index.words[fields[i]]));
+  index.checks.forEach((check, i) => {
+    job.looks[check] = index.words[cells[i]];
+    if (used[i] !== null) job.used[check] = Number(used[i]);
+  });
+  if (job.weak && job.looks.placement === "pass") job.looks.placement = job.weak;
+  return job;
+});
+
+// Jobs that differ only in their backend, and came out differently.
+function disagreeing(among) {
+  const twins = groupBy(among, (job) => job.id.replaceAll(`-${job.backend}-`, "-"));
+  const outcome = (job, check) => (job.looks[check] in WEAK_PASSES ? "pass" : job.looks[check]);
+  const differ = (values) => new Set(values.filter((v) => v && v !== "not-run")).size > 1;
+  const disagree = (group) =>
+    differ(group.map((job) => job.status)) ||
+    index.checks.some((check) => differ(group.map((job) => outcome(job, check))));
+  return [...twins.values()].filter(disagree).flat();
+}
+
+const chunks = new Map();
+
+async function inflate(chunk) {
+  const bytes = Uint8Array.from(atob(byId(`chunk-${chunk}`).textContent), (c) => c.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
+  return new Response(stream).json();
+}
+
+async function loadDetails(job) {
+  const chunk = Math.floor(job.position / index.jobsPerChunk);
+  if (!chunks.has(chunk)) chunks.set(chunk, inflate(chunk));
+  const details = (await chunks.get(chunk))[job.position % index.jobsPerChunk];
+  const columns = Object.entries(details.tensors);
+  const tensors = details.tensors.name.map((_, row) =>
+    Object.fromEntries(columns.map(([field, values]) => [field, values[row]])),
+  );
+  return { ...details, tensors };
+}

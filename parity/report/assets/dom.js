@@ -1,0 +1,67 @@
+// Every element is built here, from text nodes and attributes: no user's text is parsed as HTML.
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name, value);
+    else if (value !== false && value != null) element.setAttribute(name, value);
+  }
+  element.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  return element;
+}
+
+const html = (tag, attributes, ...children) =>
+  fill(document.createElement(tag), attributes, children);
+
+// The parser knows SVG's namespace, which spares the page its only URL.
+const SVG = document.createRange().createContextualFragment("<svg/>").firstChild.namespaceURI;
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS(SVG, tag), attributes, children);
+
+const byId = (id) => document.getElementById(id);
+const muted = (...children) => html("span", { class: "muted" }, children);
+const paragraph = (...children) => html("p", {}, children);
+const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+const percent = (share) => `${Math.round(100 * share)}%`;
+const shape = (sizes) => `(${sizes.join(", ")})`;
+
+// NaN and the infinities arrive as strings.
+function number(value) {
+  if (value == null) return "–";
+  const size = Math.abs(value);
+  if (!Number.isFinite(size) || size === 0 || (size >= 0.01 && size < 1e4)) return String(value);
+  return Number(value).toExponential().replace("+", "");
+}
+
+function groupBy(items, key) {
+  const groups = new Map();
+  for (const item of items) {
+    const name = key(item);
+    if (!groups.has(name)) groups.set(name, []);
+    groups.get(name).push(item);
+  }
+  return groups;
+}
+
+function table(kind, titles, rows) {
+  const head = html("tr", {}, titles.map((title) => html("th", { scope: "col" }, title)));
+  const cell = (content) => (content?.tagName === "TD" ? content : html("td", {}, content));
+  const body = rows.map((row) => html("tr", {}, row.map(cell)));
+  const element = html("table", { class: `data ${kind}` }, html("thead", {}, head));
+  element.append(html("tbody", {}, body));
+  return html("div", { class: "scroll" }, element);
+}
+
+const words = (...children) => html("td", { class: "words" }, children);
+
+// Shows the first `limit` items, and a button for all of them.
+function abridged(items, limit, noun, draw) {
+  const box = html("div", {}, draw(items.slice(0, limit)));
+  if (items.length > limit) {
+    const click = () => {
+      box.replaceChildren(html("div", { tabindex: -1 }, draw(items)));
+      box.firstChild.focus({ preventScroll: true });
+    };
+    box.append(html("button", { class: "link", click }, `Show all ${count(items.length, noun)}`));
+  }
+  return box;
+}

@@ -1,0 +1,82 @@
+// The page's state lives in the URL's fragment, so that any view can be linked to.
+
+const FILTER_KEYS = ["q", "show", ...Object.keys(AXES)];
+const DRAWER_KEYS = ["op", "check", "on", "job"];
+const without = (keys) => Object.fromEntries(keys.map((key) => [key, null]));
+const parse = (fragment) => Object.fromEntries(new URLSearchParams(fragment.slice(1)));
+
+let state = {};
+let drawnFilters;
+
+function record(changes, method) {
+  const entries = Object.entries({ ...state, ...changes }).filter(([key, value]) => value || (key === "op" && value === ""));
+  state = Object.fromEntries(entries);
+  history[method](null, "", `#${new URLSearchParams(state)}`);
+}
+
+function go(changes, method = "pushState") {
+  record(changes, method);
+  draw();
+}
+
+function draw() {
+  // Opening a cell leaves the matrix as it is, so that the focus can return to that cell.
+  const filters = JSON.stringify(FILTER_KEYS.map((key) => state[key]));
+  if (filters !== drawnFilters) {
+    drawnFilters = filters;
+    for (const control of byId("filters").children) {
+      control.value = state[control.name] ?? "";
+      control.classList.toggle("set", Boolean(control.value));
+    }
+    drawMatrix();
+  }
+  drawDrawer();
+}
+
+function drawDrawer() {
+  const drawer = byId("drawer");
+  const inCell = "op" in state;
+  if (!inCell && !state.job) return drawer.close();
+  const check = index.checks.find((name) => name === state.check);
+  const listed = inCell
+    ? matchingJobs().filter((job) => job.op === state.op && (!state.on || job.backend === state.on) && (!check || job.looks[check]))
+    : jobs.filter((job) => job.id === state.job);
+  const title = inCell ? [state.op, check, state.on] : [listed[0]?.op, listed[0]?.backend];
+  byId("drawer-title").textContent = title.filter(Boolean).join(" · ") || "Job";
+  byId("jobs").replaceChildren(
+    listed.length
+      ? jobList(listed, check, (job) => record({ job: job.id }, "replaceState"))
+      : html("p", { class: "notice skip" }, "This report has no such job."),
+  );
+  if (!drawer.open) drawer.showModal();
+  drawer.scrollTop = 0;
+}
+
+function readAddress() {
+  state = parse(location.hash);
+  draw();
+}
+
+function followLink(event) {
+  const link = event.target.closest('a[href^="#"]');
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  const wanted = parse(link.hash);
+  go(wanted.job ? wanted : { ...without(FILTER_KEYS), ...wanted });
+  if (!wanted.job) byId("operations").scrollIntoView();
+}
+
+function focusSearch(event) {
+  if (event.key !== "/" || event.target.matches("input") || byId("drawer").open) return;
+  event.preventDefault();
+  byId("filters").firstChild.focus();
+}
+
+const closeDrawer = () => go(without(DRAWER_KEYS));
+fill(byId("drawer"), { cancel: closeDrawer, mousedown: (event) => event.offsetX < 0 && event.target === byId("drawer") && closeDrawer() }, []);
+fill(byId("close"), { click: closeDrawer }, []);
+fill(byId("matrix"), { keydown: moveInMatrix, focusin: rememberFocus }, []);
+fill(document.documentElement, { click: followLink, keydown: focusSearch }, []);
+addEventListener("popstate", readAddress);
+drawFilters();
+readAddress();
