@@ -1,0 +1,75 @@
+"""Every private name of torch and Keras that this runtime uses.
+
+tests/engine/test_torch_private.py fails when one of them moves.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import torch
+from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.torch.ops.core import get_device
+from keras.src.trainers.trainer import BaseTrainer
+from torch.distributed._local_tensor import LocalTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+__all__ = ["get_device", "get_keras_mask", "set_keras_mask"]
+
+without_rules = torch._C.DisableTorchFunctionSubclass
+inside_vmap = torch._C._are_functorch_transforms_active
+
+
+def hollow_tensor(cls: type, shape: Sequence[int], like: torch.Tensor) -> Any:
+    """An instance of a tensor subclass with a shape, a dtype and a device, but no storage."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def mesh_without_group(device_type: str, size: int) -> DeviceMesh:
+    return DeviceMesh(device_type, list(range(size)), _init_backend=False, _rank=0)
+
+
+def simulated_local(shards: Sequence[torch.Tensor]) -> torch.Tensor:
+    return LocalTensor(dict(enumerate(shards)))
+
+
+def shard_spec(mesh: DeviceMesh, axis: int, whole: torch.Tensor) -> DTensorSpec:
+    strides = torch.empty(whole.shape, device="meta").stride()
+    return DTensorSpec(mesh, (Shard(axis),), TensorMeta(whole.shape, strides, whole.dtype))
+
+
+def replace_value(variable: keras.Variable, value: torch.Tensor) -> None:
+    value._is_param = True  # how a tensor subclass passes for a torch.nn.Parameter
+    variable._value = value
+
+
+def refresh_parameters(model: keras.Layer) -> None:
+    """Make each layer's `parameters()` list its variables' present values."""
+    for layer in model._flatten_layers():
+        layer._track_variables()
+
+
+def global_seed_generator() -> keras.random.SeedGenerator | None:
+    """What `keras.random` draws from when it is given no seed, if it has been used yet."""
+    return global_state.get_global_attribute("global_seed_generator")
+
+
+class SingleReplicaModel(keras.Model):
+    """A model that does not take the process group for data-parallel replicas, as Keras would."""
+
+    def _initialize_ddp(self) -> None:
+        pass
+
+    def _use_torch_compile(self) -> bool:
+        return False
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        return BaseTrainer.get_metrics_result(self)

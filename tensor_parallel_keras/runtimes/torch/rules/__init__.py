@@ -1,0 +1,1 @@
+"""How operations run on shards. Each module has `RULES`, by the name of the torch function."""

@@ -1,0 +1,112 @@
+"""Puts a model's variables on the mesh, and reads them back."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from keras import layers
+
+from tensor_parallel_keras.plan import Placement, Plan
+from tensor_parallel_keras.runtimes import base
+from tensor_parallel_keras.runtimes.torch import private
+from tensor_parallel_keras.runtimes.torch.mesh import open_mesh
+from tensor_parallel_keras.runtimes.torch.moves import whole
+from tensor_parallel_keras.runtimes.torch.tensor import Cut, SplitTensor, SplitWeight
+
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_CONVOLUTIONS = (
+    *(layers.Conv1D, layers.Conv2D, layers.Conv3D),
+    *(layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose),
+    *(layers.SeparableConv1D, layers.SeparableConv2D, *_DEPTHWISE),
+)
+
+
+def reserve_devices() -> None:
+    """Nothing to do: a rank is a process, or is simulated."""
+
+
+class Runtime(base.Runtime):
+    uneven = True
+
+    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
+        if device_ids is not None and len(device_ids) != world_size:
+            raise ValueError(f"device_ids has {len(device_ids)} entries for {world_size} ranks.")
+        self.mesh = open_mesh(world_size, device_ids)
+        self.world_size, self.ranks = world_size, self.mesh.ranks
+
+    @classmethod
+    def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
+        if placement.axis is None:
+            return placement
+        if isinstance(layer, layers.TorchModuleWrapper):
+            reason = "the torch module holds this parameter itself"
+            return replace(placement, state="replicated", axis=None, reason=reason)
+        if placement.state == "split" and (reason := _why_gathered(layer, placement)):
+            return replace(placement, state="gathered", reason=reason)
+        return placement
+
+    def distribute(self, model: keras.Layer, plan: Plan) -> None:
+        placements = dict(zip(map(id, model.weights), plan.placements, strict=True))
+        for variable in model.variables:
+            # Ranks that were not seeded alike have built different weights.
+            value = self.mesh.from_first_rank(variable.value)
+            placement = placements.get(id(variable))
+            if placement is None or placement.axis is None:
+                variable.value.data = value
+            else:
+                cut = Cut.even(self.mesh, placement.axis, value.shape[placement.axis])
+                split_variable(variable, value, cut, placement.state == "gathered")
+        private.refresh_parameters(model)
+        self.mesh.share_random_state()
+
+    def scope(self) -> AbstractContextManager[None]:
+        return nullcontext()  # split tensors carry their own rules
+
+    def barrier(self) -> None:
+        self.mesh.barrier()
+
+    def put(self, array: np.ndarray) -> torch.Tensor:
+        array = np.array(array)  # or the tensor would share the caller's memory
+        return keras.ops.convert_to_tensor(array).to(self.mesh.device)
+
+    def fetch(self, tensor: Any) -> np.ndarray:
+        with torch.no_grad():
+            return keras.ops.convert_to_numpy(whole(tensor))
+
+    def shards(self, tensor: Any) -> list[np.ndarray]:
+        held = tensor.shards if isinstance(tensor, SplitTensor) else [tensor] * len(self.ranks)
+        return [keras.ops.convert_to_numpy(shard) for shard in held]
+
+    def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
+        value = variable.value
+        held = value.shards if isinstance(value, SplitTensor) else [value] * len(self.ranks)
+        wanted = [tuple(shard.shape) for shard in held]
+        if (given := [shard.shape for shard in shards]) != wanted:
+            raise ValueError(f"The shards of {variable.path} have shapes {wanted}, not {given}.")
+        if not isinstance(value, SplitTensor) and len({shard.tobytes() for shard in shards}) > 1:
+            raise ValueError(f"Simulated ranks share one copy of the replicated {variable.path}.")
+        for old, new in zip(held, shards, strict=True):
+            old.detach().copy_(keras.ops.convert_to_tensor(new, variable.dtype))
+
+
+def split_variable(
+    variable: keras.Variable, value: torch.Tensor, cut: Cut, gathered: bool = False
+) -> None:
+    weight = SplitWeight.from_whole(value.to(cut.mesh.device), cut, gathered)
+    private.replace_value(variable, weight.requires_grad_(variable.value.requires_grad))
+
+
+def _why_gathered(layer: keras.Layer, placement: Placement) -> str | None:
+    if hasattr(layer, "state_size") or isinstance(layer, layers.RNN):
+        return "gathered once for the sequence, since a split would need a gather at every step"
+    if isinstance(layer, _CONVOLUTIONS) and (ndim := len(placement.shape)) > 2:
+        if placement.axis not in (ndim - 2, ndim - 1):
+            return "a convolution is split by channels or filters, not along its window"
+        depthwise = isinstance(layer, _DEPTHWISE) or "depthwise" in placement.name.split("/")[-1]
+        if depthwise and placement.axis == ndim - 1 and placement.shape[-2] > 1:
+            return "a depthwise convolution is split by channels, not by its multiplier"
+    return None

@@ -1,0 +1,66 @@
+"""What Keras' torch trainer needs changed to train one model that is spread over the ranks."""
+
+import warnings
+from typing import Any
+
+import keras
+import torch
+
+from tensor_parallel_keras.runtimes.torch import private
+from tensor_parallel_keras.runtimes.torch.moves import forward_pass, whole
+from tensor_parallel_keras.runtimes.torch.runtime import Runtime, split_variable
+from tensor_parallel_keras.runtimes.torch.tensor import SplitTensor
+
+
+class Trainer(private.SingleReplicaModel):
+    runtime: Runtime
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with forward_pass():
+            return keras.tree.map_structure(_whole_output, super().__call__(*args, **kwargs))
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        super().compile(*args, **kwargs)
+        if self.jit_compile:
+            warnings.warn(
+                "torch.compile cannot trace split tensors, so jit_compile=True has no effect.",
+                stacklevel=3,
+            )
+        if self.optimizer is not None:
+            _split_slots(self.optimizer)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        self.runtime.mesh.share_random_state()
+        return super().fit(*args, **kwargs)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self.runtime.mesh.share_random_state()
+        return super().train_on_batch(*args, **kwargs)
+
+
+def _whole_output(output: Any) -> Any:
+    if not isinstance(output, torch.Tensor):
+        return output
+    result = whole(output)
+    if (mask := private.get_keras_mask(output)) is not None:
+        private.set_keras_mask(result, whole(mask))
+    return result
+
+
+def _split_slots(optimizer: keras.Optimizer) -> None:
+    """Make the optimizer, and any inside it, split each slot as it splits that slot's weight."""
+    add_whole = type(optimizer).add_variable_from_reference
+
+    def add_slot(reference_variable: Any, *args: Any, **kwargs: Any) -> keras.Variable:
+        slot = add_whole(optimizer, reference_variable, *args, **kwargs)
+        if isinstance(weight := getattr(reference_variable, "value", None), SplitTensor):
+            split_variable(slot, slot.value, weight.cut)
+        return slot
+
+    optimizer.add_variable_from_reference = add_slot
+    for inner in [
+        getattr(optimizer, "inner_optimizer", None),
+        *getattr(optimizer, "optimizers", ()),
+    ]:
+        if inner is not None:
+            _split_slots(inner)
