@@ -1,0 +1,78 @@
+"""Puts arrays and variables on a mesh, and reads them back."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tensor_parallel_keras.plan import Placement, Plan
+from tensor_parallel_keras.runtimes import base
+from tensor_parallel_keras.runtimes.tensorflow import dispatch, private, variables
+from tensor_parallel_keras.runtimes.tensorflow.devices import choose_devices
+from tensor_parallel_keras.runtimes.tensorflow.mesh import home_of, mesh_on, whole
+from tensor_parallel_keras.runtimes.tensorflow.variables import MeshVariable
+
+
+class Runtime(base.Runtime):
+    uneven = False
+
+    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
+        self.mesh = mesh_on(choose_devices(world_size, device_ids))
+        self.world_size = world_size
+        self.ranks = tuple(range(world_size))
+        dispatch.start()
+
+    @classmethod
+    def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
+        if placement.state != "split" or not (why := _why_whole(layer, placement)):
+            return placement
+        return dataclasses.replace(placement, state="gathered", reason=why)
+
+    def distribute(self, model: keras.Layer, plan: Plan) -> None:
+        """Seed state stays an ordinary variable: random numbers are drawn once, outside DTensor."""
+        for weight, placed in zip(model.weights, plan.placements, strict=True):
+            variables.move(weight, placed.name, self.mesh, placed.axis, placed.state == "split")
+
+    def scope(self) -> AbstractContextManager[None]:
+        return dispatch.scope()
+
+    def put(self, array: np.ndarray) -> Any:
+        """An ordinary tensor is copied to the ranks by the first operation that needs it there."""
+        return tf.constant(array)
+
+    def fetch(self, tensor: Any) -> np.ndarray:
+        if isinstance(tensor, keras.Variable):
+            tensor = private.stored_value(tensor)
+        with private.stop_recording():
+            return keras.ops.convert_to_numpy(whole(tensor))
+
+    def shards(self, tensor: Any) -> list[np.ndarray]:
+        if isinstance(tensor, keras.Variable):
+            tensor = private.stored_value(tensor)
+        if isinstance(tensor, MeshVariable):
+            parts = tensor.store.read_parts()
+        else:
+            home = home_of(tensor)
+            parts = self.mesh.cut(tensor, home.axis if home else None)
+        return [self.fetch(part) for part in parts]
+
+    def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
+        value = private.stored_value(variable)
+        if not isinstance(value, MeshVariable):
+            raise ValueError(f"{variable.path} is kept once for all ranks, so it has no shards.")
+        shapes = [tuple(part.shape) for part in value.store.read_parts()]
+        if (given := [np.shape(shard) for shard in shards]) != shapes:
+            raise ValueError(f"{variable.path} has shards of the shapes {shapes}, not {given}.")
+        value.store.write_parts([tf.constant(shard, value.dtype) for shard in shards])
+
+
+def _why_whole(layer: keras.Layer, placement: Placement) -> str | None:
+    if hasattr(layer, "kernel_size") and hasattr(layer, "strides"):
+        return "DTensor cannot convolve with a split kernel"
+    if hasattr(layer, "state_size"):
+        return "a recurrent loop runs outside DTensor"
+    return None

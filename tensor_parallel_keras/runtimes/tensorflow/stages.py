@@ -1,0 +1,147 @@
+"""Turn a stage into a function, for DTensor or for ordinary TensorFlow, and run it."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from tensor_parallel_keras.runtimes.tensorflow import private
+from tensor_parallel_keras.runtimes.tensorflow.graph import (
+    ASSIGNS,
+    READ,
+    AttrValue,
+    Value,
+    placeholder,
+)
+from tensor_parallel_keras.runtimes.tensorflow.mesh import Mesh, Store, home_of, whole
+from tensor_parallel_keras.runtimes.tensorflow.schedule import Place, Stage, Task, has_effects
+
+Tensors = dict[Value, Any]
+Step = Callable[[Tensors], None]
+"""Runs a stage: reads its inputs from the dict and adds its results."""
+
+
+def compile_stage(stage: Stage, mesh: Mesh, kept: Collection[Value]) -> Step:
+    """`kept` has the values that are used after the stage."""
+    if stage.place is Place.ORDINARY:
+        return _Ordinary(stage, mesh, kept)
+    if all(task.node.op in (READ, *ASSIGNS) for task in stage.tasks) and not any(
+        task.node.op != READ and task.node.inputs[1].axis not in (None, task.wants[1])
+        for task in stage.tasks
+    ):
+        return lambda tensors: _move(stage, mesh, tensors)
+    return _OnMesh(stage, mesh, kept)
+
+
+def tensor_of(value: Value, tensors: Tensors) -> Any:
+    return tensors[value] if value.constant is None else tf.constant(value.constant)
+
+
+def store_of(handle: Any) -> Store:
+    home = home_of(handle)
+    assert home and home.store
+    return home.store
+
+
+def _move(stage: Stage, mesh: Mesh, tensors: Tensors) -> None:
+    """Reading and writing variables is not worth a compilation."""
+    for task in stage.tasks:
+        node = task.node
+        store = store_of(tensors[node.inputs[0]])
+        if node.op == READ:
+            tensors[node.outputs[0]] = mesh.pack(store.read_parts(), store.axis)
+        else:
+            store.write(tensor_of(node.inputs[1], tensors), node.op)
+
+
+class _Function:
+    def __init__(self, stage: Stage, mesh: Mesh, kept: Collection[Value]) -> None:
+        self.mesh = mesh
+        self.inputs: list[tuple[Value, int | None]] = []
+        self.outputs = [v for task in stage.tasks for v in task.node.outputs if v in kept]
+        graph = private.FuncGraph(f"{stage.place.name.lower()}_stage")
+        made: dict[tuple[Value, int | None], tf.Tensor] = {}
+        ops: dict[Task, tf.Operation] = {}
+        with graph.as_default():
+            for task in stage.tasks:
+                node = task.node
+                wanted = zip(node.inputs, task.wants, strict=True)
+                inputs = [self.obtain(value, axis, made) for value, axis in wanted]
+                earlier = [ops[other] for other in task.after if other in ops]
+                with graph.control_dependencies(earlier):
+                    ops[task] = self.emit(graph, task, inputs)
+                for value, tensor in zip(node.outputs, ops[task].outputs, strict=True):
+                    made[value, value.axis] = tensor
+        graph.inputs = [made[key] for key in self.inputs]
+        graph.outputs = [made[value, value.axis] for value in self.outputs]
+        graph.control_outputs = [op for task, op in ops.items() if has_effects(task.node)]
+        self._function = private.define(graph)
+
+    def obtain(self, value: Value, axis: int | None, made: dict[Any, tf.Tensor]) -> tf.Tensor:
+        if value.constant is not None and axis is None:
+            return tf.constant(value.constant)
+        if (value, axis) not in made:
+            made[value, axis] = placeholder(value)
+            self.inputs.append((value, axis))
+        return made[value, axis]
+
+    def emit(self, graph: tf.Graph, task: Task, inputs: list[tf.Tensor]) -> tf.Operation:
+        raise NotImplementedError
+
+    def call(self, inputs: list[Any]) -> list[Any]:
+        return private.execute(self._function.name.decode(), {}, inputs, len(self.outputs))
+
+
+class _Ordinary(_Function):
+    """A variable of the mesh is lent to the stage whole, and written back if it may have changed."""
+
+    def __init__(self, stage: Stage, mesh: Mesh, kept: Collection[Value]) -> None:
+        super().__init__(stage, mesh, kept)
+        self._written = {v for task in stage.tasks for v in task.node.writes if v.stored}
+
+    def emit(self, graph: tf.Graph, task: Task, inputs: list[tf.Tensor]) -> tf.Operation:
+        with graph.device(task.node.device):
+            return graph.create_op(task.node.op, inputs, attrs=dict(task.node.attrs))
+
+    def __call__(self, tensors: Tensors) -> None:
+        values = [value for value, _ in self.inputs]
+        lent = {v: tf.Variable(store_of(tensors[v]).read()) for v in values if v.stored}
+        inputs = [lent[v].handle if v.stored else whole(tensors[v]) for v in values]
+        tensors.update(zip(self.outputs, self.call(inputs), strict=True))
+        for value in self._written:
+            store_of(tensors[value]).write(lent[value].read_value())
+
+
+class _OnMesh(_Function):
+    """Every layout is stated, so that DTensor guesses none and only supplies the collectives."""
+
+    def obtain(self, value: Value, axis: int | None, made: dict[Any, tf.Tensor]) -> tf.Tensor:
+        is_outside_and_whole = value.axis is None and (value, None) not in made
+        if (value, axis) in made or axis == value.axis or is_outside_and_whole:
+            return super().obtain(value, axis, made)
+        source = self.obtain(value, value.axis if axis is None else None, made)
+        layout = self.mesh.layout(value.shape.rank, axis).to_string()
+        made[value, axis] = tf.raw_ops.Relayout(input=source, layout=layout)
+        return made[value, axis]
+
+    def emit(self, graph: tf.Graph, task: Task, inputs: list[tf.Tensor]) -> tf.Operation:
+        node, attrs = task.node, dict(task.node.attrs)
+        layouts = [self.mesh.layout(v.shape.rank, v.axis).to_string() for v in node.outputs]
+        if layouts:
+            listed = AttrValue.ListValue(s=[layout.encode() for layout in layouts])
+            attrs[private.LAYOUT_ATTR] = AttrValue(list=listed)
+        return graph.create_op(node.op, inputs, attrs=attrs)
+
+    def __call__(self, tensors: Tensors) -> None:
+        inputs = [
+            store_of(tensors[value]).variable.handle
+            if value.stored
+            else self.mesh.place(tensor_of(value, tensors), axis)
+            for value, axis in self.inputs
+        ]
+        with tf.device(dtensor.device_name()):
+            results = self.call(inputs)
+        private.wait()  # DTensor runs in the background, and the next stage may read a variable
+        for value, result in zip(self.outputs, results, strict=True):
+            tensors[value] = self.mesh.mark(result, value.axis)
