@@ -1,12 +1,15 @@
 """The founding cases: small whole models, and each of their four kinds of layer alone."""
 
 import keras
+from _catalogue_parts import WIDTH
 from hypothesis import strategies as st
 from keras import layers
 
 import parity
 
 widths = st.integers(2, 64)
+# A runtime that only splits evenly needs one even axis.
+even_widths = st.integers(1, 32).map(lambda half: 2 * half)
 lengths = st.integers(1, 12)
 
 
@@ -79,9 +82,9 @@ def token_classifier(vocabulary, width, dtype):
 @parity.case(
     op="Embedding classifier",
     thorough=True,
-    examples=[{"vocabulary": 50257, "width": 4}],
+    examples=[{"vocabulary": 50257, "width": 8}],
     vocabulary=st.integers(2, 2000),
-    width=widths,
+    width=even_widths,
 )
 def embedding_classifier(vocabulary=1000, width=64):
     return token_classifier(vocabulary, width, "int32")
@@ -90,9 +93,9 @@ def embedding_classifier(vocabulary=1000, width=64):
 @parity.case(
     op="Embedding classifier",
     thorough=True,
-    examples=[{"vocabulary": 50257, "width": 4}],
+    examples=[{"vocabulary": 50257, "width": 8}],
     vocabulary=st.integers(2, 2000),
-    width=widths,
+    width=even_widths,
 )
 def embedding_classifier_float_ids(vocabulary=1000, width=64):
     return token_classifier(vocabulary, width, "float32")
@@ -102,11 +105,11 @@ def embedding_classifier_float_ids(vocabulary=1000, width=64):
     op="Dense",
     thorough=True,
     examples=[{"units": 13}, {"features": 7, "use_bias": False}],
-    features=widths,
+    features=even_widths,
     units=widths,
     use_bias=st.booleans(),
 )
-def dense(features=16, units=32, use_bias=True):
+def dense(features=WIDTH, units=WIDTH, use_bias=True):
     model = keras.Sequential([keras.Input((features,)), layers.Dense(units, use_bias=use_bias)])
     return parity.KerasModel(model)
 
@@ -116,10 +119,10 @@ def dense(features=16, units=32, use_bias=True):
     thorough=True,
     examples=[{"units": 13}],
     length=lengths,
-    features=widths,
+    features=even_widths,
     units=widths,
 )
-def einsum_dense(length=5, features=16, units=32):
+def einsum_dense(length=5, features=WIDTH, units=32):
     layer = layers.EinsumDense("btd,de->bte", (None, units), bias_axes="e")
     return parity.KerasModel(keras.Sequential([keras.Input((length, features)), layer]))
 
@@ -129,11 +132,11 @@ def einsum_dense(length=5, features=16, units=32):
     thorough=True,
     examples=[{"heads": 3}, {"heads": 2, "key_dim": 5, "features": 13}],
     length=st.integers(2, 12),
-    features=widths,
+    features=even_widths,
     heads=st.integers(1, 8),
     key_dim=st.integers(1, 16),
 )
-def multi_head_attention(length=5, features=16, heads=4, key_dim=8):
+def multi_head_attention(length=5, features=WIDTH, heads=4, key_dim=8):
     inputs = keras.Input((length, features))
     outputs = layers.MultiHeadAttention(heads, key_dim)(inputs, inputs)
     return parity.KerasModel(keras.Model(inputs, outputs))
@@ -142,11 +145,11 @@ def multi_head_attention(length=5, features=16, heads=4, key_dim=8):
 @parity.case(
     op="Embedding",
     thorough=True,
-    examples=[{"vocabulary": 50257, "width": 4}, {"width": 13}],
+    examples=[{"vocabulary": 50257}, {"width": 13}],
     length=lengths,
     vocabulary=st.integers(2, 2000),
-    width=widths,
+    width=even_widths,
 )
-def embedding(length=5, vocabulary=32, width=16):
+def embedding(length=5, vocabulary=48, width=WIDTH):
     inputs = keras.Input((length,), dtype="int32")
     return parity.KerasModel(keras.Model(inputs, layers.Embedding(vocabulary, width)(inputs)))

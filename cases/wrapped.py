@@ -1,0 +1,25 @@
+"""Layers that hold another framework's code and weights. Each exists on its own backend."""
+
+from _catalogue_parts import WIDTH, behind_dense, sizes
+from keras import layers
+
+import parity
+
+
+@parity.case(op="TorchModuleWrapper", backend="torch", examples=[{"units": 13}], units=sizes)
+def torch_module_wrapper(units=WIDTH):
+    import torch
+
+    linear = torch.nn.Linear(units, WIDTH)
+    return behind_dense(units, layers.TorchModuleWrapper(linear, output_shape=(None, WIDTH)))
+
+
+@parity.case(op="JaxLayer", backend="jax", examples=[{"units": 13}], units=sizes)
+def jax_layer(units=WIDTH):
+    import jax
+
+    def project(params, inputs):
+        return jax.numpy.tanh(inputs @ params["kernel"])
+
+    kernel = jax.random.normal(jax.random.key(0), (units, WIDTH), "float32") / units**0.5
+    return behind_dense(units, layers.JaxLayer(project, params={"kernel": kernel}))
