@@ -52,6 +52,7 @@ def start() -> None:
         with private.stop_recording():
             return _hand_over(_run_function(function, inputs))
 
+    private.keep_all_reduces_apart()
     private.intercept(MARK, op, function)
 
 

@@ -20,6 +20,8 @@ SMALL = 64
 """The most entries of a constant that is kept in NumPy."""
 
 _COPIES = ("Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient")
+_IDLE = ("BroadcastTo", "Reshape", "Tile", "Sum", "Mean", "Max", "Min", "All", "Any")
+"""Ops that do nothing if they keep the shape. Gradients are full of them."""
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _MEASURES = {
     "Shape": list,
@@ -130,6 +132,8 @@ class Graph:
             for value, tensor in zip(outputs, self._sketch(node).outputs, strict=True):
                 if not value.static and value.shape.is_compatible_with(tensor.shape):
                     value.shape = value.shape.merge_with(tensor.shape)
+        if op in _IDLE and outputs[0].static and outputs[0].shape == inputs[0].shape:
+            return inputs[:1]
         self.nodes.append(node)
         if op in ("While", "StatelessWhile"):  # a loop hands back the handles that it was given
             return [a if a.dtype == tf.resource else b for a, b in zip(inputs, outputs, strict=True)]

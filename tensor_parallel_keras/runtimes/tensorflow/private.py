@@ -3,6 +3,7 @@
 tests/engine/test_tensorflow_runtime.py fails when one of them moves.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,11 @@ def intercept(
     pywrap_tfe.TFE_Py_FastPathExecute = fast_execute
     pywrap_tfe.TFE_Py_Execute = execute
     Function.call_flat = call
+
+
+def keep_all_reduces_apart() -> None:
+    """DTensor's pass that merges all-reduces drops the layouts of their results, and then fails."""
+    os.environ["DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION"] = "0"
 
 
 def _attr_values(op: str, flat: Sequence[Any]) -> Attrs:

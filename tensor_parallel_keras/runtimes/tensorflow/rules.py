@@ -31,19 +31,21 @@ ELEMENTWISE = """
     Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Softplus Sqrt SqrtGrad
     Square SquaredDifference Sub Tanh TanhGrad ZerosLike
 """.split()  # noqa: SIM905
-PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "GatherV2")
+PRODUCTS = ("MatMul", "BatchMatMulV2", "Einsum", "GatherV2")
 RESHAPES = ("Reshape", "ExpandDims", "Squeeze")
 _DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64, tf.bool)
 
 
 def signature(node: Node) -> Signature | None:
     """None where DTensor is not to run this node."""
-    values = [*node.inputs, *node.outputs]
-    if node.op not in RULES or not all(_suits(value) for value in values):
+    if node.op not in RULES:
         return None
-    if any(node.inputs[index].constant is None for index in settings(node.op, len(node.inputs))):
-        return None
-    return RULES[node.op](node)
+    fixed = settings(node.op, len(node.inputs))
+    ready = all(
+        value.constant is not None if index in fixed else _suits(value)
+        for index, value in enumerate([*node.inputs, *node.outputs])
+    )
+    return RULES[node.op](node) if ready else None
 
 
 def settings(op: str, inputs: int) -> range:
@@ -208,7 +210,7 @@ def _stack(node: Node) -> Signature:
 RULES: dict[str, Callable[[Node], Signature | None]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys((READ, *ASSIGNS), _variable),
-    **dict.fromkeys(("MatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
+    **dict.fromkeys(("MatMul", "BatchMatMulV2"), _matmul),
     **dict.fromkeys(("Sum", "Mean", "Max", "Min", "All", "Any"), _reduce),
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(("BroadcastTo", "Tile", "Slice", "Pad"), _resize),

@@ -121,8 +121,7 @@ class _OnMesh(_Function):
         if (value, axis) in made or axis == value.axis or is_outside_and_whole:
             return super().obtain(value, axis, made)
         source = self.obtain(value, value.axis if axis is None else None, made)
-        layout = self.mesh.layout(value.shape.rank, axis).to_string()
-        made[value, axis] = tf.raw_ops.Relayout(input=source, layout=layout)
+        made[value, axis] = dtensor.relayout(source, self.mesh.layout(value.shape.rank, axis))
         return made[value, axis]
 
     def emit(self, graph: tf.Graph, task: Task, inputs: list[tf.Tensor]) -> tf.Operation:
