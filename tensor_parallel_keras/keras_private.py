@@ -3,19 +3,21 @@
 tests/engine/test_private_names.py fails when one of them moves.
 """
 
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
 from keras.src.backend import compute_output_spec as run_abstractly
 from keras.src.backend.common import get_keras_mask as get_mask
 from keras.src.backend.common import set_keras_mask as set_mask
+from keras.src.layers.rnn.conv_lstm import ConvLSTMCell
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
 from keras.src.utils.tracking import Tracker
 
-__all__ = ["get_mask", "run_abstractly", "set_mask"]
+__all__ = ["ConvLSTMCell", "get_mask", "run_abstractly", "set_mask"]
 
 STRUCTURE = (
     keras.Operation,
@@ -30,6 +32,12 @@ STRUCTURE = (
 
 _COMPILED = ("_compile_loss", "_compile_metrics", "_loss_tracker", "loss", "optimizer")
 _FROM_TRAINING = ("_compile_config", "_compiled_trainable_state", "_jax_state", "history")
+_CHECKPOINT = (  # TensorFlow's bookkeeping, which it starts again where it finds none
+    "_self_name_based_restores",
+    "_self_saveable_object_factories",
+    "_self_unconditional_",
+    "_self_update_uid",
+)
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 
@@ -64,8 +72,7 @@ def portable_attributes(thing: Any) -> dict[str, Any]:
     if isinstance(thing, keras.Operation):
         attributes["_outbound_nodes"] = []  # they lead to other models, and nothing reads them
     if isinstance(thing, keras.Layer | keras.Metric | keras.Variable):
-        # TensorFlow's checkpoint bookkeeping, which it starts again where it finds none.
-        attributes = {k: v for k, v in attributes.items() if not k.startswith("_self_")}
+        attributes = {k: v for k, v in attributes.items() if not k.startswith(_CHECKPOINT)}
     if isinstance(thing, keras.Layer):
         attributes.update(_losses=[], _loss_ids=set(), _losses_override=[])
         if "_torch_params" in attributes.get("_modules", ()):  # torch refills it on demand
@@ -137,16 +144,14 @@ def loss_through(inner: keras.Model, outer: keras.Model, *arguments: Any) -> Any
         return inner._compute_loss(*arguments)
 
 
-@contextmanager
-def watching_calls(layer: keras.Layer, watch: Callable[..., Any]) -> Iterator[None]:
-    """Send the layer's calls through `watch(call, *args, **kwargs)`, not rematerialised."""
+def watching_calls(layer: keras.Layer, watch: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send the layer's calls through `watch(call, *args, **kwargs)`."""
     name = "quantized_call" if layer.quantization_mode else "call"
-    call = getattr(layer, name)
-    with (
-        attribute(layer, name, lambda *args, **kwargs: watch(call, *args, **kwargs)),
-        attribute(layer, "_remat_mode", None),
-    ):
-        yield
+    return attribute(layer, name, functools.partial(watch, getattr(layer, name)))
+
+
+def without_remat(layer: keras.Layer) -> AbstractContextManager[None]:
+    return attribute(layer, "_remat_mode", None)
 
 
 @contextmanager

@@ -1,10 +1,13 @@
-"""The ways in which each kind of layer can be split."""
+"""What a rule is, and the register of them. Keras' own layers have theirs in `layer_rules`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+
+from tensor_parallel_keras.keras_private import own_weights
 
 
 @dataclass(frozen=True)
@@ -54,63 +57,30 @@ def splits_of(layer: keras.Layer) -> Sequence[Split] | None:
     return rule(layer) if rule and layer.built else None
 
 
-def _kernel_axes(axis: int, rank: int, name: str = "kernel") -> dict[str, int]:
-    """A kernel's axis, and the same axis of the LoRA factors whose product is added to it."""
-    factor = "b" if axis == rank - 1 else "a"
-    return {name: axis, f"lora_{name}_{factor}": -1 if factor == "b" else axis}
+def main_weight(layer: keras.Layer) -> keras.Variable | None:
+    """The weight whose axis tells a layer's splits apart: the first that its rule mentions."""
+    weights = {weight.name: weight for weight in own_weights(layer)}
+    names = (name for split in splits_of(layer) or () for name in split.axes)
+    return next((weights[name] for name in names if name in weights), None)
 
 
-@register_rule(keras.layers.Dense)
-def _dense(layer: Any) -> list[Split]:
-    return [
-        Split({**_kernel_axes(1, 2), "bias": 0}, "by column", output_axis=-1),
-        Split(_kernel_axes(0, 2), "by row", input_axis=-1),
-    ]
+def axis_in(split: Split, weight: keras.Variable) -> int | None:
+    """The axis, counted from the front, on which `split` cuts `weight`."""
+    axis = split.axes.get(weight.name)
+    if axis is not None and not -weight.ndim <= axis < weight.ndim:
+        raise ValueError(
+            f"A rule splits axis {axis} of {weight.path}, whose shape is {tuple(weight.shape)}."
+        )
+    return None if axis is None else axis % weight.ndim
 
 
-@register_rule(keras.layers.EinsumDense)
-def _einsum_dense(layer: Any) -> list[Split]:
-    """Of several new or summed axes, the outermost in the activation holds the heads."""
-    operands, output = layer.equation.replace(" ", "").split("->")
-    source, kernel = operands.split(",")
-    new = [letter for letter in output if letter in kernel and letter not in source]
-    kept = [letter for letter in output if letter in kernel and letter in source]
-    summed = [letter for letter in source if letter in kernel and letter not in output]
+def split_in_use(layer: keras.Layer, axes: Mapping[int, int | None]) -> Split | None:
+    """The split that best agrees with `axes`, each weight's split axis by its `id()`."""
+    weights = own_weights(layer)
 
-    def split(letter: str, reason: str, group: list[str], last_resort: bool = False) -> Split:
-        axes = _kernel_axes(kernel.index(letter), len(kernel))
-        if letter in (layer.bias_axes or ""):
-            # The bias spans the output from its first bias axis on, with ones in the gaps.
-            letters = output.replace(".", "")
-            axes["bias"] = letters.index(letter) - min(map(letters.index, layer.bias_axes))
-        ends = _position(letter, source), _position(letter, output)
-        return Split(axes, reason, *ends, even=len(group) > 1, last_resort=last_resort)
+    def agreement(split: Split) -> tuple[int, int]:
+        same = [w for w in weights if axis_in(split, w) == axes[id(w)]]
+        return sum(math.prod(w.shape) for w in same if axes[id(w)] is not None), len(same)
 
-    def kind(group: list[str], single: str) -> str:
-        return f"{single}, on whole heads" if len(group) > 1 else single
-
-    return [
-        *(split(letter, f"by axis {letter!r} of the equation", kept) for letter in kept),
-        *(split(letter, kind(new, "by column"), new) for letter in new[:1]),
-        *(split(letter, kind(summed, "by row"), summed) for letter in summed[:1]),
-        *(split(letter, "by an inner column axis", new, True) for letter in new[1:]),
-        *(split(letter, "by an inner row axis", summed, True) for letter in summed[1:]),
-    ]
-
-
-def _position(letter: str, term: str) -> int | None:
-    """The axis of a letter, counted from the end unless an ellipsis follows it."""
-    if letter not in term:
-        return None
-    index = term.index(letter)
-    return index if "." in term[index:] else index - len(term)
-
-
-@register_rule(keras.layers.Embedding)
-def _embedding(layer: Any) -> list[Split]:
-    by_vocabulary = {**_kernel_axes(0, 2, "embeddings"), "reverse_embeddings": 1}
-    by_width = {**_kernel_axes(1, 2, "embeddings"), "reverse_embeddings": 0}
-    return [
-        Split(by_vocabulary, "by vocabulary"),
-        Split(by_width, "by width", output_axis=-1, last_resort=True),
-    ]
+    best = max(splits_of(layer) or (), key=agreement, default=None)
+    return best if best and agreement(best)[0] else None

@@ -66,3 +66,6 @@ class Runtime(ABC):
     @abstractmethod
     def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
         """Overwrite what each of `ranks` holds of a variable, with no communication."""
+
+    def barrier(self) -> None:  # noqa: B027  (one process has nobody to wait for)
+        """Return once every process has got here."""

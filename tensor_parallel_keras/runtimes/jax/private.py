@@ -16,3 +16,9 @@ def place(variable: keras.Variable, value: Any) -> None:
     """Store `value` as it is. Later assignments and new optimizer slots follow its sharding."""
     variable._layout = value.sharding
     variable._value = value
+
+
+def operands(tensor: Any) -> list[Any]:
+    """The tracers from which a tracer was computed."""
+    equation = getattr(tensor, "parent", None)
+    return equation.in_tracers if equation else []

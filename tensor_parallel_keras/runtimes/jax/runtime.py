@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,9 +11,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tensor_parallel_keras.plan import Plan
+from tensor_parallel_keras.naming import named_layers
+from tensor_parallel_keras.plan import Placement, Plan
+from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
+from tensor_parallel_keras.planning.rules import split_in_use
 from tensor_parallel_keras.runtimes import base
-from tensor_parallel_keras.runtimes.jax import private
+from tensor_parallel_keras.runtimes.jax import convolutions, private
+from tensor_parallel_keras.runtimes.jax.activations import constrain_calls
 from tensor_parallel_keras.runtimes.jax.devices import choose_devices
 
 
@@ -28,6 +33,16 @@ class Runtime(base.Runtime):
         )
         self.spans_processes = len(self.ranks) < world_size
 
+    @classmethod
+    def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
+        if cuts_into_gates(layer) and placement.axis == len(placement.shape) - 1:
+            reason = "the cell cuts it into gates, across the shards"
+        elif convolutions.is_grouped(layer) and not convolutions.is_keras_own(layer):
+            reason = "XLA gathers the kernel of a grouped convolution"
+        else:
+            return placement
+        return replace(placement, state="gathered", reason=reason)
+
     def sharding(self, axis: int | None = None) -> NamedSharding:
         """Split on `axis`, counted from the front, or else replicated."""
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "model")
@@ -37,6 +52,10 @@ class Runtime(base.Runtime):
         axes = {id(w): p.axis for w, p in zip(model.weights, plan.placements, strict=True)}
         for variable in model.variables:
             self.adopt(variable, axes.get(id(variable)))
+        for layer in named_layers(model).values():
+            if split := split_in_use(layer, axes):
+                convolutions.run_on_shards(layer, split, self.mesh)
+                constrain_calls(layer, split, self.sharding)
 
     def adopt(self, variable: keras.Variable, axis: int | None = None) -> None:
         """Move a variable onto the mesh, unless it is there."""
@@ -75,6 +94,10 @@ class Runtime(base.Runtime):
         ]
         value = jax.make_array_from_single_device_arrays(old.shape, old.sharding, parts)
         private.place(variable, value)
+
+    def barrier(self) -> None:
+        if self.spans_processes:
+            multihost_utils.sync_global_devices("tensor_parallel_keras")
 
     def _devices(self) -> list[Any]:
         return [self.mesh.devices[rank] for rank in self.ranks]
