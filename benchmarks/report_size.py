@@ -137,14 +137,20 @@ def time_in_browser(page_file: Path) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page()
+        devtools = page.context.new_cdp_session(page)
+        devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
+        busy = 0.0
         for action, act, sign in [
-            ("show the matrix", lambda: page.goto(page_file.resolve().as_uri()), "#matrix .cell"),
+            ("load the page", lambda: page.goto(page_file.resolve().as_uri()), "#matrix .cell"),
             ("open a cell", lambda: page.locator("#matrix .cell").nth(4).click(), ".tensors"),
         ]:
-            start = time.perf_counter()
+            start, before = time.perf_counter(), busy
             act()
             page.locator(sign).first.wait_for()
-            print(f"{action}: {time.perf_counter() - start:.2f} s")
+            seconds = time.perf_counter() - start
+            metrics = devtools.send("Performance.getMetrics")["metrics"]
+            busy = next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+            print(f"{action}: {seconds:.2f} s, with {busy - before:.2f} s of the page's own CPU")
 
 
 def main() -> None:

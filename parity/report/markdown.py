@@ -57,7 +57,7 @@ def _blocks(run: Results, matrix: Matrix, changes: Changes | None) -> Iterator[s
     yield from _unproven(overview.unproven(run))
     if facts := list(overview.evidence(run)):
         yield "### Behind the passes"
-        yield "\n".join(f"- {_text(f.label)}: **{f.figure}** {f.meaning}" for f in facts)
+        yield "\n".join(f"- {_text(f.label)}: **{f.figure}**. {f.meaning}" for f in facts)
     if run.results:
         yield _matrix(matrix)
     if origin := overview.provenance(run):

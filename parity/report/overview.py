@@ -4,10 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from parity.report.text import count, distinct, magnitude, number, percent
+from parity.report.text import count, distinct, magnitude, percent
 from parity.results import FAILING, STATUSES, Check, Result, Results, Status
 
 PARTIAL = "The run was cut short, so some jobs have no result."
+_SHORTFALLS = {
+    "gathered": "gathered a weight",
+    "replicated": "left a layer replicated",
+    "declared": "only declared the split",
+}
 
 
 @dataclass(frozen=True)
@@ -97,21 +102,20 @@ def evidence(run: Results) -> Iterator[Evidence]:
     passed = [result for result in run.results if result.status == "pass"]
     if measured := [result for result in passed if result.ratios and result.k]:
         job = max(measured, key=most_used)
-        meaning = "of its limit. No passing tensor came closer to failing."
-        yield Evidence("Closest call", percent(most_used(job)), meaning, job)
+        figure = f"{percent(most_used(job))} of the limit"
+        yield Evidence("Closest call", figure, "No passing tensor came nearer to failing.", job)
     for dtype in sorted({result.dtype for result in passed if result.sensitivity}):
         jobs = [result for result in passed if result.dtype == dtype and result.sensitivity]
         job = max(jobs, key=lambda result: max(result.sensitivity.values()))
-        meaning = "A relative error this large would have been caught even by the bluntest check."
-        figure = number(max(job.sensitivity.values()))
+        meaning = "Even the least sensitive check would have caught a relative error this large."
+        figure = f"{max(job.sensitivity.values()):.2g}"
         yield Evidence(f"Sensitivity in {dtype}", figure, meaning, job)
     if sharded := [result for result in passed if result.split_fraction is not None]:
         weak = Counter(map(weak_placement, sharded))
-        whole = weak.pop("", 0)
-        words = {"gathered": "gathered a weight", "replicated": "left a layer replicated"}
-        rest = distinct(f"{n:,} {words.get(k, 'only declared a split')}" for k, n in weak.items())
-        meaning = f"passing jobs with a plan split every layer{f'; {rest}' if rest else ''}."
-        yield Evidence("Really split", f"{whole:,} of {len(sharded):,}", meaning)
+        figure = f"{weak.pop('', 0):,} of {count(len(sharded), 'job')}"
+        rest = distinct(f"{n:,} {_SHORTFALLS[kind]}" for kind, n in weak.items())
+        meaning = f"Of the rest, {rest}." if rest else "Every layer with weights ran on shards."
+        yield Evidence("Wholly split", figure, meaning)
 
 
 def provenance(run: Results) -> dict[str, str]:

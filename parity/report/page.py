@@ -9,7 +9,7 @@ from parity.report.changes import Changes
 from parity.report.matrix import SYMBOLS, Matrix
 from parity.report.packing import JOBS_PER_CHUNK, Allowance, pack, to_json
 from parity.report.templates import render
-from parity.report.text import one_line, reason
+from parity.report.text import one_line, printable, reason
 from parity.results import FAILING, Result, Results
 
 MAX_BYTES = 14_000_000
@@ -62,7 +62,7 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
         "fields": [*_AXES, "weak", "why", "change"],
         "jobs": jobs,
         "words": list(words),
-        "ops": matrix.ops,
+        "ops": list(dict.fromkeys(map(printable, matrix.ops))),
         "backends": matrix.backends,
         "checks": matrix.checks,
         "symbols": SYMBOLS,

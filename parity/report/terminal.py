@@ -161,6 +161,8 @@ def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:
 
 
 def _failures(groups: list[list[Result]]) -> Iterator[Text]:
+    if sum(map(len, groups)) <= MAX_LISTED:  # room for each job's own figures and command
+        groups = [[job] for group in groups for job in group]
     for job, *alike in groups[:MAX_LISTED]:
         title = f"{SYMBOLS[job.status]} {job.status} "
         yield Text.assemble((title, _STYLES[job.status]), (one_line(job.id), "bold"))

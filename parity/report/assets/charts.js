@@ -4,7 +4,10 @@ const PLOT = { left: 44, right: 10, top: 20, bottom: 150, height: 176 };
 
 // A logarithmic axis. Zero sits at its foot, and what is not a finite number at its head.
 function logAxis(values, width) {
-  const powers = values.map(Number).filter((v) => v > 0 && v < Infinity).map(Math.log10);
+  const powers = values
+    .map(Number)
+    .filter((v) => v > 0 && v < Infinity)
+    .map(Math.log10);
   const low = Math.floor(powers.reduce((a, b) => Math.min(a, b), powers[0] ?? 0));
   const high = Math.ceil(powers.reduce((a, b) => Math.max(a, b), low + 1));
   const y = (value) => {
@@ -15,7 +18,13 @@ function logAxis(values, width) {
   for (let power = low; power <= high; power += Math.ceil((high - low) / 5)) {
     const value = Number(`1e${power}`);
     grid.push(
-      svg("line", { class: "grid", x1: PLOT.left, x2: width - PLOT.right, y1: y(value), y2: y(value) }),
+      svg("line", {
+        class: "grid",
+        x1: PLOT.left,
+        x2: width - PLOT.right,
+        y1: y(value),
+        y2: y(value),
+      }),
       svg("text", { x: PLOT.left - 6, y: y(value) + 4, "text-anchor": "end" }, number(value)),
     );
   }
@@ -24,8 +33,11 @@ function logAxis(values, width) {
 
 const trace = (points) => svg("polyline", { class: "trace", points: points.join(" ") });
 const plot = (label, width, ...parts) =>
-  html("div", { class: "scroll" },
-    svg("svg", { role: "img", "aria-label": label, width, height: PLOT.height }, parts));
+  html(
+    "div",
+    { class: "scroll" },
+    svg("svg", { role: "img", "aria-label": label, width, height: PLOT.height }, parts),
+  );
 
 function profileChart(tensors, limit, first, width) {
   const checks = [...groupBy(tensors, (tensor) => tensor.check)];
@@ -45,16 +57,22 @@ function profileChart(tensors, limit, first, width) {
       svg("line", { class: "grid", x1: end, x2: end, y1: PLOT.top, y2: PLOT.bottom + 20 }),
       svg("text", { x: (start + end) / 2, y: PLOT.bottom + 18, "text-anchor": "middle" }, name),
       trace(points),
-      group.map((tensor, i) => profileMark(tensor, ...points[i], Math.min(4, Math.max(2, pitch / 2)))),
+      group.map((tensor, i) =>
+        profileMark(tensor, ...points[i], Math.min(4, Math.max(2, pitch / 2))),
+      ),
     );
     const culprit = group.findIndex((t) => t.check === first?.check && t.name === first.tensor);
     if (culprit >= 0) parts.push(callout(first.tensor, ...points[culprit], width));
     start = end;
   }
-  return plot("gap ÷ floor of each tensor", width, grid,
+  return plot(
+    "gap ÷ floor of each tensor",
+    width,
+    grid,
     svg("line", { class: "limit", x1: PLOT.left, x2: start, y1: y(limit), y2: y(limit) }),
     svg("text", { x: PLOT.left + 4, y: y(limit) - 4 }, `limit ${number(limit)}`),
-    parts);
+    parts,
+  );
 }
 
 function profileMark(tensor, cx, cy, r) {
@@ -78,7 +96,9 @@ function driftChart(drift, width) {
   const every = Math.ceil(56 / pitch);
   const marks = points.map(([cx, cy], i) => [
     svg("circle", { class: "mark", cx, cy, r: 3 }, svg("title", {}, number(drift[i]))),
-    i % every ? null : svg("text", { x: cx, y: PLOT.bottom + 18, "text-anchor": "middle" }, `step ${i + 1}`),
+    i % every
+      ? null
+      : svg("text", { x: cx, y: PLOT.bottom + 18, "text-anchor": "middle" }, `step ${i + 1}`),
   ]);
   return plot("drift after each step", width, grid, trace(points), marks);
 }
@@ -103,7 +123,9 @@ function heatMap(map) {
   const boundary = (x1, y1, x2, y2) => svg("line", { class: "boundary", x1, y1, x2, y2 });
   const boundaries = [
     ...map.row_boundaries.map((at) => (at / rows) * height).map((y) => boundary(0, y, width, y)),
-    ...map.column_boundaries.map((at) => (at / columns) * width).map((x) => boundary(x, 0, x, height)),
+    ...map.column_boundaries
+      .map((at) => (at / columns) * width)
+      .map((x) => boundary(x, 0, x, height)),
   ];
   const label = `${map.check} of ${map.name}, step ${map.step}`;
   const key = [
@@ -112,9 +134,23 @@ function heatMap(map) {
     errors.every(Number.isFinite) ? "" : "Purple is not finite.",
     boundaries.length ? "Dashes divide the ranks' shards." : "",
   ];
-  return html("figure", {},
-    svg("svg", { role: "img", "aria-label": label, width, height, "shape-rendering": "crispEdges" },
-      blocks, svg("rect", { class: "grid", fill: "none", x: 0.5, y: 0.5, width: width - 1, height: height - 1 }),
-      boundaries),
-    html("figcaption", {}, paragraph(label), muted(key.join(" "))));
+  return html(
+    "figure",
+    {},
+    svg(
+      "svg",
+      { role: "img", "aria-label": label, width, height, "shape-rendering": "crispEdges" },
+      blocks,
+      svg("rect", {
+        class: "grid",
+        fill: "none",
+        x: 0.5,
+        y: 0.5,
+        width: width - 1,
+        height: height - 1,
+      }),
+      boundaries,
+    ),
+    html("figcaption", {}, paragraph(label), muted(key.join(" "))),
+  );
 }

@@ -39,8 +39,10 @@ function disagreeing(among) {
 }
 
 const chunks = new Map();
+const pageRead = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
 
 async function inflate(chunk) {
+  await pageRead;
   const bytes = Uint8Array.from(atob(byId(`chunk-${chunk}`).textContent), (c) => c.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   return new Response(stream).json();

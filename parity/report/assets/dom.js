@@ -43,7 +43,11 @@ function groupBy(items, key) {
 }
 
 function table(kind, titles, rows) {
-  const head = html("tr", {}, titles.map((title) => html("th", { scope: "col" }, title)));
+  const head = html(
+    "tr",
+    {},
+    titles.map((title) => html("th", { scope: "col" }, title)),
+  );
   const cell = (content) => (content?.tagName === "TD" ? content : html("td", {}, content));
   const body = rows.map((row) => html("tr", {}, row.map(cell)));
   const element = html("table", { class: `data ${kind}` }, html("thead", {}, head));

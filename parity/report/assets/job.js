@@ -1,21 +1,38 @@
 // The drawer: the jobs behind a cell, and all that is known of each.
 
 const heading = (text) => html("h3", {}, text);
-const closeness = (used) => (used > 1 ? `${number(used)} × the limit` : `${percent(used)} of the limit`);
+const closeness = (used) =>
+  used > 1 ? `${number(used)} × the limit` : `${percent(used)} of the limit`;
 
 function jobList(listed, check, onOpen) {
   const look = (job) => (check ? job.looks[check] : job.status);
   const used = (job) => (check ? job.used[check] : Math.max(...Object.values(job.used))) ?? -1;
-  const worstFirst = listed.toSorted((a, b) => severity(look(a)) - severity(look(b)) || used(b) - used(a) || 0);
+  const worstFirst = listed.toSorted(
+    (a, b) => severity(look(a)) - severity(look(b)) || used(b) - used(a) || 0,
+  );
   const opened = listed.find((job) => job.id === state.job) ?? worstFirst[0];
 
   function entry(job) {
     const name = job.id.split(`-${job.backend}-`)[0].split("::").at(-1);
-    const axes = [job.backend, job.engine, `world size ${job.world_size}`, job.dtype, job.optimizer, job.mode];
+    const axes = [
+      job.backend,
+      job.engine,
+      `world size ${job.world_size}`,
+      job.dtype,
+      job.optimizer,
+      job.mode,
+    ];
     const click = () => element.open || onOpen(job);
-    const summary = html("summary", { click },
+    const summary = html(
+      "summary",
+      { click },
       used(job) >= 0 && html("span", { class: "used muted" }, closeness(used(job))),
-      badge(look(job)), " ", html("strong", {}, name), " ", muted(axes.join(" · ")));
+      badge(look(job)),
+      " ",
+      html("strong", {}, name),
+      " ",
+      muted(axes.join(" · ")),
+    );
     const body = html("div", { class: "job-body" });
     const toggle = async () => {
       if (!element.open || body.firstChild) return;
@@ -27,17 +44,29 @@ function jobList(listed, check, onOpen) {
         throw error;
       }
     };
-    const element = html("details", { class: "job", open: job === opened && "", toggle }, summary, body);
+    const element = html(
+      "details",
+      { class: "job", open: job === opened && "", toggle },
+      summary,
+      body,
+    );
     return element;
   }
-  return abridged(worstFirst, Math.max(50, worstFirst.indexOf(opened) + 1), "job", (some) => some.map(entry));
+  return abridged(worstFirst, Math.max(50, worstFirst.indexOf(opened) + 1), "job", (some) =>
+    some.map(entry),
+  );
 }
 
 function jobBody(job, details, check, width) {
   const checks = index.checks.filter((name) => job.looks[name]);
   const judged = checks.some((name) => job.looks[name] !== job.status) || job.status === "pass";
   return [
-    judged && html("p", { class: "legend" }, checks.map((name) => html("span", {}, badge(job.looks[name]), name))),
+    judged &&
+      html(
+        "p",
+        { class: "legend" },
+        checks.map((name) => html("span", {}, badge(job.looks[name]), name)),
+      ),
     verdictBox(job, details),
     details.notes.map((note) => paragraph(muted(note))),
     details.reproduce && command(details.reproduce),
@@ -54,14 +83,19 @@ function jobBody(job, details, check, width) {
 
 function verdictBox(job, details) {
   const labelled = (label, text) => text && paragraph(html("strong", {}, `${label}: `), text);
-  const seen = Object.entries(details.sensitivity).map(([name, error]) => `${number(error)} in ${name}`);
+  const seen = Object.entries(details.sensitivity).map(
+    ([name, error]) => `${name} ${number(error)}`,
+  );
   const passed = job.status === "pass";
-  return html("div", { class: `notice ${job.status}` },
+  return html(
+    "div",
+    { class: `notice ${job.status}` },
     labelled("First divergence", details.first?.text),
     paragraph(html("strong", {}, job.status), details.message && `: ${details.message}`),
     details.diagnosis.map((sentence) => labelled("Diagnosis", sentence)),
-    passed && labelled("Would have caught a relative error of", seen.join(", ")),
-    labelled("Against the baseline", job.change));
+    passed && labelled("Sensitivity by check", seen.join(", ")),
+    labelled("Against the baseline", job.change),
+  );
 }
 
 function command(text) {
@@ -69,25 +103,41 @@ function command(text) {
   async function click({ target }) {
     getSelection().selectAllChildren(code);
     // The clipboard is closed to a page that is served over plain HTTP.
-    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
+    const copied = await navigator.clipboard?.writeText(text).then(
+      () => true,
+      () => false,
+    );
     target.textContent = copied ? "Copied" : "Selected";
   }
-  return html("div", { class: "command" }, code, html("button", { click, "aria-label": "Copy the command" }, "Copy"));
+  return html(
+    "div",
+    { class: "command" },
+    code,
+    html("button", { click, "aria-label": "Copy the command" }, "Copy"),
+  );
 }
 
 function pictures(details, width) {
-  const measured = details.tensors.filter((tensor) => tensor.ratio !== null || tensor.status === "fail");
+  const measured = details.tensors.filter(
+    (tensor) => tensor.ratio !== null || tensor.status === "fail",
+  );
   const step = details.first?.step ?? measured.toSorted(worseTensor)[0]?.step;
   const shown = measured.filter((tensor) => tensor.step === step);
   const whole = details.tensors.length === details.tensor_count;
   return [
-    shown.length > 1 && details.k !== null && (whole || details.first) && [
-      heading(`Gap ÷ floor of ${whole ? "each tensor" : "the worst tensors"} in step ${step}, in the order of the run`),
-      profileChart(shown, details.k, details.first, width),
-    ],
+    shown.length > 1 &&
+      details.k !== null &&
+      (whole || details.first) && [
+        heading(
+          `Gap ÷ floor of ${whole ? "each tensor" : "the worst tensors"} in step ${step}, in the order of the run`,
+        ),
+        profileChart(shown, details.k, details.first, width),
+      ],
     details.heat_maps.length > 0 && [
       heading("Where the error lies"),
-      abridged(details.heat_maps, 3, "heat map", (maps) => html("div", { class: "heat-maps" }, maps.map(heatMap))),
+      abridged(details.heat_maps, 3, "heat map", (maps) =>
+        html("div", { class: "heat-maps" }, maps.map(heatMap)),
+      ),
     ],
   ];
 }
@@ -95,7 +145,11 @@ function pictures(details, width) {
 // Failures keep the order of the run, causes before effects; then the closest come first.
 function worseTensor(a, b) {
   const failed = a.status === "fail" && b.status === "fail";
-  return severity(a.status) - severity(b.status) || (failed ? a.downstream - b.downstream : b.ratio - a.ratio) || 0;
+  return (
+    severity(a.status) - severity(b.status) ||
+    (failed ? a.downstream - b.downstream : b.ratio - a.ratio) ||
+    0
+  );
 }
 
 // Two digits, rounded up far enough to cover the rounding of the error to three.
@@ -108,12 +162,20 @@ function passingTolerance(error) {
 
 function tensorTable(details, check) {
   if (!details.tensor_count) return null;
-  const tensors = details.tensors.toSorted((a, b) => (b.check === check) - (a.check === check) || worseTensor(a, b));
+  const tensors = details.tensors.toSorted(
+    (a, b) => (b.check === check) - (a.check === check) || worseTensor(a, b),
+  );
   const below = (text) => text && html("small", {}, text);
   const at = (place) => below(place?.length > 0 && `at [${place.join(", ")}]`);
   const row = (t) => [
     badge(t.status),
-    words(t.name, " ", muted(shape(t.shape)), below(t.note), below(t.downstream && "follows from the first divergence")),
+    words(
+      t.name,
+      " ",
+      muted(shape(t.shape)),
+      below(t.note),
+      below(t.downstream && "follows from the first divergence"),
+    ),
     t.check,
     t.step,
     [number(t.gap), below(t.norm)],
@@ -124,9 +186,22 @@ function tensorTable(details, check) {
     number(t.cosine),
     number(passingTolerance(t.max_abs)),
   ];
-  const titles = ["", "tensor", "check", "step", "gap", "floor", "gap ÷ floor", "largest abs. error",
-    "largest rel. error", "cosine", "passes with --atol"];
-  const leading = tensors.some((tensor) => tensor.check === check) ? `${check} first, then the rest` : "worst first";
+  const titles = [
+    "",
+    "tensor",
+    "check",
+    "step",
+    "gap",
+    "floor",
+    "gap ÷ floor",
+    "largest abs. error",
+    "largest rel. error",
+    "cosine",
+    "passes with --atol",
+  ];
+  const leading = tensors.some((tensor) => tensor.check === check)
+    ? `${check} first, then the rest`
+    : "worst first";
   return [
     heading(`Tensors, ${leading}`),
     leftOut(tensors.length, details.tensor_count, "tensor"),
@@ -135,13 +210,18 @@ function tensorTable(details, check) {
 }
 
 const leftOut = (held, total, noun) =>
-  held < total && paragraph(muted(`To stay small, this page holds ${held} of ${count(total, noun)}. results.json has all.`));
+  held < total &&
+  paragraph(
+    muted(`To stay small, this page holds ${held} of ${count(total, noun)}. results.json has all.`),
+  );
 
 function planTable(details) {
   if (!details.weight_count && details.split_fraction === null) return null;
   const collectives = Object.entries(details.collectives ?? {}).map(([name, n]) => `${n} ${name}`);
   const shards = (shapes) =>
-    new Set(shapes.map(shape)).size === 1 ? `${shapes.length} × ${shape(shapes[0])}` : shapes.map(shape).join(" ");
+    new Set(shapes.map(shape)).size === 1
+      ? `${shapes.length} × ${shape(shapes[0])}`
+      : shapes.map(shape).join(" ");
   const row = (weight) => [
     words(weight.name),
     weight.state + (weight.only_declared ? " (only declared)" : ""),
@@ -150,31 +230,47 @@ function planTable(details) {
     words(weight.reason),
   ];
   const titles = ["weight", "state", "shape", "on the ranks", "reason"];
-  const unsplitFirst = details.plan.toSorted((a, b) => (a.state === "split") - (b.state === "split"));
+  const unsplitFirst = details.plan.toSorted(
+    (a, b) => (a.state === "split") - (b.state === "split"),
+  );
   return [
     heading("Plan"),
     paragraph(
-      details.split_fraction !== null && `${percent(details.split_fraction)} of the parameters are split. `,
+      details.split_fraction !== null &&
+        `${percent(details.split_fraction)} of the parameters are split. `,
       details.collectives
         ? `Collectives in one forward and backward pass: ${collectives.join(", ") || "none"}.`
-        : "The runtime's collectives could not be read."),
+        : "The runtime's collectives could not be read.",
+    ),
     leftOut(details.plan.length, details.weight_count, "weight"),
     details.plan.length > 0 &&
-      abridged(details.plan.length > 10 ? unsplitFirst : details.plan, 10, "weight", (some) => table("plan", titles, some.map(row))),
+      abridged(details.plan.length > 10 ? unsplitFirst : details.plan, 10, "weight", (some) =>
+        table("plan", titles, some.map(row)),
+      ),
   ];
 }
 
 function driftSection({ drift }, width) {
   if (!drift.length) return null;
-  const explanation = "The relative distance between the weights of two sides that run freely. It is not judged.";
+  const explanation =
+    "The relative distance between the weights of two sides that run freely. It is not judged.";
   return [
     heading("Drift"),
     paragraph(muted(explanation), ` After step ${drift.length}: ${number(drift.at(-1))}.`),
-    drift.length > 1 && drift.some((value) => value !== 0) && driftChart(drift, Math.min(width, 200 + 60 * drift.length)),
+    drift.length > 1 &&
+      drift.some((value) => value !== 0) &&
+      driftChart(drift, Math.min(width, 200 + 60 * drift.length)),
   ];
 }
 
 function runFacts(details) {
-  const calls = Object.entries(details.times).map(([side, seconds]) => `${side} ${number(seconds)} s a call`);
-  return [`seed ${details.seed}`, count(details.steps, "step"), `${number(details.seconds)} s`, ...calls].join(" · ");
+  const calls = Object.entries(details.times).map(
+    ([side, seconds]) => `${side} ${number(seconds)} s a call`,
+  );
+  return [
+    `seed ${details.seed}`,
+    count(details.steps, "step"),
+    `${number(details.seconds)} s`,
+    ...calls,
+  ].join(" · ");
 }

@@ -9,7 +9,9 @@ let state = {};
 let drawnFilters;
 
 function record(changes, method) {
-  const entries = Object.entries({ ...state, ...changes }).filter(([key, value]) => value || (key === "op" && value === ""));
+  const entries = Object.entries({ ...state, ...changes }).filter(
+    ([key, value]) => value || (key === "op" && value === ""),
+  );
   state = Object.fromEntries(entries);
   history[method](null, "", `#${new URLSearchParams(state)}`);
 }
@@ -39,7 +41,12 @@ function drawDrawer() {
   if (!inCell && !state.job) return drawer.close();
   const check = index.checks.find((name) => name === state.check);
   const listed = inCell
-    ? matchingJobs().filter((job) => job.op === state.op && (!state.on || job.backend === state.on) && (!check || job.looks[check]))
+    ? matchingJobs().filter(
+        (job) =>
+          job.op === state.op &&
+          (!state.on || job.backend === state.on) &&
+          (!check || job.looks[check]),
+      )
     : jobs.filter((job) => job.id === state.job);
   const title = inCell ? [state.op, check, state.on] : [listed[0]?.op, listed[0]?.backend];
   byId("drawer-title").textContent = title.filter(Boolean).join(" · ") || "Job";
@@ -73,7 +80,14 @@ function focusSearch(event) {
 }
 
 const closeDrawer = () => go(without(DRAWER_KEYS));
-fill(byId("drawer"), { cancel: closeDrawer, mousedown: (event) => event.offsetX < 0 && event.target === byId("drawer") && closeDrawer() }, []);
+fill(
+  byId("drawer"),
+  {
+    cancel: closeDrawer,
+    mousedown: (event) => event.offsetX < 0 && event.target === byId("drawer") && closeDrawer(),
+  },
+  [],
+);
 fill(byId("close"), { click: closeDrawer }, []);
 fill(byId("matrix"), { keydown: moveInMatrix, focusin: rememberFocus }, []);
 fill(document.documentElement, { click: followLink, keydown: focusSearch }, []);

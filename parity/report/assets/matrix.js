@@ -20,8 +20,13 @@ const ROW_FILTERS = new Map([
   ["not-passing", ["Anything but a pass", those((job) => job.status !== "pass")]],
   ["disagree", ["Backends disagree", disagreeing]],
   ["weak", ["Not wholly split", those((job) => job.weak)]],
-  ...(index.hasBaseline ? [["changed", ["Changed since the baseline", those((job) => job.change)]]] : []),
-  ...[...STATUSES].map((status) => [status, [`Status: ${status}`, those((job) => job.status === status)]]),
+  ...(index.hasBaseline
+    ? [["changed", ["Changed since the baseline", those((job) => job.change)]]]
+    : []),
+  ...[...STATUSES].map((status) => [
+    status,
+    [`Status: ${status}`, those((job) => job.status === status)],
+  ]),
 ]);
 
 function matchingJobs(axes = Object.keys(AXES)) {
@@ -30,34 +35,65 @@ function matchingJobs(axes = Object.keys(AXES)) {
     job.text ??= `${job.op} ${job.case} ${job.id} ${job.status} ${job.why}`.toLowerCase();
     return terms.every((term) => job.text.includes(term));
   };
-  return jobs.filter((job) => axes.every((a) => !state[a] || job[a] === state[a]) && (!terms.length || found(job)));
+  return jobs.filter(
+    (job) => axes.every((a) => !state[a] || job[a] === state[a]) && (!terms.length || found(job)),
+  );
 }
 
 function matchingRows(matching) {
   const pick = ROW_FILTERS.get(state.show)?.[1] ?? ((all) => all);
   // One backend's view still needs the others to know where they disagree.
-  const among = state.show === "disagree" ? matchingJobs(Object.keys(AXES).filter((a) => a !== "backend")) : matching;
+  const among =
+    state.show === "disagree"
+      ? matchingJobs(Object.keys(AXES).filter((a) => a !== "backend"))
+      : matching;
   const wanted = new Set(pick(among).map((job) => job.op));
   const byOp = groupBy(matching, (job) => job.op);
-  const rows = [...new Set(index.ops)].filter((op) => wanted.has(op) && byOp.has(op)).map((op) => byOp.get(op));
-  const worst = new Map(rows.map((row) => [row, row.reduce((s, job) => Math.min(s, severity(job.status)), Infinity)]));
+  const rows = index.ops.filter((op) => wanted.has(op) && byOp.has(op)).map((op) => byOp.get(op));
+  const worst = new Map(
+    rows.map((row) => [row, row.reduce((s, job) => Math.min(s, severity(job.status)), Infinity)]),
+  );
   return rows.sort((a, b) => worst.get(a) - worst.get(b));
 }
 
 function drawFilters() {
   const select = (name, label, choices) =>
-    html("select", { name, "aria-label": name.replace("_", " "), change: (event) => go({ [name]: event.target.value }) },
-      [["", label], ...choices].map(([value, text]) => html("option", { value }, text)));
+    html(
+      "select",
+      {
+        name,
+        "aria-label": name.replace("_", " "),
+        change: (event) => go({ [name]: event.target.value }),
+      },
+      [["", label], ...choices].map(([value, text]) => html("option", { value }, text)),
+    );
   const axes = Object.entries(AXES).map(([axis, label]) => {
     const values = [...new Set(jobs.map((job) => job[axis]))];
     values.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
     const text = (value) => (axis === "world_size" ? `World size ${value}` : value);
-    return values.length > 1 && select(axis, label, values.map((value) => [value, text(value)]));
+    return (
+      values.length > 1 &&
+      select(
+        axis,
+        label,
+        values.map((value) => [value, text(value)]),
+      )
+    );
   });
   const input = (event) => go({ q: event.target.value }, "replaceState");
   fill(byId("filters"), {}, [
-    html("input", { name: "q", type: "search", "aria-label": "search", placeholder: "Search operations, cases, messages", input }),
-    select("show", "All operations", [...ROW_FILTERS].map(([name, [label]]) => [name, label])),
+    html("input", {
+      name: "q",
+      type: "search",
+      "aria-label": "search",
+      placeholder: "Search operations, cases, messages",
+      input,
+    }),
+    select(
+      "show",
+      "All operations",
+      [...ROW_FILTERS].map(([name, [label]]) => [name, label]),
+    ),
     axes,
   ]);
 }
@@ -75,27 +111,49 @@ function drawMatrix(limit = ROWS_AT_FIRST) {
     matrix.querySelector("button").tabIndex = 0;
   }
 
-  const legend = LOOKS.filter((look) => looks.has(look)).reverse().map((look) => html("span", {}, badge(look), meaning(look)));
+  const legend = LOOKS.filter((look) => looks.has(look))
+    .reverse()
+    .map((look) => html("span", {}, badge(look), meaning(look)));
   const bar = html("span", {}, html("span", { class: "bar-sample" }), "share of the limit used");
   byId("legend").replaceChildren(...legend, rows.length ? bar : "");
 
   const action = (text, click) => [" ", html("button", { class: "link", click }, text)];
-  const shown = `${count(Math.min(rows.length, limit), "operation")} of ${index.ops.length}, the worst first.`;
-  byId("shown").replaceChildren(html("span", {},
-    rows.length ? `${shown} Select a cell to see its jobs.` : jobs.length ? "Nothing matches." : "There are no results.",
-    rows.length > limit && action(`Show all ${rows.length}`, () => drawMatrix(Infinity)),
-    FILTER_KEYS.some((key) => state[key]) && action("Clear the filters", () => go(without(FILTER_KEYS)))));
+  const shown = `${Math.min(rows.length, limit)} of ${count(index.ops.length, "operation")}, the worst first.`;
+  byId("shown").replaceChildren(
+    html(
+      "span",
+      {},
+      rows.length
+        ? `${shown} Select a cell to see its jobs.`
+        : jobs.length
+          ? "Nothing matches."
+          : "There are no results.",
+      rows.length > limit && action(`Show all ${rows.length}`, () => drawMatrix(Infinity)),
+      FILTER_KEYS.some((key) => state[key]) &&
+        action("Clear the filters", () => go(without(FILTER_KEYS))),
+    ),
+  );
 }
 
 function matrixHead(backends) {
-  const checks = index.checks.map((check) => html("th", { class: "first", scope: "colgroup", colspan: backends.length }, check));
+  const checks = index.checks.map((check) =>
+    html("th", { class: "first", scope: "colgroup", colspan: backends.length }, check),
+  );
   const names = index.checks.map(() =>
     backends.map((backend, i) =>
-      html("th", { class: `backend ${i ? "" : "first"}`, scope: "col", title: backend },
-        (backends.length > 1 && SHORT_NAMES.get(backend)) || backend)));
-  return html("thead", {},
+      html(
+        "th",
+        { class: `backend ${i ? "" : "first"}`, scope: "col", title: backend },
+        (backends.length > 1 && SHORT_NAMES.get(backend)) || backend,
+      ),
+    ),
+  );
+  return html(
+    "thead",
+    {},
     html("tr", {}, html("th", { class: "op" }, "operation"), checks),
-    html("tr", {}, html("td", { class: "op" }), names));
+    html("tr", {}, html("td", { class: "op" }), names),
+  );
 }
 
 function matrixRow(row, backends, looks) {
@@ -104,16 +162,28 @@ function matrixRow(row, backends, looks) {
   const cells = index.checks.map((check) =>
     backends.map((backend, i) => {
       const behind = (byBackend.get(backend) ?? []).filter((job) => job.looks[check]);
-      const content = behind.length ? matrixCell(behind, check, backends.length === 1, looks) : muted("·");
-      return html("td", { class: !i && "first", title: !behind.length && "No job has this check" }, content);
-    }));
-  const name = html("button", { class: "link", tabindex: -1, title: op, click: () => go({ op }) }, op || "(unnamed)");
+      const content = behind.length
+        ? matrixCell(behind, check, backends.length === 1, looks)
+        : muted("·");
+      return html(
+        "td",
+        { class: !i && "first", title: !behind.length && "No job has this check" },
+        content,
+      );
+    }),
+  );
+  const name = html(
+    "button",
+    { class: "link", tabindex: -1, title: op, click: () => go({ op }) },
+    op || "(unnamed)",
+  );
   return html("tr", {}, html("th", { class: "op", scope: "row" }, name), cells);
 }
 
 function matrixCell(behind, check, wide, looks) {
   const { op, backend } = behind[0];
-  const look = LOOKS[behind.reduce((worst, job) => Math.min(worst, severity(job.looks[check])), Infinity)];
+  const look =
+    LOOKS[behind.reduce((worst, job) => Math.min(worst, severity(job.looks[check])), Infinity)];
   const alike = behind.filter((job) => job.looks[check] === look);
   const used = alike.reduce((most, job) => Math.max(most, job.used[check] ?? -1), -1);
   const measured = used >= 0 && (look === "pass" || used > 1);
@@ -121,19 +191,26 @@ function matrixCell(behind, check, wide, looks) {
   const label = `${op}, ${check}, ${backend}: ${meaning(look)} in ${share}${measured ? `, ${closeness(used)}` : ""}`;
   const figure = used > 1 ? `${number(Number(used.toPrecision(2)))}×` : percent(used);
   looks.add(look);
-  return html("button", {
-    class: `cell ${look}`,
-    style: measured && `--used: ${percent(Math.min(used, 1))}`,
-    title: label,
-    "aria-label": label,
-    tabindex: -1,
-    click: () => go({ op, check, on: backend }),
-  }, symbol(look), wide && measured && ` ${figure}`);
+  return html(
+    "button",
+    {
+      class: `cell ${look}`,
+      style: measured && `--used: ${percent(Math.min(used, 1))}`,
+      title: label,
+      "aria-label": label,
+      tabindex: -1,
+      click: () => go({ op, check, on: backend }),
+    },
+    symbol(look),
+    wide && measured && ` ${figure}`,
+  );
 }
 
 // The matrix is one stop for the Tab key, and the arrows move within it.
 function moveInMatrix(event) {
-  const step = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] }[event.key];
+  const step = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] }[
+    event.key
+  ];
   if (!step || event.altKey || event.metaKey) return;
   event.preventDefault();
   const { rows } = byId("matrix").tBodies[0];
