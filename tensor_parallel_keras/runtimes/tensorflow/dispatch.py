@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tensor_parallel_keras.runtimes.tensorflow import private, rules
 from tensor_parallel_keras.runtimes.tensorflow.graph import SMALL, Graph, Node, Value, constant
-from tensor_parallel_keras.runtimes.tensorflow.mesh import MARK, Mesh, home_of, whole
+from tensor_parallel_keras.runtimes.tensorflow.mesh import MARK, Mesh, home_of, lend, whole
 from tensor_parallel_keras.runtimes.tensorflow.private import Attrs, Function
 from tensor_parallel_keras.runtimes.tensorflow.schedule import (
     BRANCHES,
@@ -29,7 +29,6 @@ from tensor_parallel_keras.runtimes.tensorflow.stages import (
     Step,
     Tensors,
     compile_stage,
-    store_of,
     tensor_of,
 )
 
@@ -124,20 +123,29 @@ class Program:
 
 
 def _run_function(function: Function, inputs: Sequence[Any]) -> list[Any]:
+    if private.must_compile(function):
+        return _run_on_xla(function, inputs)
     mesh, key = _mesh_of(inputs), _key(inputs)
     programs = _functions.setdefault(function, {})
     if (mesh, key) not in programs:
-        if private.must_compile(function):
-            raise ValueError(
-                "XLA cannot compile a function that uses the variables of a tensor-parallel model"
-                " on TensorFlow. Leave out `jit_compile=True`."
-            )
         graph = Graph(_values(inputs))
         graph.outputs = graph.inline(function, graph.inputs)
         program = Program(graph, mesh, defer=True)
         _warn_of_gathers(program, inputs)
         programs[mesh, key] = program
     return programs[mesh, key](inputs)
+
+
+def _run_on_xla(function: Function, inputs: Sequence[Any]) -> list[Any]:
+    """Keras itself compiles grouped convolutions, whose kernels are planned as gathered."""
+    stores = [home.store for tensor in inputs if (home := home_of(tensor)) and home.store]
+    if split := [store.name for store in stores if store.split]:
+        raise ValueError(
+            f"On TensorFlow, XLA cannot compile a function that uses a split weight ({split[0]})."
+            " Leave out `jit_compile=True`."
+        )
+    with lend(inputs, written=inputs) as ordinary:
+        return private.run(function, ordinary)
 
 
 def _run_op(op: str, attrs: Attrs, inputs: Sequence[Any]) -> list[Any]:
@@ -207,15 +215,17 @@ def _values(inputs: Sequence[Any]) -> list[Value]:
             if home.store:
                 value.stored, value.shape = home.store.variable.dtype, home.store.variable.shape
         # A variable that is passed twice must be one value, for its writes to stay in order.
-        values.append(handles.setdefault(id(tensor), value) if value.dtype == tf.resource else value)
+        values.append(
+            handles.setdefault(id(tensor), value) if value.dtype == tf.resource else value
+        )
     return values
 
 
 def _warn_of_gathers(program: Program, inputs: Sequence[Any]) -> None:
     broken = [
-        f"{store.name} (for {op})"
+        f"{home.store.name} (for {op})"
         for index, op in program.gathered_inputs().items()
-        if inputs[index].dtype == tf.resource and (store := store_of(inputs[index])).split
+        if (home := home_of(inputs[index])) and home.store and home.store.split
     ]
     if broken:
         warnings.warn(

@@ -136,7 +136,9 @@ class Graph:
             return inputs[:1]
         self.nodes.append(node)
         if op in ("While", "StatelessWhile"):  # a loop hands back the handles that it was given
-            return [a if a.dtype == tf.resource else b for a, b in zip(inputs, outputs, strict=True)]
+            return [
+                a if a.dtype == tf.resource else b for a, b in zip(inputs, outputs, strict=True)
+            ]
         return outputs
 
     def _read_and_gather(self, handle: Value, ids: Value) -> Sequence[Value]:
@@ -201,7 +203,9 @@ def _is_number(dtype: tf.DType) -> bool:
 
 
 def _are_plain(attrs: Mapping[str, Any]) -> bool:
-    return all(value.WhichOneof("value") in ("b", "f", "i", "s", "type") for value in attrs.values())
+    return all(
+        value.WhichOneof("value") in ("b", "f", "i", "s", "type") for value in attrs.values()
+    )
 
 
 def _fits(value: Value, shape: Any) -> bool:

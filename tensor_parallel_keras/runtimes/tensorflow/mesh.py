@@ -1,7 +1,8 @@
 """A one-axis DTensor mesh, and the moves between it and ordinary tensors."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +98,22 @@ class Store:
 
 def home_of(tensor: Any) -> Home | None:
     return getattr(tensor, MARK, None)
+
+
+def store_of(handle: Any) -> Store:
+    home = home_of(handle)
+    assert home and home.store
+    return home.store
+
+
+@contextlib.contextmanager
+def lend(tensors: Sequence[Any], written: Sequence[Any]) -> Iterator[list[Any]]:
+    """Ordinary tensors and variables to stand for these. The `written` ones are then copied back."""
+    handles = {id(t): t for t in tensors if (home := home_of(t)) and home.store}
+    copies = {key: tf.Variable(store_of(handle).read()) for key, handle in handles.items()}
+    yield [copies[id(t)].handle if id(t) in copies else whole(t) for t in tensors]
+    for key in copies.keys() & map(id, written):
+        store_of(handles[key]).write(copies[key].read_value())
 
 
 def whole(tensor: Any) -> Any:

@@ -103,6 +103,10 @@ def execute(op: str, attrs: Attrs, inputs: Sequence[Any], outputs: int) -> list[
         raise core._status_to_exception(error) from None
 
 
+def run(function: Function, inputs: Sequence[Any]) -> list[Any]:
+    return execute(function.name.decode(), {}, inputs, len(function.function_type.flat_outputs))
+
+
 def _plain(value: Any) -> Any:
     return getattr(value, value.WhichOneof("value"))
 
@@ -140,6 +144,11 @@ def swap_value(variable: keras.Variable, value: tf.Variable) -> None:
 def stored_value(variable: keras.Variable) -> tf.Variable:
     """`variable.value`, but never cast by an autocast scope."""
     return variable._value
+
+
+def variables_of(optimizer: keras.Optimizer) -> Sequence[keras.Variable]:
+    """Those that it was built for."""
+    return optimizer._trainable_variables
 
 
 class StepMaker(keras.Model):

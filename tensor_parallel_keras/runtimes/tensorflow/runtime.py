@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.tensorflow import dispatch, private, variables
@@ -25,6 +26,7 @@ class Runtime(base.Runtime):
         self.world_size = world_size
         self.ranks = tuple(range(world_size))
         dispatch.start()
+        variables.adapt_optimizers()
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
@@ -36,6 +38,9 @@ class Runtime(base.Runtime):
         """Seed state stays an ordinary variable: random numbers are drawn once, outside DTensor."""
         for weight, placed in zip(model.weights, plan.placements, strict=True):
             variables.move(weight, placed.name, self.mesh, placed.axis, placed.state == "split")
+        for layer in named_layers(model).values():
+            if isinstance(layer, keras.layers.EinsumDense) and layer.built:
+                layer.equation = _with_ellipsis(layer.equation)
 
     def scope(self) -> AbstractContextManager[None]:
         return dispatch.scope()
@@ -68,6 +73,18 @@ class Runtime(base.Runtime):
         if (given := [np.shape(shard) for shard in shards]) != shapes:
             raise ValueError(f"{variable.path} has shards of the shapes {shapes}, not {given}.")
         value.store.write_parts([tf.constant(shard, value.dtype) for shard in shards])
+
+
+def _with_ellipsis(equation: str) -> str:
+    """The same equation, with `...` for the batch axis if the kernel has three axes or more.
+
+    Keras computes the usual spellings by merging two axes of the kernel, which would gather a
+    kernel that is split along the second of them. It gives this spelling to `tf.einsum`.
+    """
+    inputs, kernel, output = equation.replace("->", ",").split(",")
+    if "." in equation or len(kernel) < 3 or inputs[0] in kernel or inputs[0] != output[:1]:
+        return equation
+    return equation.replace(inputs[0], "...")
 
 
 def _why_whole(layer: keras.Layer, placement: Placement) -> str | None:

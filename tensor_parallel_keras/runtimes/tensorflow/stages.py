@@ -14,7 +14,7 @@ from tensor_parallel_keras.runtimes.tensorflow.graph import (
     Value,
     placeholder,
 )
-from tensor_parallel_keras.runtimes.tensorflow.mesh import Mesh, Store, home_of, whole
+from tensor_parallel_keras.runtimes.tensorflow.mesh import Mesh, lend, store_of
 from tensor_parallel_keras.runtimes.tensorflow.schedule import Place, Stage, Task, has_effects
 
 Tensors = dict[Value, Any]
@@ -36,12 +36,6 @@ def compile_stage(stage: Stage, mesh: Mesh, kept: Collection[Value]) -> Step:
 
 def tensor_of(value: Value, tensors: Tensors) -> Any:
     return tensors[value] if value.constant is None else tf.constant(value.constant)
-
-
-def store_of(handle: Any) -> Store:
-    home = home_of(handle)
-    assert home and home.store
-    return home.store
 
 
 def _move(stage: Stage, mesh: Mesh, tensors: Tensors) -> None:
@@ -76,7 +70,7 @@ class _Function:
         graph.inputs = [made[key] for key in self.inputs]
         graph.outputs = [made[value, value.axis] for value in self.outputs]
         graph.control_outputs = [op for task, op in ops.items() if has_effects(task.node)]
-        self._function = private.define(graph)
+        self.function = private.define(graph)
 
     def obtain(self, value: Value, axis: int | None, made: dict[Any, tf.Tensor]) -> tf.Tensor:
         if value.constant is not None and axis is None:
@@ -89,13 +83,8 @@ class _Function:
     def emit(self, graph: tf.Graph, task: Task, inputs: list[tf.Tensor]) -> tf.Operation:
         raise NotImplementedError
 
-    def call(self, inputs: list[Any]) -> list[Any]:
-        return private.execute(self._function.name.decode(), {}, inputs, len(self.outputs))
-
 
 class _Ordinary(_Function):
-    """A variable of the mesh is lent to the stage whole, and written back if it may have changed."""
-
     def __init__(self, stage: Stage, mesh: Mesh, kept: Collection[Value]) -> None:
         super().__init__(stage, mesh, kept)
         self._written = {v for task in stage.tasks for v in task.node.writes if v.stored}
@@ -105,12 +94,9 @@ class _Ordinary(_Function):
             return graph.create_op(task.node.op, inputs, attrs=dict(task.node.attrs))
 
     def __call__(self, tensors: Tensors) -> None:
-        values = [value for value, _ in self.inputs]
-        lent = {v: tf.Variable(store_of(tensors[v]).read()) for v in values if v.stored}
-        inputs = [lent[v].handle if v.stored else whole(tensors[v]) for v in values]
-        tensors.update(zip(self.outputs, self.call(inputs), strict=True))
-        for value in self._written:
-            store_of(tensors[value]).write(lent[value].read_value())
+        written = [tensors[value] for value in self._written]
+        with lend([tensors[value] for value, _ in self.inputs], written) as inputs:
+            tensors.update(zip(self.outputs, private.run(self.function, inputs), strict=True))
 
 
 class _OnMesh(_Function):
@@ -140,7 +126,7 @@ class _OnMesh(_Function):
             for value, axis in self.inputs
         ]
         with tf.device(dtensor.device_name()):
-            results = self.call(inputs)
+            results = private.run(self.function, inputs)
         private.wait()  # DTensor runs in the background, and the next stage may read a variable
         for value, result in zip(self.outputs, results, strict=True):
             tensors[value] = self.mesh.mark(result, value.axis)

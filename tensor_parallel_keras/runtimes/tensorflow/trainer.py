@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from tensor_parallel_keras.runtimes.tensorflow import dispatch, private, variables
+from tensor_parallel_keras.runtimes.tensorflow import dispatch, private
 from tensor_parallel_keras.runtimes.tensorflow.mesh import whole
 
 
@@ -15,11 +15,6 @@ class Trainer(private.StepMaker):
         with dispatch.scope():
             outputs = super().__call__(*args, **kwargs)
         return keras.tree.map_structure(_ordinary, outputs)
-
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        super().compile(*args, **kwargs)
-        if self.optimizer is not None:
-            variables.adapt(self.optimizer)
 
     @property
     def jit_compile(self) -> bool:

@@ -1,13 +1,14 @@
 """Variables that live on the mesh, for a model's weights and an optimizer's slots."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tensor_parallel_keras.runtimes.tensorflow import private
+from tensor_parallel_keras.runtimes.tensorflow import dispatch, private
 from tensor_parallel_keras.runtimes.tensorflow.mesh import MARK, Home, Mesh, Store
 
 
@@ -37,35 +38,37 @@ def move(
         private.swap_value(variable, MeshVariable(Store(name, value, mesh, axis, split), old))
 
 
-def adapt(optimizer: keras.Optimizer) -> None:
-    """Have an optimizer lay out each slot like its weight, and take the dense step."""
-    for each in _with_inner(optimizer):
-        if "add_variable_from_reference" not in vars(each):
-            _adapt(each)
+@functools.cache
+def adapt_optimizers() -> None:
+    """From now on, any optimizer lays out a slot like its weight and takes the dense step there.
 
+    This is done to the class because optimizers nest, and a custom loop's is never shown to us.
+    """
+    add, apply = keras.Optimizer.add_variable_from_reference, keras.Optimizer.apply
 
-def _with_inner(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
-    yield optimizer
-    for value in vars(optimizer).values():
-        for each in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(each, keras.Optimizer):
-                yield from _with_inner(each)
-
-
-def _adapt(optimizer: keras.Optimizer) -> None:
-    add, apply = optimizer.add_variable_from_reference, optimizer.apply
-
-    def add_slot(reference_variable: Any, *args: Any, **kwargs: Any) -> keras.Variable:
-        slot, weight = add(reference_variable, *args, **kwargs), reference_variable
-        if isinstance(weight, keras.Variable):
-            weight = private.stored_value(weight)
-        if isinstance(weight, MeshVariable):
-            move(slot, slot.path, weight.store.mesh, weight.store.axis)
+    @functools.wraps(add)
+    def add_slot(self: Any, reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
+        slot = add(self, reference_variable, *args, **kwargs)
+        if store := _store_of(reference_variable):
+            move(slot, slot.path, store.mesh, store.axis)
         return slot
 
-    def apply_dense(grads: Any, trainable_variables: Any = None) -> Any:
+    @functools.wraps(apply)
+    def apply_on_mesh(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        weights = trainable_variables
+        if weights is None:
+            weights = private.variables_of(self)
+        if not isinstance(weights, Sequence) or not any(map(_store_of, weights)):
+            return apply(self, grads, trainable_variables)
         dense = [tf.convert_to_tensor(g) if isinstance(g, tf.IndexedSlices) else g for g in grads]
-        return apply(dense, trainable_variables)
+        with dispatch.scope():
+            return apply(self, dense, trainable_variables)
 
-    optimizer.add_variable_from_reference = add_slot
-    optimizer.apply = apply_dense
+    keras.Optimizer.add_variable_from_reference = add_slot
+    keras.Optimizer.apply = apply_on_mesh
+
+
+def _store_of(variable: Any) -> Store | None:
+    if isinstance(variable, keras.Variable):
+        variable = private.stored_value(variable)
+    return variable.store if isinstance(variable, MeshVariable) else None
