@@ -25,6 +25,7 @@ class Changes:
     no_longer_passing: list[Change] = field(default_factory=list)
     shrunk: list[Change] = field(default_factory=list)
     fixed: list[Change] = field(default_factory=list)
+    otherwise_changed: list[Change] = field(default_factory=list)
     added: list[Change] = field(default_factory=list)
     new_problems: list[str] = field(default_factory=list)
 
@@ -40,6 +41,7 @@ class Changes:
             "no longer passing": self.no_longer_passing,
             "much closer to the limit": self.shrunk,
             "fixed": self.fixed,
+            "with another status": self.otherwise_changed,
             "added": self.added,
         }
         return {title: changes for title, changes in titled.items() if changes}
@@ -65,6 +67,8 @@ def compare(run: Results, baseline: Results) -> Changes:
             changes.no_longer_passing.append(change)
         elif job.status == "pass" and (old.status in FAILING or old.status == "known-failure"):
             changes.fixed.append(change)
+        elif job.status != old.status:
+            changes.otherwise_changed.append(change)
         elif job.status == "pass" and (note := _shrunk_margin(old, job)):
             changes.shrunk.append(Change(job, note))
     now = {result.id for result in run.results}

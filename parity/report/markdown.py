@@ -16,9 +16,9 @@ MAX_ROWS = 150
 _ICONS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️"}
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 # Entities rather than backslashes, so that no dialect of Markdown sees a tag. GitHub finds
-# mentions after it has parsed the text; a zero-width space stops that.
+# mentions and bare links after it has parsed the text; a zero-width space stops that.
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-_MENTION = re.compile(r"(@|\\#)(?=\w)")
+_MENTION = re.compile(r"(@|\\#|www(?=\.)|:(?=//))(?=\S)")
 
 
 def render_markdown(run: Results, matrix: Matrix, changes: Changes | None) -> str:
@@ -45,7 +45,7 @@ def _code(text: str) -> str:
 
 
 def _blocks(run: Results, matrix: Matrix, changes: Changes | None) -> Iterator[str]:
-    verdict = overview.verdict(run)
+    verdict = overview.verdict(run, len(changes.vanished) if changes else 0)
     yield f"## {_ICONS[verdict.status]} Parity: {verdict.headline}"
     if len(verdict.counts) > 1:
         yield " · ".join(f"{n:,} {status}" for status, n in verdict.counts.items())
@@ -67,9 +67,10 @@ def _blocks(run: Results, matrix: Matrix, changes: Changes | None) -> Iterator[s
 def _changes(changes: Changes) -> Iterator[str]:
     yield f"**{changes.sentence()}**"
     for title, listed in changes.sections().items():
-        lines = [f"- {title}: {_text(c.job.id)} ({c.note})" for c in listed[:MAX_LISTED]]
-        if len(listed) > MAX_LISTED:
-            lines.append(f"- and {len(listed) - MAX_LISTED:,} more {title}")
+        limit = 3 if listed is changes.added else MAX_LISTED
+        lines = [f"- {title}: {_text(c.job.id)} ({c.note})" for c in listed[:limit]]
+        if len(listed) > limit:
+            lines.append(f"- and {len(listed) - limit:,} more {title}")
         yield "\n".join(lines)
 
 
@@ -80,7 +81,7 @@ def _failures(groups: list[list[Result]]) -> Iterator[str]:
         more = f" and {len(alike):,} alike ({distinct(j.backend for j in alike)})" if alike else ""
         lines = [f"**{SYMBOLS[job.status]} {job.status}** {_text(job.id + more)}"]
         if reason(job):
-            lines.append(f"- What: {_text(reason(job))}")
+            lines.append(f"- Reason: {_text(reason(job))}")
         lines += [f"- Diagnosis: {_text(sentence)}" for sentence in job.diagnosis[:3]]
         yield "\n".join(lines)
         if job.reproduce:

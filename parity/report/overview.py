@@ -31,7 +31,8 @@ class Evidence:
     job: Result | None = None
 
 
-def verdict(run: Results) -> Verdict:
+def verdict(run: Results, vanished: int = 0) -> Verdict:
+    """`vanished` is the number of the baseline's jobs that the run lacks."""
     tally = Counter(result.status for result in run.results)
     counts = {status: tally[status] for status in STATUSES if tally[status]}
     total, passed = len(run.results), tally["pass"]
@@ -41,6 +42,8 @@ def verdict(run: Results) -> Verdict:
     if run.problems:
         problems = count(len(run.problems), "problem")
         return Verdict("fail", f"No job failed, but the run has {problems}", counts)
+    if vanished:
+        return Verdict("fail", f"No job failed, but {vanished:,} vanished", counts)
     if not total:
         return Verdict("inconclusive", "No job ran", counts)
     if run.partial:

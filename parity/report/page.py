@@ -24,7 +24,7 @@ def render_page(run: Results, matrix: Matrix, changes: Changes | None) -> str:
         run=run,
         matrix=matrix,
         changes=changes,
-        verdict=overview.verdict(run),
+        verdict=overview.verdict(run, len(changes.vanished) if changes else 0),
         warnings=overview.warnings(run),
         failures=overview.failures(run),
         unproven=overview.unproven(run),

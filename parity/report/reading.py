@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from parity.errors import UsageError
 from parity.report.text import one_line
-from parity.results import SCHEMA, Results
+from parity.results import SCHEMA, Result, Results
 
 
 def results_file(path: Path) -> Path:
@@ -59,7 +59,9 @@ def _validate(document: Any) -> Results:
             f"it has schema {schema}, and this release reads schema {SCHEMA}; upgrade keras-parity"
         )
     if schema != SCHEMA:
-        raise UsageError(f"its schema is {schema!r:.40}, and this release reads schema {SCHEMA}")
+        raise UsageError(f"its schema is {schema!r:.40}, where the number {SCHEMA} is expected")
+    for job in document["results"] if isinstance(document["results"], list) else ():
+        _drop_nulls(job)
     try:
         return Results.model_validate(document)
     except ValidationError as error:
@@ -67,3 +69,11 @@ def _validate(document: Any) -> Results:
         where = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])
         found = "" if first["type"] == "missing" else f" (found {first['input']!r:.60})"
         raise UsageError(f"{where.lstrip('.')}: {first['msg']}{found}") from None
+
+
+def _drop_nulls(job: Any) -> None:
+    """Other programs write null for a message or a list that they don't have."""
+    if isinstance(job, dict):
+        for name in Result.model_fields.keys() & job.keys():
+            if job[name] is None:
+                del job[name]

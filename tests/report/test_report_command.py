@@ -18,7 +18,7 @@ LEAST = """{"schema": 1, "partial": false, "environment": {}, "results": [{
   "dtype": "float32", "optimizer": "sgd", "mode": "auto", "seed": 0, "steps": 2, "status": "fail",
   "checks": {"placement": "pass", "forward": "pass", "gradient": "fail"},
   "first_divergence": {"check": "gradient", "tensor": "dense/kernel", "step": 1},
-  "split_fraction": 0.98, "collectives": null, "message": "…", "reproduce": "parity run …"
+  "split_fraction": 0.98, "collectives": null, "message": "…", "reproduce": null
 }]}
 """
 
@@ -85,6 +85,7 @@ def test_merging_keeps_the_worse_in_either_order(job):
         ("pass", None, "vanished", 1),
         ("pass", "skip", "no longer passing", 0),
         ("fail", "pass", "fixed", 0),
+        ("fail", "skip", "with another status", 0),
         (None, "pass", "added", 0),
         ("fail", "fail", "nothing changed", 0),
     ],
@@ -99,6 +100,7 @@ def test_a_baseline_sets_the_exit_status(tmp_path, monkeypatch, job, before, aft
     )
     assert outcome.exit_code == status
     assert title in outcome.output
+    assert not status or "❌" in (tmp_path / "reports/summary.md").read_text()
     assert all(
         title in (tmp_path / "reports" / f).read_text() for f in ("index.html", "summary.md")
     )

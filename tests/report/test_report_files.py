@@ -79,7 +79,9 @@ def test_hostile_text_stays_text_in_every_file(tmp_path, hostile_run):
 
     shown = MarkdownIt("commonmark").enable("table").render(texts["summary.md"])
     assert not any(markup in shown for markup in ("<img", "<em>", "<a ", "<h1", "<!--"))
-    assert "What: =1+&lt;/script&gt;&lt;!--&lt;img src=x onerror=alert(1)&gt;|`*a*`[b](c)" in shown
+    assert (
+        "Reason: =1+&lt;/script&gt;&lt;!--&lt;img src=x onerror=alert(1)&gt;|`*a*`[b](c)" in shown
+    )
     assert "·✗</td>\n</tr>" in shown  # no "|" shifted the columns
     assert shown.count("@d") == 1  # in the command, where a mention does nothing
 
