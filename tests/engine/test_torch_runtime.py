@@ -119,6 +119,21 @@ def test_a_hand_written_loop_with_a_torch_optimizer():
     assert_close(tp.get_weights(), model.get_weights())
 
 
+def test_rematerialised_layers_get_their_gradients():
+    import keras
+    import torch
+    from torch_models import assert_close, batch, sequences, wrap
+
+    with keras.RematScope("full"):
+        model = sequences()
+    x, _ = batch(model)
+    expected, found = (
+        torch.autograd.grad(each(x).sum(), [weight.value for weight in each.trainable_weights])
+        for each in (model, wrap(model, 2))
+    )
+    assert_close(found, expected)
+
+
 def test_an_id_outside_the_vocabulary_fails_as_on_one_device():
     import keras
     import numpy as np

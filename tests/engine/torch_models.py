@@ -56,7 +56,7 @@ def sequences():
         layers.Dropout(0.3),
         layers.GaussianNoise(0.1),
         layers.Bidirectional(layers.LSTM(3, return_sequences=True)),
-        layers.GRU(4),
+        layers.GRU(4, reset_after=False, kernel_regularizer="orthogonal_regularizer"),
         layers.Dense(5, kernel_constraint="unit_norm"),
         layers.PReLU("ones"),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +20,19 @@ _ASSIGNMENTS = frozenset(
 )
 
 
+_SEQUENCES = (list, tuple)
+
+
+def _opened(values: Sequence[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            found += _opened(value)
+        else:
+            found.append(value)
+    return found
+
+
 @dataclass(frozen=True)
 class Call:
     name: str
@@ -29,14 +43,12 @@ class Call:
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
-    @property
+    @cached_property
     def operands(self) -> list[Any]:
-        """The arguments, with lists opened."""
-        found: list[Any] = []
-        self.map(found.append)
-        return found
+        """The arguments, with lists opened, in the order in which `map` meets them."""
+        return _opened((*self.args, *self.kwargs.values()))
 
-    @property
+    @cached_property
     def tensors(self) -> list[torch.Tensor]:
         return [operand for operand in self.operands if isinstance(operand, torch.Tensor)]
 
@@ -50,11 +62,10 @@ class Call:
 
     def map(self, change: Callable[[Any], Any]) -> "Call":
         def visit(value: Any) -> Any:
-            if isinstance(value, list):
-                return [visit(item) for item in value]
-            if isinstance(value, tuple) and not isinstance(value, torch.Size):
-                return tuple(visit(item) for item in value)
-            return change(value)
+            if not isinstance(value, _SEQUENCES):
+                return change(value)
+            items = [visit(item) for item in value]
+            return items if isinstance(value, list) else tuple(items)
 
         args = visit(self.args)
         return Call(self.name, self.func, args, {k: visit(v) for k, v in self.kwargs.items()})

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import torch
 
 from tensor_parallel_keras.runtimes.torch import private
 from tensor_parallel_keras.runtimes.torch.call import Call, Rule
@@ -24,7 +25,7 @@ RULES: dict[str, Rule] = (
 # These concern the tensor itself, its shape or its place in autograd, and not its values.
 _ABOUT_THE_TENSOR = frozenset(
     """
-    __delete__ __hash__ __len__ __set__ _is_view backward dim element_size get_device grad
+    __delete__ __hash__ __len__ __set__ _is_view dim element_size get_device
     is_complex is_contiguous is_floating_point is_inference is_signed ndimension nelement numel
     register_hook register_post_accumulate_grad_hook requires_grad_ result_type retain_grad size
     storage_offset stride
@@ -45,9 +46,11 @@ def above_autograd(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if name in _ABOUT_THE_TENSOR or private.inside_vmap():
         return func(*args, **kwargs)
 
-    call = Call(name, func, args, kwargs).map(_value)
-    if in_forward_pass() and call.target is None:
-        call = call.map(lambda x: whole(x) if isinstance(x, SplitWeight) and x.gathered else x)
+    call = Call(name, func, args, kwargs)
+    if any(isinstance(x, keras.Variable) for x in call.operands):
+        call = call.map(lambda x: x.value if isinstance(x, keras.Variable) else x)
+    if any(map(_is_gathered, call.operands)) and _only_reads(call):
+        call = call.map(lambda x: whole(x) if _is_gathered(x) else x)
     return _run(call)
 
 
@@ -56,10 +59,14 @@ def beneath_autograd(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return _run(call) if call.name in _BOOKKEEPING else call.on_whole_tensors()
 
 
-def _value(operand: Any) -> Any:
-    if isinstance(operand, keras.Variable):
-        return operand.value
-    return operand
+def _is_gathered(operand: Any) -> bool:
+    return isinstance(operand, SplitWeight) and operand.gathered
+
+
+def _only_reads(call: Call) -> bool:
+    """False for an optimizer's work, and for whatever may change the weight through an alias."""
+    computing = in_forward_pass() or torch.is_grad_enabled()
+    return computing and call.target is None and call.name not in ("data", "detach")
 
 
 def _run(call: Call) -> Any:

@@ -9,8 +9,10 @@ import keras
 import numpy as np
 import torch
 from keras import layers
+from keras.regularizers import OrthogonalRegularizer
 
 from tensor_parallel_keras.plan import Placement, Plan
+from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
 from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.torch import private
 from tensor_parallel_keras.runtimes.torch.mesh import open_mesh
@@ -101,12 +103,17 @@ def split_variable(
 
 
 def _why_gathered(layer: keras.Layer, placement: Placement) -> str | None:
-    if hasattr(layer, "state_size") or isinstance(layer, layers.RNN):
-        return "gathered once for the sequence, since a split would need a gather at every step"
+    variable = next((weight for weight in layer.weights if weight.path == placement.path), None)
+    if variable is not None and isinstance(variable.regularizer, OrthogonalRegularizer):
+        return "its regulariser multiplies it by itself"
+    if isinstance(layer, layers.LSTMCell | layers.GRUCell) and "cuda" in str(private.get_device()):
+        return "cuDNN's recurrent kernels take whole weights"
+    if cuts_into_gates(layer) and placement.axis == len(placement.shape) - 1:
+        return "the cell slices this axis into its gates"
     if isinstance(layer, _CONVOLUTIONS) and (ndim := len(placement.shape)) > 2:
         if placement.axis not in (ndim - 2, ndim - 1):
             return "a convolution is split by channels or filters, not along its window"
-        depthwise = isinstance(layer, _DEPTHWISE) or "depthwise" in placement.name.split("/")[-1]
+        depthwise = isinstance(layer, _DEPTHWISE) or placement.path.endswith("depthwise_kernel")
         if depthwise and placement.axis == ndim - 1 and placement.shape[-2] > 1:
             return "a depthwise convolution is split by channels, not by its multiplier"
     return None

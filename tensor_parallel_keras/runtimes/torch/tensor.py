@@ -13,6 +13,9 @@ from torch.distributed.tensor import DTensor
 from tensor_parallel_keras.runtimes.torch import private
 from tensor_parallel_keras.runtimes.torch.mesh import Mesh, Tensors
 
+# The rules stay on inside these, which run custom gradients and recompute layers for `remat`.
+_RUN_USER_CODE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+
 
 @cache
 def _dispatch() -> ModuleType:
@@ -98,6 +101,8 @@ class SplitTensor(torch.Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if func in _RUN_USER_CODE:
+            return torch.overrides.redispatch_function(func, types, tuple(args), kwargs or {})
         with private.without_rules():
             return _dispatch().above_autograd(func, tuple(args), kwargs or {})
 

@@ -10,6 +10,8 @@ from tensor_parallel_keras.runtimes.torch.call import Call, Rule, follow, leader
 from tensor_parallel_keras.runtimes.torch.moves import copies, pack, shards_of, total, whole
 from tensor_parallel_keras.runtimes.torch.tensor import Cut, SplitTensor
 
+_TAKE_EMPTY_SHARDS = frozenset({"chunk", "mean", "narrow", "split", "sum", "tensor_split"})
+
 
 def _axes(given: Any, ndim: int) -> set[int]:
     """As torch reads a `dim`: none at all means every axis."""
@@ -20,11 +22,6 @@ def _axes(given: Any, ndim: int) -> set[int]:
     return {int(given) % ndim}
 
 
-def _is_clear(x: Any, axes: Iterable[int]) -> bool:
-    """Whether `x` is split along none of `axes`. Many of these operations refuse an empty shard."""
-    return isinstance(x, SplitTensor) and x.cut.axis not in axes and all(x.cut.sizes)
-
-
 def _on_shards(call: Call) -> list[Any]:
     x, *others = call.tensors
     return call.on_ranks(x.cut, [shards_of(x, x.cut), *(copies(t, x.cut.mesh) for t in others)])
@@ -33,7 +30,9 @@ def _on_shards(call: Call) -> list[Any]:
 def _along(find_axes: Callable[[Call, int], Iterable[int]]) -> Rule:
     def rule(call: Call) -> Any:
         x = call.args[0]
-        if not isinstance(x, SplitTensor) or not _is_clear(x, find_axes(call, x.ndim)):
+        if not isinstance(x, SplitTensor) or x.cut.axis in find_axes(call, x.ndim):
+            return NotImplemented
+        if not all(x.cut.sizes) and call.name not in _TAKE_EMPTY_SHARDS:
             return NotImplemented
         return pack_results(_on_shards(call), x.cut, x.is_weight)
 
@@ -79,7 +78,7 @@ def _reduce(call: Call) -> Any:
     axes = _axes(call.argument(2 if is_norm else 1, "dim", call.kwargs.get("axis")), x.ndim)
     if x.cut.axis in axes:
         return _reduce_across_ranks(call, x, sorted(axes))
-    if not all(x.cut.sizes) and call.name not in ("sum", "mean"):
+    if not all(x.cut.sizes) and call.name not in _TAKE_EMPTY_SHARDS:
         return NotImplemented
     results = _on_shards(call)
     dropped = sum(axis < x.cut.axis for axis in axes) if results[0].ndim < x.ndim else 0

@@ -41,12 +41,13 @@ def _dry_run(call: Call) -> torch.Tensor:
 def _reshape(call: Call) -> Any:
     """Works where a new axis starts at the split one, and each shard is whole rows of it."""
     x = call.args[0]
-    if not _is_unary(call) or x.numel() == 0:
+    reinterprets = any(isinstance(operand, torch.dtype) for operand in call.operands)
+    if not _is_unary(call) or x.numel() == 0 or reinterprets:
         return NotImplemented
     new = _dry_run(call)
     before, length = prod(x.shape[: x.cut.axis]), x.shape[x.cut.axis]
     starts = [axis for axis in range(new.ndim) if prod(new.shape[:axis]) == before]
-    if new.dtype != x.dtype or not starts:
+    if not starts:
         return NotImplemented
     # All of these but the last have length 1.
     axis = next((axis for axis in reversed(starts) if new.shape[axis] == length), starts[-1])
