@@ -134,6 +134,47 @@ def test_rematerialised_layers_get_their_gradients():
     assert_close(found, expected)
 
 
+def test_a_step_frees_its_tensors_without_the_garbage_collector():
+    import gc
+
+    from torch_models import batch, transformer, wrap
+
+    from tensor_parallel_keras.runtimes.torch.tensor import SplitTensor
+
+    def alive():
+        return sum(type(thing) is SplitTensor for thing in gc.get_objects())
+
+    model = transformer()
+    tp = wrap(model, 2)
+    tp.compile("adam", "mse")
+    tp.train_on_batch(*batch(model))
+    gc.disable()
+    try:
+        before = alive()
+        tp.train_on_batch(*batch(model))
+        assert alive() == before
+    finally:
+        gc.enable()
+
+
+def test_torch_conveniences():
+    import copy
+    import pickle
+
+    import keras
+    import torch
+    from torch_models import stack, wrap
+
+    model = stack((4,), keras.layers.Dense(7))
+    tp = wrap(model, 2)
+    kernel = tp.weights[0].value
+    for other in (copy.deepcopy(kernel), pickle.loads(pickle.dumps(kernel))):
+        assert torch.equal(other, model.weights[0].value)
+    assert tp.to(kernel.device).float() is tp
+    with pytest.raises(RuntimeError, match="cannot be moved or cast"):
+        tp.half()
+
+
 def test_an_id_outside_the_vocabulary_fails_as_on_one_device():
     import keras
     import numpy as np

@@ -33,6 +33,13 @@ def _opened(values: Sequence[Any]) -> list[Any]:
     return found
 
 
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    if not isinstance(value, _SEQUENCES):
+        return change(value)
+    items = [_mapped(change, item) for item in value]
+    return items if isinstance(value, list) else tuple(items)
+
+
 @dataclass(frozen=True)
 class Call:
     name: str
@@ -61,14 +68,9 @@ class Call:
         return self.kwargs.get("out")
 
     def map(self, change: Callable[[Any], Any]) -> "Call":
-        def visit(value: Any) -> Any:
-            if not isinstance(value, _SEQUENCES):
-                return change(value)
-            items = [visit(item) for item in value]
-            return items if isinstance(value, list) else tuple(items)
-
-        args = visit(self.args)
-        return Call(self.name, self.func, args, {k: visit(v) for k, v in self.kwargs.items()})
+        args = _mapped(change, self.args)
+        kwargs = {name: _mapped(change, value) for name, value in self.kwargs.items()}
+        return Call(self.name, self.func, args, kwargs)
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)

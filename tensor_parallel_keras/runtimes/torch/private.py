@@ -71,5 +71,14 @@ class SingleReplicaModel(keras.Model):
     def _use_torch_compile(self) -> bool:
         return False
 
+    def _apply(self, change: Any, recurse: bool = True) -> keras.Model:
+        """Behind torch's `to`, `cuda`, `half` and the like."""
+        if any(change(parameter) is not parameter for parameter in self.parameters()):
+            raise RuntimeError(
+                "A split model cannot be moved or cast. Set the dtype policy before building the"
+                " model, and choose devices with device_ids."
+            )
+        return self
+
     def get_metrics_result(self) -> dict[str, Any]:
         return BaseTrainer.get_metrics_result(self)

@@ -113,6 +113,13 @@ class SplitTensor(torch.Tensor):
         with private.without_rules(), torch.no_grad():
             return _dispatch().beneath_autograd(func, tuple(args), kwargs or {})
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles and copies are ordinary whole tensors, since a mesh does not travel."""
+        return _dispatch().whole(self).detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return _dispatch().whole(self).detach().clone()
+
     def __repr__(self) -> str:
         # Showing values takes a collective, and a repr may run on one rank alone.
         return f"<{self.dtype} {tuple(self.shape)}, axis {self.cut.axis} split as {self.cut.sizes}>"

@@ -16,15 +16,15 @@ from tensor_parallel_keras.runtimes.torch.tensor import SplitTensor, restore
 
 _FUNCTIONS = """
     abs absolute acos acosh add addcdiv addcmul arccos arcsin arctan arctan2 asin asinh atan atan2
-    atanh bfloat16 bitwise_and bitwise_not bitwise_or bitwise_xor bool ceil celu clamp clamp_max
-    clamp_min clip clone contiguous copy copysign cos cosh data detach div divide double elu
-    empty_like eq erf erfc erfinv exp exp2 expm1 fill float floor floor_divide fmod full_like ge
-    gelu greater greater_equal gt half hardshrink hardsigmoid hardswish hardtanh hypot int isfinite
-    isinf isnan le leaky_relu lerp less less_equal log log10 log1p log2 log_sigmoid logaddexp
-    logical_and logical_not logical_or logical_xor long lt masked_fill maximum minimum mish mul
-    multiply nan_to_num ne neg negative not_equal ones_like pow reciprocal relu relu6 remainder
-    round rsqrt rsub selu sigmoid sign silu sin sinh softplus softshrink softsign sqrt square sub
-    subtract tan tanh tanhshrink threshold true_divide trunc zero zeros_like
+    atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil celu clamp clamp_max clamp_min clip
+    clone contiguous copy copysign cos cosh data detach div divide elu empty_like eq erf erfc erfinv
+    exp exp2 expm1 fill floor floor_divide fmod full_like ge gelu greater greater_equal gt
+    hardshrink hardsigmoid hardswish hardtanh hypot int isfinite isinf isnan le leaky_relu lerp less
+    less_equal log log10 log1p log2 log_sigmoid logaddexp logical_and logical_not logical_or
+    logical_xor long lt masked_fill maximum minimum mish mul multiply nan_to_num ne neg negative
+    not_equal ones_like pow reciprocal relu relu6 remainder round rsqrt rsub selu sigmoid sign silu
+    sin sinh softplus softshrink softsign sqrt square sub subtract tan tanh tanhshrink threshold
+    true_divide trunc zero zeros_like
 """.split()  # noqa: SIM905
 _BINARY_OPERATORS = "add and div floordiv mod mul or pow sub truediv xor".split()  # noqa: SIM905
 _OTHER_OPERATORS = "abs eq ge gt invert le lt ne neg".split()  # noqa: SIM905
@@ -136,6 +136,6 @@ RULES: dict[str, Rule] = {
     "_threshold": _elementwise,
     "dropout": _dropout,
     "new_empty_strided": _new_empty,
-    "to": _to,
+    **dict.fromkeys(["bfloat16", "bool", "cpu", "cuda", "double", "float", "half", "to"], _to),
     "where": _where,
 }
