@@ -20,17 +20,18 @@ _OPAQUE = (type, types.ModuleType, keras.Optimizer, keras.callbacks.Callback)
 
 def copy_model(model: keras.Layer, *, share_variables: bool = False) -> keras.Layer:
     """An uncompiled copy of `model` with the same names, values and sharing."""
-    variables = {id(v): v for v in (*model.variables, *model.metrics_variables)}
-    if not share_variables:
-        variables = {
-            key: keras_private.variable_like(v, keras.ops.convert_to_numpy(v).copy())
-            for key, v in variables.items()
-        }
+    variables: dict[int, Any] = {}
+    for variable in (*model.variables, *model.metrics_variables):
+        if id(variable) not in variables:
+            copy = variable if share_variables else keras_private.copy_variable(variable)
+            variables[id(variable)] = copy
+            # A wrapped torch module holds the backend's own parameters, not Keras' variables.
+            variables[id(variable.value)] = copy.value
     return _Copier(variables, {id(layer) for layer in named_layers(model).values()}).run(model)
 
 
 class _Copier:
-    def __init__(self, variables: dict[int, keras.Variable], layers: set[int]) -> None:
+    def __init__(self, variables: dict[int, Any], layers: set[int]) -> None:
         self._copies: dict[int, Any] = dict(variables)
         self._owned = layers | set(variables)
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs

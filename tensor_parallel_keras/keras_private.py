@@ -4,8 +4,9 @@ tests/engine/test_private_names.py fails when one of them moves.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from typing import Any
 
 import keras
@@ -69,6 +70,8 @@ def unwrapped(thing: Any) -> Any:
 def portable_attributes(thing: Any) -> dict[str, Any]:
     """The attributes that a copy takes: not what compiling or running has left behind."""
     attributes = dict(vars(thing))
+    if buffers := attributes.get("_buffers"):  # a torch module's statistics change in place
+        attributes["_buffers"] = deepcopy(buffers)
     if isinstance(thing, keras.Operation):
         attributes["_outbound_nodes"] = []  # they lead to other models, and nothing reads them
     if isinstance(thing, keras.Layer | keras.Metric | keras.Variable):
@@ -97,8 +100,9 @@ def renumber(copy: Any, ids: dict[int, int]) -> None:
         vars(copy)["_nodes"] = {f"{ids.get(int(old), old)}_{rest}" for old, _, rest in keys}
 
 
-def variable_like(variable: keras.Variable, value: Any) -> keras.Variable:
-    """A new variable holding `value`, with the path, regulariser and so on of `variable`."""
+def copy_variable(variable: keras.Variable) -> keras.Variable:
+    """A new variable with the same value, path, regulariser and so on."""
+    value = keras.ops.convert_to_numpy(variable).copy()
     copy = keras.Variable(
         value, dtype=variable._dtype, trainable=variable.trainable, name=variable.name
     )
@@ -131,6 +135,23 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
+
+
+def schedule_of(optimizer: keras.Optimizer) -> Callable | None:
+    rate = optimizer._learning_rate
+    return rate if callable(rate) else None
+
+
+def copy_decay_exclusions(
+    source: keras.Optimizer,
+    target: keras.Optimizer,
+    twins: Sequence[tuple[keras.Variable, keras.Variable]],
+) -> None:
+    """Have `target` spare the twins of the variables that `source` spares from weight decay."""
+    if (spared := getattr(source, "_exclude_from_weight_decay", None)) is not None:
+        keys = {target._var_key(twin) for v, twin in twins if source._var_key(v) in spared}
+        target._exclude_from_weight_decay = keys | (spared if source is target else set())
+        target._exclude_from_weight_decay_pattern = source._exclude_from_weight_decay_pattern
 
 
 def share_compilation(source: keras.Model, target: keras.Model) -> None:

@@ -1,4 +1,4 @@
-"""Moves a model's state between the mesh and ordinary Keras objects, which Keras can save."""
+"""Moves training state between the mesh and ordinary Keras objects, which Keras can save."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +13,9 @@ from tensor_parallel_keras.naming import named_layers
 def pull(tp: Any, sources: Iterable[keras.Variable], targets: Iterable[keras.Variable]) -> None:
     """From the mesh, one variable at a time. Every process must call it."""
     for source, target in zip(sources, targets, strict=True):
-        target.assign(tp.runtime.fetch(source.value))
+        value = tp.runtime.fetch(source.value)
+        with tp.runtime.host():
+            target.assign(value)
 
 
 def push(tp: Any, sources: Iterable[keras.Variable], targets: Iterable[keras.Variable]) -> None:
@@ -24,15 +26,10 @@ def push(tp: Any, sources: Iterable[keras.Variable], targets: Iterable[keras.Var
             target.assign(value)
 
 
-def build_optimizer(tp: Any) -> None:
-    if not tp.optimizer.built:
-        with tp.runtime.scope():
-            tp.optimizer.build(tp.trainable_variables)
-
-
 def unsplit(tp: Any, original: keras.Model) -> keras.Model:
     """A copy of `original` in the wrapper's present state, compiled as the wrapper is."""
-    model = copy_model(original)
+    with tp.runtime.host():
+        model = copy_model(original)
     pull(tp, tp.variables, model.variables)
     layers = zip(named_layers(tp.sharded_model).values(), named_layers(model).values(), strict=True)
     for source, target in layers:
@@ -40,27 +37,38 @@ def unsplit(tp: Any, original: keras.Model) -> keras.Model:
     for source, target in zip(tp.variables, model.variables, strict=True):
         target.trainable = source.trainable
     if tp.compiled:
-        with tp.runtime.scope():
-            config = tp.optimizer and tp.optimizer.get_config()
-        # Not the model's own `compile`, which may take other arguments.
-        keras.Model.compile(model, **_compile_arguments(tp, config))
-        if tp.optimizer and tp.optimizer.built:
-            model.optimizer.build(_counterparts(tp, model))
+        with tp.runtime.host():
+            # Not the model's own `compile`, which may take other arguments.
+            keras.Model.compile(model, **_compile_arguments(tp, model))
+            if has_state(tp):
+                model.optimizer.build(_counterparts(tp, model))
+        if has_state(tp):
             pull(tp, tp.optimizer.variables, model.optimizer.variables)
     return model
 
 
 def carry_compilation(model: keras.Model, tp: Any) -> None:
     """Compile the wrapper as `model` is, with the optimizer's state."""
-    arguments = _compile_arguments(model, model.optimizer and model.optimizer.get_config())
-    for name in ("metrics", "weighted_metrics"):  # they have variables, which stay the model's
+    arguments = _compile_arguments(model, tp)
+    for name in ("metrics", "weighted_metrics"):  # their variables stay the model's
         arguments[name] = keras.tree.map_structure(_new_metric, arguments[name])
-    tp.compile(**arguments)
-    if model.optimizer and model.optimizer.built:
-        variables = _counterparts(model, tp)
+    # Keras remembers what "auto" came to, perhaps on another backend.
+    tp.compile(**{**arguments, "jit_compile": arguments["jit_compile"] and "auto"})
+    if has_state(model):
         with tp.runtime.scope():
-            tp.optimizer.build(variables)
+            tp.optimizer.build(_counterparts(model, tp))
         push(tp, model.optimizer.variables, tp.optimizer.variables)
+
+
+def has_state(model: keras.Model) -> bool:
+    return model.compiled and model.optimizer is not None and model.optimizer.built
+
+
+def optimizers_in(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """An optimizer and those that it wraps."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return [optimizer, *optimizers_in(optimizer.inner_optimizer)]
+    return [optimizer, *getattr(optimizer, "optimizers", ())]
 
 
 def _counterparts(source: keras.Model, target: keras.Model) -> list[keras.Variable]:
@@ -69,22 +77,30 @@ def _counterparts(source: keras.Model, target: keras.Model) -> list[keras.Variab
     return [twins[id(v)] for v in keras_private.optimized_variables(source.optimizer)]
 
 
-def _compile_arguments(model: keras.Model, config: dict | None) -> dict[str, Any]:
-    """What `model` was compiled with, but with a new optimizer made from `config`."""
-    arguments = keras_private.compile_arguments(model)
-    if optimizer := model.optimizer:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
-        # Their classes are at hand, so they need not be registered with Keras.
-        classes = type(inner), type(keras_private.schedule_of(inner))
-        with keras.saving.custom_object_scope({cls.__name__: cls for cls in classes}):
-            arguments["optimizer"] = type(optimizer).from_config(config)
-        keras_private.copy_decay_exclusions(inner, arguments["optimizer"])
+def _compile_arguments(source: keras.Model, target: keras.Model) -> dict[str, Any]:
+    """What `source` was compiled with, but with a new optimizer for `target`."""
+    arguments = keras_private.compile_arguments(source)
+    if source.optimizer is not None:
+        arguments["optimizer"] = _new_optimizer(source.optimizer)
+        twins = list(zip(source.variables, target.variables, strict=True))
+        pairs = map(optimizers_in, (source.optimizer, arguments["optimizer"]))
+        for old, new in zip(*pairs, strict=False):  # a MultiOptimizer may find more as it builds
+            keras_private.copy_decay_exclusions(old, new, twins)
     return {**arguments, "auto_scale_loss": False}  # any scaling is in the optimizer by now
 
 
+def _new_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Its parts are handed over as objects, so that their classes need not be registered."""
+    config = optimizer.get_config()
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        config["inner_optimizer"] = _new_optimizer(optimizer.inner_optimizer)
+        return type(optimizer)(**config)
+    if schedule := keras_private.schedule_of(optimizer):
+        config["learning_rate"] = schedule
+    return type(optimizer).from_config(config)
+
+
 def _new_metric(metric: Any) -> Any:
-    return (
-        type(metric).from_config(metric.get_config())
-        if isinstance(metric, keras.Metric)
-        else metric
-    )
+    if isinstance(metric, keras.Metric):
+        return type(metric).from_config(metric.get_config())
+    return metric

@@ -126,7 +126,7 @@ def cuts_into_gates(layer: Any) -> bool:
 @register_rule(layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell)
 def _recurrent_cell(layer: Any) -> list[Split]:
     columns = Split({"recurrent_kernel": 1, "kernel": 1, "bias": -1}, "by column")
-    rows = Split({"recurrent_kernel": 0, "kernel": 0}, "by row")
+    rows = Split({"recurrent_kernel": 0, "kernel": 0}, "by row", input_axis=-1)
     return [
         *([rows, columns] if cuts_into_gates(layer) else [columns, rows]),
         Split({"recurrent_kernel": 0}, "by row"),

@@ -67,5 +67,9 @@ class Runtime(ABC):
     def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
         """Overwrite what each of `ranks` holds of a variable, with no communication."""
 
+    def host(self) -> AbstractContextManager[Any]:
+        """Where whole copies of variables are made, so that they need not fit an accelerator."""
+        return keras.device("cpu")
+
     def barrier(self) -> None:  # noqa: B027  (one process has nobody to wait for)
         """Return once every process has got here."""

@@ -1,7 +1,7 @@
 """States the sharding of what goes into and comes out of each split layer.
 
 Given only the weights' shardings, XLA may find it cheaper to gather a weight, or let a split
-spread along the residual stream. With both ends of a layer fixed it can do neither. A constraint
+spread along the residual stream. With both ends of a layer fixed it has no reason to. A constraint
 holds for the cotangent too, so the backward pass is fixed with it.
 """
 
@@ -9,45 +9,43 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import keras
 
-from tensor_parallel_keras.keras_private import get_mask, set_mask
+from tensor_parallel_keras.keras_private import ConvLSTMCell
 from tensor_parallel_keras.planning.rules import Split
 
+State = Callable[[Any, int | None], Any]
 
-def constrain_calls(layer: keras.Layer, split: Split, sharding: Callable) -> None:
-    call = layer.call
 
-    def state(tensor: Any, axis: int | None) -> Any:
-        if not isinstance(tensor, jax.Array):
-            return tensor
-        if axis is not None:
-            ranks = sharding(None).mesh.size
-            if not -tensor.ndim <= axis < tensor.ndim or tensor.shape[axis] % ranks:
-                return tensor  # a subclass that changed the shapes that its rule describes
-            axis %= tensor.ndim
-        stated = jax.lax.with_sharding_constraint(tensor, sharding(axis))
-        if (mask := get_mask(tensor)) is not None:
-            set_mask(stated, mask)
-        return stated
+def constrain_calls(layer: keras.Layer, split: Split, state: State) -> None:
+    """`state(tensor, axis)` returns the tensor split on that axis, or replicated for None."""
+    _constrain(layer, "call", functools.partial(_ends, layer, split), state)
+    if isinstance(layer, ConvLSTMCell):  # each of its convolutions is a row split of its own
+        channels = -1 if layer.data_format == "channels_last" else 1
+        for method, kernel in (("input_conv", "kernel"), ("recurrent_conv", "recurrent_kernel")):
+            if split.axes[kernel] == -2:
+                _constrain(layer, method, lambda _: (channels, None), state)
+
+
+def _constrain(layer: keras.Layer, name: str, ends: Callable, state: State) -> None:
+    method = getattr(layer, name)
 
     def state_all(tensors: Any, axis: int | None) -> Any:
         return keras.tree.map_structure(lambda tensor: state(tensor, axis), tensors)
 
-    @functools.wraps(call)
+    @functools.wraps(method)
     def constrained(*args: Any, **kwargs: Any) -> Any:
-        before, after = _ends(layer, split, kwargs.get("reverse", False))
-        args = (*(state_all(first, before) for first in args[:1]), *args[1:])
-        return state_all(call(*args, **kwargs), after)
+        before, after = ends(kwargs)
+        args = (*state_all(args[:1], before), *args[1:])
+        return state_all(method(*args, **kwargs), after)
 
-    vars(layer)["call"] = constrained
+    vars(layer)[name] = constrained
 
 
-def _ends(layer: keras.Layer, split: Split, reverse: bool) -> tuple[int | None, int | None]:
+def _ends(layer: keras.Layer, split: Split, kwargs: dict) -> tuple[int | None, int | None]:
     if not isinstance(layer, keras.layers.Embedding):
         return split.input_axis, split.output_axis
-    if not reverse:
+    if not kwargs.get("reverse"):
         return None, None  # a lookup starts the residual stream, which must be whole
     by_width = split.output_axis is not None
     return (-1, None) if by_width else (None, -1)

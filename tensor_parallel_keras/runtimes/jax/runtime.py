@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tensor_parallel_keras.keras_private import get_mask, set_mask
 from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
@@ -48,6 +49,19 @@ class Runtime(base.Runtime):
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "model")
         return NamedSharding(self.mesh, spec)
 
+    def state(self, tensor: Any, axis: int | None = None) -> Any:
+        """Tell XLA that an activation is split on `axis`, or else replicated."""
+        if not isinstance(tensor, jax.Array):
+            return tensor
+        if axis is not None:
+            if not -tensor.ndim <= axis < tensor.ndim or tensor.shape[axis] % self.world_size:
+                return tensor  # jax states only even splits; XLA can still make an uneven one
+            axis %= tensor.ndim
+        stated = jax.lax.with_sharding_constraint(tensor, self.sharding(axis))
+        if (mask := get_mask(tensor)) is not None:
+            set_mask(stated, mask)
+        return stated
+
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         axes = {id(w): p.axis for w, p in zip(model.weights, plan.placements, strict=True)}
         for variable in model.variables:
@@ -55,7 +69,7 @@ class Runtime(base.Runtime):
         for layer in named_layers(model).values():
             if split := split_in_use(layer, axes):
                 convolutions.run_on_shards(layer, split, self.mesh)
-                constrain_calls(layer, split, self.sharding)
+                constrain_calls(layer, split, self.state)
 
     def adopt(self, variable: keras.Variable, axis: int | None = None) -> None:
         """Move a variable onto the mesh, unless it is there."""
@@ -94,6 +108,9 @@ class Runtime(base.Runtime):
         ]
         value = jax.make_array_from_single_device_arrays(old.shape, old.sharding, parts)
         private.place(variable, value)
+
+    def host(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
 
     def barrier(self) -> None:
         if self.spans_processes:
