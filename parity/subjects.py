@@ -1,6 +1,6 @@
 """What a case can return. Each is plain data; `parity.running.job` picks the code that runs it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,21 @@ class KerasModel:
 
 @dataclass(frozen=True)
 class TorchModule:
-    """A `torch.nn.Module`; `parallelize(copy, mesh)` runs on every rank and returns it sharded."""
+    """A `torch.nn.Module`; `parallelize(copy, mesh)` runs on every rank and returns it sharded.
+
+    Attributes:
+        inputs: A tuple of the module's arguments, or a dict of its keywords.
+        loss: `loss(output)` or `loss(output, target)`; else mean squared error.
+        optimizer: A name, a class, or a function of the parameters. It overrides `--optimizer`.
+        hooks: The candidate's own code, as a dict or as attributes: `loss`, `backward`,
+            `finish_gradients`, `optimizer`, `step`, `save`, `load` and `gather`.
+        target: For the loss; else it is drawn to suit the output.
+        step: `step(module, optimizer)` in place of `optimizer.step()`, to clip for instance.
+        split: Glob patterns of the parameters that are meant to be split.
+        reproduces_draws: Whether the candidate draws the reference's dropout masks from the same
+            seed. If not, dropout is off on both sides.
+        resume_world_size: At which the checkpoint is reloaded; else the harness finds one.
+    """
 
     module: Any
     parallelize: Callable[[Any, Any], Any]
@@ -39,6 +53,11 @@ class TorchModule:
     loss: Callable[..., Any] | None = None
     optimizer: Any = None
     hooks: Any = None
+    target: Any = None
+    step: Callable[..., Any] | None = None
+    split: tuple[str, ...] = ()
+    reproduces_draws: bool = False
+    resume_world_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +77,8 @@ class Derivatives:
     tensors: Mapping[str, Any]
     jvp: Callable[..., Any] | None = None
     vjp: Callable[..., Any] | None = None
+    wrt: Sequence[str] | None = None
+    """The tensors to differentiate by."""
 
 
 Subject = KerasModel | TorchModule | Pair | Derivatives

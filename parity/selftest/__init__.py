@@ -1,0 +1,1 @@
+"""`parity selftest`: plants known faults through the public API, and sees which are caught."""

@@ -1,0 +1,109 @@
+"""What can be planted, and where a good judge would point. Nothing here reaches the judge."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from parity.results import Check, Divergence
+
+
+@dataclass(frozen=True)
+class Planted:
+    name: str
+    text: str
+    check: Check | None = None
+    """The first check that can see it. None for a correct variant."""
+    place: str = "*"
+    """A glob for the first tensor that can show it; `*` where it touches every weight."""
+
+    def located(self, found: Divergence) -> bool:
+        return found.check == self.check and fnmatchcase(found.tensor, self.place)
+
+
+# The layers between a column split and a row split return local shards, so a fault among them
+# can first be seen in the output of the row split.
+_MLP, _ATTENTION = "blocks.1.mlp.down", "blocks.1.attention.out"
+_GAIN = "blocks.1.attention.q_norm.weight"
+
+FAULTS = (
+    Planted("sum_missing", "Forward sum missing after a row split", "forward", _MLP),
+    Planted("sum_twice", "Forward sum done twice", "forward", _MLP),
+    Planted("bias_on_every_rank", "Bias added on every rank before the sum", "forward", _MLP),
+    Planted("mean_for_sum", "Mean in place of the sum", "forward", _MLP),
+    Planted("narrow_partial_sums", "Partial sums rounded to a narrower type", "forward", _MLP),
+    Planted("fused_cut_whole", "Fused QKV kernel cut as one block", "forward", _ATTENTION),
+    Planted("offset_forgotten", "Rank's vocabulary offset forgotten", "forward", "embedding"),
+    Planted("statistic_of_one_shard", "Norm statistic taken over one shard", "forward", _MLP),
+    Planted("gather_out_of_order", "Gather in the wrong order", "forward", "position"),
+    Planted("same_dropout_mask", "Same dropout mask on different shards", "forward", _MLP),
+    Planted("padding_in_softmax", "Vocabulary padding enters the softmax", "loss", "loss"),
+    Planted("gathered_logits", "Gathered logits fed to a sharded loss", "loss", "loss"),
+    Planted("loss_times_n", "Loss scaled by N", "loss", "loss"),
+    Planted(
+        "input_gradient_unsummed",
+        "Input-gradient sum missing before a column split",
+        "gradient",
+        "blocks.1.norm2.*",
+    ),
+    Planted(
+        "replica_gradient_unsummed", "Replicated weight's gradient not summed", "gradient", _GAIN
+    ),
+    Planted("gradient_summed_twice", "Gradient summed twice", "gradient", _GAIN),
+    Planted(
+        "collective_unseen", "Collective invisible to autodiff", "gradient", "blocks.1.mlp.up.*"
+    ),
+    Planted(
+        "wrong_slice_backward", "Backward keeps the wrong slice", "gradient", "position.weight"
+    ),
+    Planted("tie_broken", "Tied weights come apart", "gradient", "embedding.weight"),
+    Planted("clip_misses_shards", "Clip norm misses the other shards", "update"),
+    Planted("clip_counts_replicas", "Clip norm counts replicas N times", "update"),
+    Planted("clip_on_one_rank", "Clipping on one rank only", "update"),
+    Planted("lamb_per_shard", "Lamb's norms taken per shard", "update"),
+    Planted("skip_unshared", "Overflow skip not shared between ranks", "update"),
+    Planted("stale_weights", "Forward reads the weights of the step before", "forward", _MLP),
+    Planted(
+        "replicas_start_apart",
+        "Replicas initialised differently",
+        "replicas",
+        "blocks.1.norm1.bias",
+    ),
+    Planted(
+        "fused_merged_wrongly",
+        "Fused shards merged wrongly on save",
+        "checkpoint",
+        "blocks.1.attention.qkv.weight",
+    ),
+    Planted(
+        "one_ranks_slots",
+        "One rank's optimizer state restored on all",
+        "checkpoint",
+        "blocks.1.attention.*:momentum_buffer",
+    ),
+    Planted("pattern_unmatched", "Layout pattern matches nothing", "placement", "blocks.0.mlp.*"),
+    Planted(
+        "slots_replicated", "Optimizer slots end up replicated", "placement", "*:momentum_buffer"
+    ),
+    Planted("runs_unsharded", "The parallel model runs the unsharded one", "placement"),
+)
+
+CORRECT = (
+    Planted("none", "Nothing planted"),
+    Planted("bias_on_rank_0", "Bias added on rank 0 only, before the sum"),
+    Planted("reduction_put_off", "Gradient reduction put off until the optimizer"),
+    Planted("another_order", "Partial sums added in another order"),
+    Planted("lamb", "Nothing planted, with Lamb"),
+    Planted("skip_shared", "Nothing planted, with an overflow"),
+)
+
+KERAS_FAULTS = (
+    Planted("unsharded", "No weight is split", "placement"),
+    Planted("bias_twice", "Bias added twice", "forward", "down"),
+    Planted("loss_times_n", "Loss scaled by N", "loss", "loss"),
+    Planted("gradient_twice", "One layer's gradient doubled", "gradient", "up/*"),
+    Planted("rate_over_n", "Learning rate divided by N", "update"),
+    Planted("statistics_too_fast", "Moving statistics updated twice", "state", "norm/moving_*"),
+    Planted("replicas_apart", "One rank's copy of a weight differs", "replicas", "norm/beta"),
+    Planted("slots_lost", "Optimizer state lost on loading", "checkpoint", "*:momentum"),
+)
+
+KERAS_CORRECT = (Planted("none", "Nothing planted"),)

@@ -1,0 +1,54 @@
+"""The subject's inputs and targets, as a flat batch."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from parity.backends.torch import to_numpy
+from parity.errors import CaseError
+from parity.running.sides import Batch
+from parity.subjects import TorchModule
+from parity.torch_modules.nesting import tensors_in
+from parity.trace import is_float, is_whole
+
+
+@dataclass(frozen=True)
+class GivenInputs:
+    batch: Batch
+    nudged: frozenset[str]
+    generated: bool = False
+
+    def draw(self, rng: np.random.Generator) -> Batch:
+        return dict(self.batch)
+
+
+def arguments_of(subject: TorchModule) -> Mapping[str, Any]:
+    """The inputs by name. Those of a tuple take the names of `forward`'s arguments."""
+    given = subject.inputs
+    if isinstance(given, Mapping):
+        return given
+    if isinstance(given, torch.Tensor | np.ndarray):
+        given = (given,)
+    if not isinstance(given, tuple | list):
+        raise CaseError(f"inputs= takes a tuple or a dict of arrays, not {type(given).__name__}")
+    declared = inspect.signature(subject.module.forward).parameters.values()
+    names = [each.name for each in declared if each.kind < each.VAR_POSITIONAL]
+    return {names[i] if i < len(names) else str(i): each for i, each in enumerate(given)}
+
+
+def given_inputs(subject: TorchModule, dtype: torch.dtype) -> GivenInputs:
+    """NumPy's float64 is taken for a default and not a choice: it becomes the module's dtype."""
+    inputs = tensors_in(arguments_of(subject), "input")
+    batch = {}
+    for name, value in (inputs | tensors_in(subject.target, "target")).items():
+        array = np.array(value) if isinstance(value, np.ndarray) else to_numpy(value)
+        if array.dtype == np.float64:
+            array = to_numpy(torch.from_numpy(array).to(dtype))
+        if is_float(array) and np.isnan(array).any():
+            raise CaseError(f"{name} has NaN in it")
+        batch[name] = array
+    return GivenInputs(batch, frozenset(name for name in inputs if not is_whole(batch[name])))

@@ -1,0 +1,185 @@
+"""A forward and a backward pass, done in the same way for the reference and the candidate."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from parity.backends.torch import from_numpy
+from parity.errors import CaseError
+from parity.running.sides import Batch
+from parity.subjects import TorchModule
+from parity.torch_modules.hooks import Hooks, call
+from parity.torch_modules.inputs import arguments_of
+from parity.torch_modules.nesting import tensors_in, with_tensors
+
+_AUTOCAST = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What both sides have in common."""
+
+    dtype: str
+    """The job's, or `float64`."""
+    compiled: bool
+    seed: int
+    optimizer: str
+    """For a subject that has none of its own."""
+    float_inputs: frozenset[str]
+    rate: float = 1.0
+    loss_scale: float = 1.0
+
+
+class Pass:
+    """One batch on its way through a module."""
+
+    def __init__(self, subject: TorchModule, settings: Settings, batch: Batch) -> None:
+        self._subject, self._settings = subject, settings
+        self.tensors = {name: from_numpy(array) for name, array in batch.items()}
+        for name, tensor in self.tensors.items():
+            if settings.dtype == "float64" and tensor.is_floating_point():
+                self.tensors[name] = tensor.double()
+            self.tensors[name].requires_grad_(name in settings.float_inputs)
+        self.output: Any = None
+        self.outputs: dict[str, Any] = {}
+
+    def forward(self, module: Callable[..., Any]) -> "Pass":
+        arguments = self._arguments()
+        torch.manual_seed(self._settings.seed)
+        with self._casting():
+            named = isinstance(self._subject.inputs, Mapping)
+            self.output = module(**arguments) if named else module(*arguments.values())
+        self.outputs = tensors_in(self.output, "output")
+        return self
+
+    def backward(self, module: Any, hooks: Hooks, mesh: Any = None) -> Any:
+        """Leaves the gradients on the parameters, and returns the loss."""
+        module.zero_grad()
+        with self._casting():
+            loss = self._loss(module, hooks, mesh)
+        # A loss hook may have run the backward pass itself, inside a context of its own.
+        if loss.requires_grad and all(each.grad is None for each in module.parameters()):
+            scale = self._settings.loss_scale
+            with default_dtype(self._settings):
+                scaled = loss if scale == 1 else loss * scale
+                call(hooks.backward or _backward, loss=scaled, module=module)
+            for each in [*module.parameters(), *self.tensors.values()]:
+                if each.grad is not None and scale != 1:
+                    each.grad = each.grad / scale
+        if hooks.finish_gradients:
+            call(hooks.finish_gradients, module=module, mesh=mesh)
+        return whole(loss.detach()).reshape(())
+
+    def input_gradients(self) -> dict[str, Any]:
+        return {name: each.grad for name, each in self.tensors.items() if each.requires_grad}
+
+    def _arguments(self) -> Any:
+        # A clone is no leaf, so the module may change it in place.
+        arguments = dict(arguments_of(self._subject))
+        return with_tensors(arguments, "input", lambda name, _: self.tensors[name].clone())
+
+    def _loss(self, module: Any, hooks: Hooks, mesh: Any) -> Any:
+        function, output = hooks.loss or self._subject.loss, self.output
+        if function is None:
+            return self._mean_squared_error()
+        if not hooks.loss:  # the reference's loss is written for whole tensors
+            output = with_tensors(output, "output", lambda _, tensor: whole(tensor))
+        inputs = self._arguments()
+        if not isinstance(self._subject.inputs, Mapping):
+            inputs = tuple(inputs.values())
+        offers = {"target": self._target(), "module": module, "inputs": inputs, "mesh": mesh}
+        loss = call(function, output=output, **offers)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if hasattr(loss, "shape") else repr(loss)
+            raise CaseError(f"the loss must be a tensor with one entry, not {found}")
+        return loss
+
+    def _target(self) -> Any:
+        if self._subject.target is not None:
+            return with_tensors(self._subject.target, "target", lambda name, _: self.tensors[name])
+        drawn = tuple(each for name, each in self.tensors.items() if name.startswith("target"))
+        return drawn[0] if len(drawn) == 1 else drawn
+
+    def _mean_squared_error(self) -> Any:
+        outputs = {name: each for name, each in self.outputs.items() if each.is_floating_point()}
+        targets = [each for name, each in self.tensors.items() if name.startswith("target")]
+        if [each.shape for each in outputs.values()] != [each.shape for each in targets]:
+            raise CaseError("mean squared error needs a target of each output's shape: pass loss=")
+        loss: Any = 0
+        for name, fallback in zip(outputs, targets, strict=True):
+            output = whole(outputs[name])
+            output = output.to(torch.promote_types(output.dtype, torch.float32))
+            target = self.tensors.get(name.replace("output", "target", 1), fallback)
+            loss = loss + (output - target).masked_fill(output.isinf(), 0).square().mean()
+        return loss
+
+    @contextlib.contextmanager
+    def _casting(self) -> Iterator[None]:
+        narrow = _AUTOCAST.get(self._settings.dtype)
+        with default_dtype(self._settings), torch.autocast("cpu", narrow, enabled=bool(narrow)):
+            yield
+
+
+def _backward(loss: Any) -> None:
+    loss.backward()
+
+
+def whole(tensor: Any) -> Any:
+    """A collective, if it is a DTensor."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@contextlib.contextmanager
+def default_dtype(settings: Settings) -> Iterator[None]:
+    """In a float64 run, the tensors that a module makes for itself are float64 too."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64 if settings.dtype == "float64" else before)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextlib.contextmanager
+def buffers_kept(module: Any) -> Iterator[None]:
+    before = {name: local(each).clone() for name, each in module.named_buffers()}
+    yield
+    for name, buffer in module.named_buffers():
+        now, old = local(buffer), before.get(name)
+        if old is not None and now.shape == old.shape and not torch.equal(now, old):
+            now.copy_(old)
+
+
+@contextlib.contextmanager
+def watching(
+    modules: Mapping[str, Any], see: Callable[[str, Any], None], first: bool = False
+) -> Iterator[Counter[str]]:
+    """Shows `see` each tensor that a module returns: after its other hooks, or else before them."""
+    calls: Counter[str] = Counter()
+
+    def hook(name: str, module: Any, arguments: Any, output: Any) -> None:
+        calls[name] += 1
+        label = name if calls[name] == 1 else f"{name}#{calls[name]}"
+        for each in tensors_in(output, label).items():
+            see(*each)
+
+    with contextlib.ExitStack() as stack:
+        for name, module in modules.items():
+            if name and not isinstance(module, torch.jit.ScriptModule):
+                # Names that begin with `output` are kept for the model's own.
+                label = f"self.{name}" if name.startswith("output") else name
+                handle = module.register_forward_hook(partial(hook, label), prepend=first)
+                stack.callback(handle.remove)
+        yield calls
