@@ -36,7 +36,7 @@ def choose_devices(world_size: int, device_ids: Sequence[Any] | None) -> tuple[s
         count = max(world_size, *(int(device.split(":")[1]) + 1 for device in devices))
         raise ValueError(
             f"{problem} Its number of CPU devices is fixed by its first operation. Import"
-            f" tensor_parallel_keras before that to get {_RESERVED}, or put this line before both:\n"
+            f" tensor_parallel_keras before that to get {_RESERVED}, or put this before both:\n"
             '    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")'
             f"[0], [tf.config.LogicalDeviceConfiguration()] * {count})"
         )

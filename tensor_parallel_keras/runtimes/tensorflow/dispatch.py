@@ -7,7 +7,6 @@ from it, come back in shards, so that eager layers and optimizers never gather o
 import contextlib
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -18,25 +17,15 @@ from tensor_parallel_keras.runtimes.tensorflow import private, rules
 from tensor_parallel_keras.runtimes.tensorflow.graph import SMALL, Graph, Node, Value, constant
 from tensor_parallel_keras.runtimes.tensorflow.mesh import MARK, Mesh, home_of, lend, whole
 from tensor_parallel_keras.runtimes.tensorflow.private import Attrs, Function
-from tensor_parallel_keras.runtimes.tensorflow.schedule import (
-    BRANCHES,
-    VIEWS,
-    Place,
-    Stage,
-    schedule,
-)
-from tensor_parallel_keras.runtimes.tensorflow.stages import (
-    Step,
-    Tensors,
-    compile_stage,
-    tensor_of,
-)
+from tensor_parallel_keras.runtimes.tensorflow.program import Program
+from tensor_parallel_keras.runtimes.tensorflow.schedule import BRANCHES, Stage
+from tensor_parallel_keras.runtimes.tensorflow.stages import Tensors, tensor_of
 
 _OPS_KEPT = 4096
 _state = threading.local()
-_functions: weakref.WeakKeyDictionary[Function, dict[Hashable, "Program"]]
+_functions: weakref.WeakKeyDictionary[Function, dict[Hashable, Program]]
 _functions = weakref.WeakKeyDictionary()
-_ops: dict[Hashable, "Program"] = {}
+_ops: dict[Hashable, Program] = {}
 
 
 @functools.cache
@@ -68,60 +57,6 @@ def _hand_over(results: list[Any]) -> list[Any]:
     return results if getattr(_state, "inside", False) else [whole(each) for each in results]
 
 
-class Program:
-    """A graph, compiled for one mesh and for inputs of given shapes and layouts."""
-
-    def __init__(self, graph: Graph, mesh: Mesh, defer: bool) -> None:
-        self._mesh, self._functions = mesh, graph.functions
-        self._inputs, self._outputs = graph.inputs, graph.outputs
-        self.stages = schedule(graph, mesh.size, defer)
-        self._steps: list[tuple[Step, set[Value]]] = []
-        kept = set(graph.outputs)
-        for stage in reversed(self.stages):
-            if stage.place is Place.DEFERRED:
-                step: Step = functools.partial(_run_deferred, stage, graph.functions)
-            else:
-                step = compile_stage(stage, mesh, kept)
-            last_used = {value for task in stage.tasks for value in task.node.inputs} - kept
-            self._steps.insert(0, (step, last_used))
-            kept |= last_used
-
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        tensors = dict(zip(self._inputs, inputs, strict=True))
-        for step, last_used in self._steps:
-            step(tensors)
-            for value in last_used:
-                tensors.pop(value, None)
-
-        # A tape knows tensors by identity, so no result may be an input or another result.
-        seen, results = set(self._inputs), []
-        for value in self._outputs:
-            tensor = tensor_of(value, tensors)
-            if home_of(tensor) and not value.weight:
-                tensor = whole(tensor)
-            elif value in seen and value.dtype != tf.resource:
-                parts = self._mesh.cut(tensor, value.axis) if value.weight else None
-                tensor = self._mesh.pack(parts, value.axis) if parts else tf.identity(tensor)
-            seen.add(value)
-            results.append(tensor)
-        return results
-
-    def gathered_inputs(self) -> dict[int, str]:
-        """The position of each split input that is made whole, and an op that needs it so."""
-        origin = {value: index for index, value in enumerate(self._inputs) if value.weight}
-        gathered = {}
-        for stage in self.stages:
-            for task in stage.tasks:
-                for value, axis in zip(task.node.inputs, task.wants, strict=True):
-                    if value not in origin or stage.place is Place.DEFERRED:
-                        continue
-                    if axis != value.axis:
-                        gathered[origin[value]] = task.node.op
-                    elif task.node.op in VIEWS:
-                        origin[task.node.outputs[0]] = origin[value]
-        return gathered
-
-
 def _run_function(function: Function, inputs: Sequence[Any]) -> list[Any]:
     if private.must_compile(function):
         return _run_on_xla(function, inputs)
@@ -130,9 +65,7 @@ def _run_function(function: Function, inputs: Sequence[Any]) -> list[Any]:
     if (mesh, key) not in programs:
         graph = Graph(_values(inputs))
         graph.outputs = graph.inline(function, graph.inputs)
-        program = Program(graph, mesh, defer=True)
-        _warn_of_gathers(program, inputs)
-        programs[mesh, key] = program
+        programs[mesh, key] = Program(graph, mesh, _run_deferred)
     return programs[mesh, key](inputs)
 
 
@@ -163,7 +96,7 @@ def _run_op(op: str, attrs: Attrs, inputs: Sequence[Any]) -> list[Any]:
         graph = Graph(_values(inputs))
         values = [constant(settings[i]) if i in settings else v for i, v in enumerate(graph.inputs)]
         graph.outputs = list(graph.apply(op, attrs, values))
-        _ops[key] = Program(graph, mesh, defer=False)
+        _ops[key] = Program(graph, mesh, None)
     return _ops[key](inputs)
 
 
@@ -219,17 +152,3 @@ def _values(inputs: Sequence[Any]) -> list[Value]:
             handles.setdefault(id(tensor), value) if value.dtype == tf.resource else value
         )
     return values
-
-
-def _warn_of_gathers(program: Program, inputs: Sequence[Any]) -> None:
-    broken = [
-        f"{home.store.name} (for {op})"
-        for index, op in program.gathered_inputs().items()
-        if (home := home_of(inputs[index])) and home.store and home.store.split
-    ]
-    if broken:
-        warnings.warn(
-            "These weights are planned as split, but an operation needs them whole, so they are"
-            f" gathered at each step: {', '.join(broken)}. The results are the same.",
-            stacklevel=2,
-        )

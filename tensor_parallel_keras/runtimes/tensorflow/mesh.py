@@ -46,8 +46,8 @@ class Mesh:
         home = home_of(tensor)
         return tensor if home and home.axis == axis else self.pack(self.cut(tensor, axis), axis)
 
-    def mark(self, tensor: Any, axis: int | None) -> Any:
-        setattr(tensor, MARK, Home(self, axis))
+    def mark(self, tensor: Any, axis: int | None, source: "Store | None" = None) -> Any:
+        setattr(tensor, MARK, Home(self, axis, source=source))
         return tensor
 
 
@@ -59,11 +59,14 @@ def mesh_on(devices: tuple[str, ...]) -> Mesh:
 
 @dataclass(frozen=True, eq=False)
 class Home:
-    """Where a tensor lives. A variable's handle has `store` too."""
+    """Where a tensor lives."""
 
     mesh: Mesh
     axis: int | None
     store: "Store | None" = None
+    """For a variable's handle, that variable."""
+    source: "Store | None" = None
+    """For a tensor that was read from a variable and at most cast or rearranged, that variable."""
 
 
 class Store:
@@ -108,7 +111,7 @@ def store_of(handle: Any) -> Store:
 
 @contextlib.contextmanager
 def lend(tensors: Sequence[Any], written: Sequence[Any]) -> Iterator[list[Any]]:
-    """Ordinary tensors and variables to stand for these. The `written` ones are then copied back."""
+    """Ordinary tensors and variables to stand for these. Those `written` are copied back."""
     handles = {id(t): t for t in tensors if (home := home_of(t)) and home.store}
     copies = {key: tf.Variable(store_of(handle).read()) for key, handle in handles.items()}
     yield [copies[id(t)].handle if id(t) in copies else whole(t) for t in tensors]

@@ -4,7 +4,7 @@ tests/engine/test_tensorflow_runtime.py fails when one of them moves.
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -118,6 +118,18 @@ def is_stateful(op: str) -> bool:
 
 def define(graph: Any) -> Function:
     return atomic_function.from_func_graph(f"{graph.name}_{ops.uid()}", graph, {})
+
+
+def partitioned_ops(function: Function) -> list[str]:
+    """The ops that each rank runs for a function, once DTensor has compiled it."""
+
+    def ops_in(name: str) -> Iterator[str]:
+        for node in context.get_function_def(name).node_def:
+            yield from ops_in(node.attr["f"].func.name) if "f" in node.attr else [node.op]
+
+    prefix = f"{function.name.decode()}__"
+    compiled = [name for name in context.context().list_function_names() if name.startswith(prefix)]
+    return list(ops_in(compiled[0]))
 
 
 def must_compile(function: Function) -> bool:

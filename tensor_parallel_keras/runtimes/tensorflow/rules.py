@@ -27,9 +27,9 @@ class Signature:
 ELEMENTWISE = """
     Abs Add AddN AddV2 Cast Cos DivNoNan Elu EluGrad Equal Erf Erfc Exp Floor Greater GreaterEqual
     IsFinite IsNan LeakyRelu LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr
-    Maximum Minimum Mul Neg NotEqual OnesLike Pow RealDiv Reciprocal Relu Relu6 Relu6Grad ReluGrad
-    Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Softplus Sqrt SqrtGrad
-    Square SquaredDifference Sub Tanh TanhGrad ZerosLike
+    Maximum Minimum Mul Neg NotEqual OnesLike Pow RealDiv Reciprocal ReciprocalGrad Relu Relu6
+    Relu6Grad ReluGrad Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Softplus
+    Sqrt SqrtGrad Square SquaredDifference Sub Tanh TanhGrad ZerosLike
 """.split()  # noqa: SIM905
 PRODUCTS = ("MatMul", "BatchMatMulV2", "Einsum", "GatherV2")
 RESHAPES = ("Reshape", "ExpandDims", "Squeeze")

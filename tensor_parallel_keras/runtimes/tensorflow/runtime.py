@@ -15,6 +15,7 @@ from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.tensorflow import dispatch, private, variables
 from tensor_parallel_keras.runtimes.tensorflow.devices import choose_devices
 from tensor_parallel_keras.runtimes.tensorflow.mesh import home_of, mesh_on, whole
+from tensor_parallel_keras.runtimes.tensorflow.program import Traffic, watch_traffic
 from tensor_parallel_keras.runtimes.tensorflow.variables import MeshVariable
 
 
@@ -30,9 +31,9 @@ class Runtime(base.Runtime):
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
-        if placement.state != "split" or not (why := _why_whole(layer, placement)):
+        if placement.state != "split" or not (why := _why_whole(layer)):
             return placement
-        return dataclasses.replace(placement, state="gathered", reason=why)
+        return dataclasses.replace(placement, state="gathered", reason=f"{placement.reason}; {why}")
 
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         """Seed state stays an ordinary variable: random numbers are drawn once, outside DTensor."""
@@ -44,6 +45,10 @@ class Runtime(base.Runtime):
 
     def scope(self) -> AbstractContextManager[None]:
         return dispatch.scope()
+
+    def traffic(self) -> AbstractContextManager[Traffic]:
+        """Log the collectives that this thread runs, and the weights that it gathers."""
+        return watch_traffic()
 
     def put(self, array: np.ndarray) -> Any:
         """An ordinary tensor is copied to the ranks by the first operation that needs it there."""
@@ -67,12 +72,15 @@ class Runtime(base.Runtime):
 
     def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
         value = private.stored_value(variable)
-        if not isinstance(value, MeshVariable):
-            raise ValueError(f"{variable.path} is kept once for all ranks, so it has no shards.")
-        shapes = [tuple(part.shape) for part in value.store.read_parts()]
+        shapes = [shard.shape for shard in self.shards(value)]
         if (given := [np.shape(shard) for shard in shards]) != shapes:
             raise ValueError(f"{variable.path} has shards of the shapes {shapes}, not {given}.")
-        value.store.write_parts([tf.constant(shard, value.dtype) for shard in shards])
+        if isinstance(value, MeshVariable):
+            value.store.write_parts([tf.constant(shard, value.dtype) for shard in shards])
+        elif all(np.array_equal(shard, shards[0], equal_nan=True) for shard in shards):
+            value.assign(shards[0])
+        else:
+            raise ValueError(f"{variable.path} is kept once for all ranks, so they cannot differ.")
 
 
 def _with_ellipsis(equation: str) -> str:
@@ -87,9 +95,10 @@ def _with_ellipsis(equation: str) -> str:
     return equation.replace(inputs[0], "...")
 
 
-def _why_whole(layer: keras.Layer, placement: Placement) -> str | None:
-    if hasattr(layer, "kernel_size") and hasattr(layer, "strides"):
-        return "DTensor cannot convolve with a split kernel"
+def _why_whole(layer: keras.Layer) -> str | None:
+    """Goes by what makes a layer a cell or a convolution to Keras, so as to cover users' own."""
     if hasattr(layer, "state_size"):
         return "a recurrent loop runs outside DTensor"
+    if hasattr(layer, "kernel_size") or isinstance(layer, keras.layers.STFTSpectrogram):
+        return "DTensor cannot convolve with a split kernel"
     return None

@@ -1,5 +1,6 @@
 """Turn a stage into a function, for DTensor or for ordinary TensorFlow, and run it."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -21,6 +22,13 @@ Tensors = dict[Value, Any]
 Step = Callable[[Tensors], None]
 """Runs a stage: reads its inputs from the dict and adds its results."""
 
+_COLLECTIVES = {
+    "CollectiveReduceV2": "all-reduce",
+    "CollectiveGatherV2": "all-gather",
+    "CollectiveReduceScatterV2": "reduce-scatter",
+    "CollectiveAllToAllV2": "all-to-all",
+}
+
 
 def compile_stage(stage: Stage, mesh: Mesh, kept: Collection[Value]) -> Step:
     """`kept` has the values that are used after the stage."""
@@ -32,6 +40,16 @@ def compile_stage(stage: Stage, mesh: Mesh, kept: Collection[Value]) -> Step:
     ):
         return lambda tensors: _move(stage, mesh, tensors)
     return _OnMesh(stage, mesh, kept)
+
+
+def collectives_of(step: Step) -> Counter[str]:
+    """Those of a step that has run. Handing a split value to an ordinary stage is a gather."""
+    if isinstance(step, _OnMesh):
+        ops = [op for op in private.partitioned_ops(step.function) if op.startswith("Collective")]
+        return Counter(_COLLECTIVES.get(op, op) for op in ops)
+    if isinstance(step, _Ordinary):
+        return Counter("all-gather" for value, _ in step.inputs if value.axis is not None)
+    return Counter()
 
 
 def tensor_of(value: Value, tensors: Tensors) -> Any:
