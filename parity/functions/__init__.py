@@ -1,0 +1,1 @@
+"""Subjects that are plain functions of named tensors: `Pair` and `Derivatives`."""
