@@ -23,6 +23,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*names): only where these packages are installed")
 
 
+@pytest.fixture(autouse=True)
+def _no_step_summary(monkeypatch):
+    """Many tests make a run fail on purpose, and those don't belong in CI's summary."""
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+
+
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("on_backends"):
         if "backend" not in metafunc.fixturenames:

@@ -63,6 +63,8 @@ class Job:
     layout: Path | None = None
     reference_backend: str = "jax"
     checkpoint: bool = True
+    must_split: bool = True
+    """False where a profile chose the world size: if nothing divides by it, the job is a skip."""
 
     @property
     def id(self) -> str:
@@ -88,12 +90,13 @@ class Job:
     def command(self) -> str:
         """The command that reruns this job alone; empty if its subject is in no file."""
         source = self.case.source
-        if source.kind == "pickle":
+        if not source.location:
             return ""
         target = source.location if source.kind == "hub" else _short(source.location)
         flags: dict[str, object] = {}
-        if source.kind == "function":
+        if source.function:
             target += f":{source.function}"
+        if source.kind == "function":
             flags["case"] = self.case.label
         flags |= {
             "backend": self.backend,

@@ -138,6 +138,18 @@ class Result(Record):
     """Warmed-up seconds per call of `reference` and `candidate`, where they were measured."""
     seconds: float = 0.0
 
+    def __str__(self) -> str:
+        from parity.report.terminal import describe
+
+        return describe(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from parity.report.notebook import result_html
+
+        return result_html(self)
+
 
 class Results(Record):
     """A whole results.json."""

@@ -28,3 +28,6 @@ class Engine:
     """Whether its candidate can `save`, and `restore` at another world size."""
     mode: str | None = None
     """The reference's mode, for an engine that is itself about modes."""
+
+    def applies(self, backend: str, reference_backend: str) -> bool:
+        return backend in self.backends

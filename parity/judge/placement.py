@@ -89,12 +89,12 @@ def problems(
         weight = by_name.get(held.slot_of or "")
         if held.sharded and len(shapes) != world_size:
             yield name, f"it has {len(shapes)} shards for {world_size} ranks"
-        elif weight and weight.shape == held.shape and weight.local_shapes != shapes:
+        elif weight and weight.shape == held.shape and set(weight.local_shapes) != set(shapes):
             yield (
                 name,
                 f"the ranks hold {shapes} of this slot, but {weight.local_shapes} of its weight",
             )
-        elif name in before and before[name].local_shapes != shapes:
+        elif name in before and set(before[name].local_shapes) != set(shapes):
             yield name, f"the ranks held {before[name].local_shapes} of it, and now hold {shapes}"
         elif held.declared in ("split", "gathered") and not held.sharded and world_size > 1:
             yield name, f"it is declared {held.declared}, but every rank holds all of it"

@@ -101,6 +101,13 @@ class Verdict:
             row.status, row.sensitivity = "pass", None  # the tensor's own check says what is seen
         self.rows.append(row)
 
+    def passes(self, key: Key, expected: Value, found: Value, floor: Floor | None) -> bool:
+        """Whether every rank's copy would pass. Nothing is recorded."""
+        return isinstance(expected, np.ndarray) and all(
+            judge(key, 0, expected, each, floor or Floor(), self.tolerance).status != "fail"
+            for each in (found if isinstance(found, list) else [found])
+        )
+
     def failed(self, *, besides: Iterable[Check] = ()) -> bool:
         return any(row.status == "fail" and row.check not in besides for row in self.rows)
 
@@ -165,6 +172,9 @@ class Verdict:
         rows = [judge(key, step, expected, each, floor, self.tolerance) for each in copies]
         row = max(rows, key=_badness)
         self.rows.append(row)
+        if key.check == "checkpoint" and row.status != "fail":
+            # What a reload keeps is compared exactly, however little the step after it can see.
+            row.status, row.sensitivity = "pass", None
         if row.status != "fail" or any(each.ratio is None for each in rows):
             return
         if len(self._forms) < _HEAT_MAPS or row is self.first_failure():

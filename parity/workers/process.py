@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 import psutil
@@ -23,6 +23,8 @@ _STARTUP_SECONDS = 600
 
 class WorkerError(Exception):
     """A worker gave no answer: `summary` is one line, `details` a traceback or its last output."""
+
+    status: Literal["error", "crash", "timeout"] = "error"
 
     def __init__(self, summary: str, details: str = "") -> None:
         super().__init__(summary, details)
@@ -40,9 +42,13 @@ class RaisedError(WorkerError):
 class CrashError(WorkerError):
     """The process ended."""
 
+    status = "crash"
+
 
 class HungError(WorkerError):
     """The time ran out."""
+
+    status = "timeout"
 
 
 class Worker:
@@ -59,6 +65,8 @@ class Worker:
         self.label = label
         self.spoiled = False
         """A call changed the process for good, so that it should not serve another case."""
+        self.announcement: Any = None
+        """What the latest call announced."""
         self._ready = False
         inherited = os.environ.get(LOGS_VARIABLE)
         self._own_logs = None if inherited else tempfile.TemporaryDirectory(prefix="parity-")
@@ -82,6 +90,11 @@ class Worker:
     def alive(self) -> bool:
         return not self._connection.closed and self._process.poll() is None
 
+    def memory(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._process.pid).memory_info().rss
+        return 0
+
     def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
         """Run `function(*args)` there. Time spent starting processes is not counted."""
         self.submit(function, *args)
@@ -98,9 +111,13 @@ class Worker:
             kind, value = self._receive()
             if kind == "answer":
                 return value
-            clock_runs = value
+            if kind == "clock":
+                clock_runs = value
+            else:
+                self.announcement = value
 
     def submit(self, function: Callable[..., Any], *args: Any) -> None:
+        self.announcement = None
         self.wait_until_ready()
         os.truncate(self._log, 0)
         try:

@@ -26,6 +26,11 @@ def spoil() -> None:
     _spoiled = True
 
 
+def announce(value: Any) -> None:
+    """Leave the parent a word that it keeps even if this call then crashes or hangs."""
+    _send("announcement", value)
+
+
 @contextlib.contextmanager
 def clock_stopped() -> Iterator[None]:
     """Keep the time spent inside, on starting processes, out of the job's timeout."""

@@ -7,6 +7,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from parity import backends
 from parity.axes import BACKENDS
 
 
@@ -27,6 +28,9 @@ def start(backend: str) -> None:
     os.environ["KERAS_BACKEND"] = backend
     # Without this, jax and torch compute in float32 under a float64 policy.
     os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
+    # Not by the number of workers: the order of a sum, and so every figure, would depend on that.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
     # Keras imports whatever else is installed, which costs seconds and memory. A case can still
@@ -43,3 +47,4 @@ def start(backend: str) -> None:
     keras.config.disable_traceback_filtering()
     keras.utils.disable_interactive_logging()
     importlib.import_module("tensor_parallel_keras")  # reserves the CPU devices
+    backends.current().configure()

@@ -1,0 +1,153 @@
+"""Keras on jax."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.extend
+import numpy as np
+
+from parity.backends import Pass, hlo
+from parity.judge.placement import CollectiveLog
+from parity.keras_models import private
+from parity.keras_models.capture import Capture
+from parity.keras_models.inputs import Nest
+
+RANKS_ARE_PROCESSES = False
+TWIN_MODE = "compiled"  # eager compiles each operation by itself
+
+
+def configure() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(cache / "keras-parity" / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def settings() -> dict[str, Any]:
+    names = ["enable_x64", "default_matmul_precision", "disable_jit", "debug_nans"]
+    names += ["default_prng_impl", "threefry_partitionable", "numpy_rank_promotion"]
+    return {name: jax.config.values[f"jax_{name}"] for name in names}
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    return np.array(tensor)
+
+
+def from_numpy(array: np.ndarray) -> Any:
+    return jax.numpy.asarray(array, dtype=array.dtype if array.dtype == np.float64 else None)
+
+
+def trace_scope() -> object:
+    return jax.extend.core.get_opaque_trace_state()
+
+
+@contextlib.contextmanager
+def calibrating() -> Iterator[None]:
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+def reseed() -> None:
+    """jax has no random state of its own."""
+
+
+def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
+    apply = jax.jit(model.optimizer.stateless_apply)
+
+    def step(gradients: Sequence[Any]) -> None:
+        weights, slots = model.trainable_variables, model.optimizer.variables
+        with calibrating():
+            new_weights, new_slots = apply(_values(slots), list(gradients), _values(weights))
+        for variable, value in zip([*weights, *slots], [*new_weights, *new_slots], strict=True):
+            variable.assign(value)
+
+    return step
+
+
+def densify(optimizer: Any, notify: Callable[[], None]) -> None:
+    """Gradients are always dense."""
+
+
+class Gradients:
+    def __init__(
+        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
+    ) -> None:
+        self._model, self._capture, self._nest = model, capture, nest
+        self._watched, self._cotangents = watched, cotangents
+        self._order: list[str] = []
+        self._built = False
+        self._jitted = jax.jit(self._run)
+        self._program = self._jitted if model.jit_compile and not model.run_eagerly else self._run
+
+    def __call__(self, batch: Mapping[str, Any]) -> Pass:
+        (loss, outputs, layers), (weights, inputs, taps) = self._program(*self._arguments(batch))
+        layers = {name: layers[name] for name in self._order}  # jax sorts a dict's keys
+        return Pass(loss, outputs, layers, weights, inputs, taps)
+
+    def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
+        if self._program is not self._jitted:
+            return None
+        model = self._model
+        named = {id(weight): name for weight, name in zip(model.weights, names, strict=True)}
+        parameters = {
+            f"{group}[{index}]": (named[id(variable)], int(np.prod(variable.shape)))
+            for group, variables in [
+                ("trainable", model.trainable_variables),
+                ("others", model.non_trainable_variables),
+            ]
+            for index, variable in enumerate(variables)
+            if id(variable) in named
+        }
+        text = self._jitted.lower(*self._arguments(batch)).compile().as_text()
+        return hlo.collective_log(text, parameters)
+
+    def _arguments(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
+        model = self._model
+        if not self._built:
+            private.build_symbolically(model, self._nest.unpack(batch))
+            self._built = True
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        groups += [model.metrics_variables, model.optimizer.variables]
+        return (*map(_values, groups), dict(batch))
+
+    def _run(self, trainable: Any, others: Any, metrics: Any, slots: Any, batch: Any) -> Any:
+        def forward(trainable: Any, inputs: Any, taps: Any) -> Any:
+            # A cotangent is the gradient of a zero that is added to the layer's output.
+            def tap(name: str, output: Any) -> Any:
+                return output + taps[name] if name in taps else output
+
+            with self._capture.outputs(tap) as layers:
+                scaled, (loss, outputs, *_) = self._model.compute_loss_and_updates(
+                    trainable,
+                    others,
+                    metrics,
+                    *self._nest.unpack({**batch, **inputs}),
+                    training=True,
+                    optimizer_variables=slots,
+                )
+            self._order = list(layers)
+            return scaled, (loss, outputs, layers)
+
+        inputs = {name: batch[name] for name in self._watched}
+        taps = {}
+        if self._cotangents:
+            _, (_, _, layers) = jax.eval_shape(forward, trainable, inputs, {})
+            taps = {
+                name: jax.numpy.zeros(each.shape, each.dtype)
+                for name, each in layers.items()
+                if jax.numpy.issubdtype(each.dtype, jax.numpy.floating)
+            }
+        gradients, found = jax.grad(forward, (0, 1, 2), has_aux=True)(trainable, inputs, taps)
+        return found, gradients
+
+
+def _values(variables: Sequence[Any]) -> list[Any]:
+    return [variable.value for variable in variables]

@@ -1,0 +1,108 @@
+"""Keras on TensorFlow."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from parity.backends import Pass
+from parity.keras_models import private
+from parity.keras_models.capture import Capture
+from parity.keras_models.inputs import Nest
+
+RANKS_ARE_PROCESSES = False
+TWIN_MODE = "eager"
+
+calibrating = contextlib.nullcontext
+
+
+def configure() -> None:
+    tf.get_logger().setLevel("ERROR")  # each new model is traced, which it takes for a mistake
+
+
+def settings() -> dict[str, Any]:
+    return {
+        "eager": tf.config.functions_run_eagerly(),
+        "jit": tf.config.optimizer.get_jit(),
+        "grappler": tf.config.optimizer.get_experimental_options(),
+        "strategy": tf.distribute.has_strategy(),
+    }
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    tensor = tf.convert_to_tensor(tensor)
+    if "CUSTOM" in tensor.device and dtensor.is_dtensor(tensor):
+        layout = dtensor.fetch_layout(tensor)
+        whole = dtensor.Layout.replicated(layout.mesh, layout.rank)
+        tensor = dtensor.unpack(dtensor.relayout(tensor, whole))[0]
+    return np.array(tensor.numpy())
+
+
+def from_numpy(array: np.ndarray) -> Any:
+    return tf.constant(array)
+
+
+def trace_scope() -> object:
+    return tf.compat.v1.get_default_graph()
+
+
+def reseed() -> None:
+    """Keras' layers use stateless operations, and `tf.random.set_seed` would empty every cache."""
+
+
+def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
+    return lambda gradients: model.optimizer.apply(list(gradients), model.trainable_variables)
+
+
+def densify(optimizer: Any, notify: Callable[[], None]) -> None:
+    apply = optimizer.apply
+
+    def apply_dense(gradients: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, tf.IndexedSlices) for each in gradients):
+            notify()
+        return apply([_dense(each) for each in gradients], *args, **kwargs)
+
+    vars(optimizer)["apply"] = apply_dense
+
+
+class Gradients:
+    def __init__(
+        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
+    ) -> None:
+        self._model, self._capture, self._nest = model, capture, nest
+        self._watched, self._cotangents = watched, cotangents
+        self._order: list[str] = []
+        self._program = (
+            self._run
+            if model.run_eagerly
+            else tf.function(self._run, jit_compile=model.jit_compile)
+        )
+
+    def __call__(self, batch: Mapping[str, Any]) -> Pass:
+        loss, outputs, layers, (weights, inputs, cotangents) = self._program(dict(batch))
+        layers = {name: layers[name] for name in self._order}
+        return Pass(loss, outputs, layers, weights, inputs, cotangents)
+
+    def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> None:
+        """DTensor does not show the program that it has partitioned."""
+
+    def _run(self, batch: Mapping[str, Any]) -> Any:
+        model = self._model
+        inputs = {name: batch[name] for name in self._watched}
+        with tf.GradientTape() as tape, self._capture.outputs() as layers:
+            tape.watch(inputs)
+            loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
+            scaled = model.optimizer.scale_loss(loss)
+        self._order = list(layers)
+        taps = {
+            n: each for n, each in layers.items() if self._cotangents and each.dtype.is_floating
+        }
+        sources = ([variable.value for variable in model.trainable_variables], inputs, taps)
+        return loss, outputs, layers, tf.nest.map_structure(_dense, tape.gradient(scaled, sources))
+
+
+def _dense(gradient: Any) -> Any:
+    return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient

@@ -1,0 +1,115 @@
+"""Keras on torch."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import ml_dtypes
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from parity.backends import Pass, torch_private
+from parity.judge.placement import CollectiveLog
+from parity.keras_models import private
+from parity.keras_models.capture import Capture
+from parity.keras_models.inputs import Nest
+
+RANKS_ARE_PROCESSES = True
+TWIN_MODE = "eager"
+
+calibrating = contextlib.nullcontext
+
+
+def configure() -> None:
+    """Nothing to set."""
+
+
+def settings() -> dict[str, Any]:
+    return {
+        "dtype": torch.get_default_dtype(),
+        "grad": torch.is_grad_enabled(),
+        "matmul": torch.get_float32_matmul_precision(),
+        "threads": torch.get_num_threads(),
+        "autocast": torch.is_autocast_enabled("cpu"),
+        "anomaly": torch.is_anomaly_enabled(),
+    }
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    tensor = torch.as_tensor(tensor).detach()
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor()
+    tensor = (tensor.to_dense() if tensor.is_sparse else tensor).cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().numpy().astype(ml_dtypes.bfloat16)
+    return np.array(tensor.numpy())
+
+
+def from_numpy(array: np.ndarray) -> Any:
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.tensor(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(np.array(array, order="C"))
+
+
+def trace_scope() -> object:
+    return None
+
+
+def reseed() -> None:
+    keras.utils.set_random_seed(0)
+
+
+def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
+    def step(gradients: Sequence[Any]) -> None:
+        with torch.no_grad():
+            model.optimizer.apply(list(gradients), model.trainable_variables)
+
+    return step
+
+
+def densify(optimizer: Any, notify: Callable[[], None]) -> None:
+    """Keras' gradients are always dense here."""
+
+
+class Gradients:
+    """Always eager: capturing layer outputs would break up a compiled graph anyway."""
+
+    def __init__(
+        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
+    ) -> None:
+        self._model, self._capture, self._nest = model, capture, nest
+        self._watched, self._cotangents = watched, cotangents
+
+    def __call__(self, batch: Mapping[str, Any]) -> Pass:
+        model = self._model
+        inputs = {name: batch[name].requires_grad_() for name in self._watched}
+        with self._capture.outputs() as layers:
+            loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
+        scaled = model.optimizer.scale_loss(loss)
+        weights = [variable.value for variable in model.trainable_variables]
+        taps = layers if self._cotangents else {}
+        sources = [
+            each for each in [*weights, *inputs.values(), *taps.values()] if each.requires_grad
+        ]
+        found = {}
+        if scaled.requires_grad and sources:
+            gradients = torch.autograd.grad(scaled, sources, allow_unused=True)
+            found = dict(zip(map(id, sources), gradients, strict=True))
+        return Pass(
+            loss,
+            outputs,
+            layers,
+            [found.get(id(each)) for each in weights],
+            {name: found.get(id(each)) for name, each in inputs.items()},
+            {name: found.get(id(each)) for name, each in taps.items()},
+        )
+
+    def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
+        if not torch_private.ranks_are_real():
+            return None
+        weights = {name: each.value for name, each in zip(names, self._model.weights, strict=True)}
+        with torch_private.collective_log(weights) as recorder:
+            self(batch)
+        return recorder.log()

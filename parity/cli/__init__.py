@@ -1,0 +1,47 @@
+"""The `parity` command. Each subcommand imports what it needs when it runs, so help is quick."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from parity.cli.compare import compare
+from parity.cli.options import Terminated
+from parity.cli.plan import plan
+from parity.cli.report import report
+from parity.cli.run import run
+from parity.errors import UsageError
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (UsageError, click.UsageError) as error:
+            text = error.format_message() if isinstance(error, click.UsageError) else str(error)
+            click.echo(f"parity: {' '.join(text.splitlines())}", err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt as interruption:
+            ctx.exit(143 if isinstance(interruption, Terminated) else 130)
+
+
+@click.group(
+    cls=_Group,
+    commands=[run, plan, compare, report],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="keras-parity")
+def cli() -> None:
+    """Does a sharded model compute what the model on one device does?"""
+
+
+def main() -> None:
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    signal.signal(signal.SIGTERM, terminate)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    cli(prog_name="parity")

@@ -1,0 +1,59 @@
+"""The options that several subcommands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from parity.selection.settings import Settings
+
+Command = Callable[..., Any]
+FILE = click.Path(path_type=Path)
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, handled as Ctrl-C is."""
+
+
+def _list(name: str, text: str) -> Callable[[Command], Command]:
+    return click.option(name, metavar="LIST", help=text)
+
+
+targets = click.argument("targets", nargs=-1, metavar="[TARGET]...")
+backend = _list("--backend", "jax, tensorflow, torch.  [default: all installed]")
+engine = _list(
+    "--engine",
+    "tensor-parallel (the default), keras-model-parallel, mirrored, one-device, central-storage, "
+    "multi-worker, jit, cross-backend, or your own.",
+)
+world_size = _list("--world-size", "Numbers of ranks, up to 8.  [default: 2]")
+dtype = _list("--dtype", "float32 (the default), mixed_bfloat16, mixed_float16.")
+optimizer = _list("--optimizer", "sgd (the default), adam, or another of Keras'.")
+mode = _list("--mode", "auto (as Keras runs on that backend), eager, compiled.")
+seed = click.option("--seed", default=0, show_default=True)
+keyword = click.option("-k", "keyword", metavar="EXPR", help="As pytest's, over id and op.")
+layout = click.option("--layout", type=FILE, help="Weight patterns to axes, as JSON or TOML.")
+timeout = click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=300,
+    metavar="SECONDS",
+    help="For each job.  [default: 300]",
+)
+unsafe = click.option(
+    "--unsafe", is_flag=True, help="Let a .keras file run the code that it holds."
+)
+
+
+def settings_from(flags: dict[str, Any]) -> "Settings":
+    from parity.selection.settings import Settings, comma_list, whole_numbers
+
+    lists = {"backend", "engine", "dtype", "optimizer", "mode"}
+    values = {name: comma_list(each) if name in lists else each for name, each in flags.items()}
+    values["world_size"] = whole_numbers(flags.get("world_size"))
+    for name in ("data", "layout"):
+        if values.get(name):
+            values[name] = values[name].absolute()
+    return Settings(**values)

@@ -1,0 +1,121 @@
+"""A run as the terminal sees it: progress, then the reports, whatever ends it."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from parity.errors import UsageError
+from parity.files import known_failures
+from parity.jobs import Job
+from parity.outcome import environment, exit_status
+from parity.report import merge, write_reports
+from parity.report.terminal import print_report
+from parity.results import FAILING, Results
+from parity.runner import Finished, run_jobs
+from parity.selection.choose import Request, Selection, choose
+from parity.workers.executor import Executor, affordable_executors
+
+
+def run(request: Request, workers: str, timeout: float, out: Path, strict: bool) -> int:
+    """Returns the exit status."""
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=False)
+    if workers != "auto" and not (workers.isdecimal() and int(workers) <= 256):
+        raise UsageError(f"-n takes auto, or a number up to 256, not {workers!r}")
+    _check_folder(out)
+    with contextlib.closing(Executor(timeout)) as first:
+        selection = choose(request, first, console.print)
+        count = _executor_count(workers, selection.jobs)
+        executors = [first, *(Executor(timeout) for _ in range(count - 1))]
+        done: list[Finished] = []
+        interruption = None
+        try:
+            done.extend(with_progress(selection.jobs, executors, console))
+        except KeyboardInterrupt as error:
+            interruption = error
+
+    refused = [each.result.message for each in done if each.bad_input and each.result]
+    if refused and len(refused) == len(done):
+        raise UsageError(refused[0])
+    with _undisturbed():
+        results = _results(selection, done, partial=interruption is not None)
+        print_report(results, console)
+        write_reports(results, out)
+        console.print(f"Report: {out / 'index.html'}", soft_wrap=True)
+    if refused:
+        raise UsageError(refused[0])
+    if interruption:
+        raise interruption
+    if (status := exit_status(results, strict)) == 2:
+        raise UsageError("no job passed, so nothing has been shown")
+    return status
+
+
+def with_progress(
+    jobs: Sequence[Job], executors: Sequence[Executor], console: Console
+) -> Iterator[Finished]:
+    """A bar in a terminal, and a line per job in a log."""
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    text = TextColumn("{task.description}", markup=False)
+    with (
+        Progress(*columns, text, console=console) as progress,
+        contextlib.closing(run_jobs(jobs, executors)) as finished,
+    ):
+        bar, failing = progress.add_task("", total=len(jobs)), 0
+        for number, each in enumerate(finished, 1):
+            yield each
+            if result := each.result:
+                failing += result.status in FAILING
+                if not console.is_terminal:
+                    name = "".join(filter(str.isprintable, result.id))
+                    console.print(
+                        f"[{number}/{len(jobs)}] {result.status:<7} {name}", soft_wrap=True
+                    )
+            progress.update(bar, advance=1, description=f"{failing} failing" if failing else "")
+
+
+def _results(selection: Selection, done: Sequence[Finished], partial: bool) -> Results:
+    order = {job.id: index for index, job in enumerate(selection.jobs)}
+    results = [
+        known_failures.applied(selection.known, each.job.case, each.result)
+        for each in sorted(done, key=lambda each: order[each.job.id])
+        if each.result
+    ]
+    ids = [*order, *(result.id for result in results)]
+    stale = known_failures.stale(selection.known, selection.cases, ids) if selection.whole else []
+    # Jobs that differ only in an axis that their subject decides have come to one id.
+    return merge(
+        [Results(partial=partial, environment=environment(), problems=stale, results=results)]
+    )
+
+
+def _executor_count(workers: str, jobs: Sequence[Job]) -> int:
+    if workers != "auto":
+        return max(1, min(int(workers), len(jobs)))
+    if any(job.case.source.kind == "hub" for job in jobs):
+        return 1  # a pretrained model may need most of the memory
+    # A second worker of one backend takes about as long to start as a few jobs take to run.
+    worth_it = max(len({job.backend for job in jobs}), len(jobs) // 3)
+    return min(affordable_executors(), worth_it)
+
+
+def _check_folder(out: Path) -> None:
+    """Before the work, and not after it."""
+    nearest = next(each for each in (out, *out.absolute().parents) if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(f"{out}: the reports can't go there, as {nearest} is no writable folder")
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A second Ctrl-C must not cost the report."""
+    before = {each: signal.signal(each, signal.SIG_IGN) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)

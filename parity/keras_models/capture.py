@@ -1,0 +1,75 @@
+"""Records each layer's output during a forward pass."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from parity import backends
+from parity.keras_models import private
+from parity.keras_models.names import named_layers
+
+
+class Capture:
+    """Keras' own layers count as one step each: an engine may run their insides on local shards."""
+
+    def __init__(self, model: keras.Layer) -> None:
+        self._layers = list(named_layers(model, into_built_in=False))
+
+    @contextlib.contextmanager
+    def outputs(self, tap: Callable[[str, Any], Any] | None = None) -> Iterator[dict[str, Any]]:
+        """Yields a dict that fills in execution order. What `tap` returns replaces an output."""
+        found: dict[str, Any] = {}
+        calls: Counter[str] = Counter()
+        trace_scope = backends.current().trace_scope
+        ours = trace_scope()
+
+        def record(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            if trace_scope() != ours:
+                return result
+            calls[name] += 1
+            label = name if calls[name] == 1 else f"{name}#{calls[name]}"
+            leaves = keras.tree.flatten(result)
+            changed = False
+            for index, (key, leaf) in enumerate(named_leaves(label, result)):
+                if keras.ops.is_tensor(leaf):
+                    found[key] = leaf
+                    if tap and (tapped := tap(key, leaf)) is not leaf:
+                        private.keep_mask(leaf, tapped)
+                        leaves[index], changed = tapped, True
+            return keras.tree.pack_sequence_as(result, leaves) if changed else result
+
+        with wrapped_calls(self._layers, record):
+            yield found
+
+
+@contextlib.contextmanager
+def wrapped_calls(
+    layers: Sequence[tuple[str, keras.Layer]], wrapper: Callable[..., Any]
+) -> Iterator[None]:
+    """Send each layer's `call` through `wrapper(name, call, *args, **kwargs)`."""
+    before = [vars(layer).get("call") for _, layer in layers]
+    for name, layer in layers:
+        vars(layer)["call"] = functools.wraps(layer.call)(
+            functools.partial(wrapper, name, layer.call)
+        )
+    try:
+        yield
+    finally:
+        for (_, layer), call in zip(layers, before, strict=True):
+            if call is None:
+                del vars(layer)["call"]
+            else:
+                vars(layer)["call"] = call
+
+
+def named_leaves(name: str, nest: Any) -> list[tuple[str, Any]]:
+    """`name` for a lone tensor, else `name:KEY` for each."""
+    return [
+        (":".join([name, *map(str, path)]), leaf)
+        for path, leaf in keras.tree.flatten_with_path(nest)
+    ]

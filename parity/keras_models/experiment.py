@@ -1,0 +1,89 @@
+"""A Keras subject made ready for one job."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import keras
+import numpy as np
+
+from parity import backends
+from parity.engines import engine_named
+from parity.jobs import Job
+from parity.judge.verdict import listed
+from parity.keras_models import private
+from parity.keras_models.names import variable_names
+from parity.keras_models.recipe import Recipe, floats_as, random_layers
+from parity.keras_models.reference import KerasReference, Twin
+from parity.keras_models.signature import inputs_for
+from parity.running.sides import Candidate, Inputs, Reference, revealing, sgd_rate
+from parity.subjects import KerasModel
+from parity.trace import eps_of
+
+
+def optimizer_name(subject: KerasModel) -> str | None:
+    """Of the subject's own optimizer, if it has one."""
+    own = subject.optimizer or getattr(subject.model, "optimizer", None)
+    own = getattr(own, "inner_optimizer", own)
+    return None if own is None else (own if isinstance(own, str) else type(own).__name__).lower()
+
+
+class KerasExperiment:
+    def __init__(self, job: Job, subject: KerasModel) -> None:
+        model = subject.model
+        self._engine = engine = engine_named(job.engine)
+        self.notes: list[str] = []
+        self.resume_size = (4 if job.world_size == 2 else 2) if engine.checkpoints else None
+        self.eps = max(
+            eps_of(layer.compute_dtype)
+            for layer in private.all_layers(model)
+            if keras.backend.is_float_dtype(layer.compute_dtype)
+            and not isinstance(layer, keras.layers.InputLayer)
+        )
+        rng = np.random.default_rng(job.seed_for("start"))
+        names = variable_names(model)
+        start = {names[id(v)]: backends.current().to_numpy(v.value) for v in model.variables}
+        start |= revealing(
+            {names[id(v)]: start[names[id(v)]] for v in model.trainable_weights}, rng
+        )
+        if not engine.reproduces_draws and (layers := random_layers(model)):
+            self.notes.append(
+                f"Random layers are off on both sides ({listed([each.name for each in layers])}): "
+                f"{engine.name} does not draw what one device draws."
+            )
+        nest, inputs = inputs_for(job, subject)
+        self.inputs: Inputs = inputs
+        self._recipe = Recipe(job, nest, start, random=engine.reproduces_draws)
+
+        own_optimizer = optimizer_name(subject)
+        reference = self._reference(subject)
+        self.reference: Reference = reference
+        if own_optimizer is None and job.optimizer == "sgd":
+            weights = {name: start[name] for name in reference.weights}
+            rate = sgd_rate(weights, reference.observe(inputs.draw(rng)).trace)
+            reference.model.optimizer.learning_rate = rate
+            self._recipe = replace(self._recipe, rate=rate)
+
+    def twin(self) -> Twin:
+        return Twin(replace(self._recipe, float64=True))
+
+    @contextlib.contextmanager
+    def candidate(self, world_size: int, float64: bool = False) -> Iterator[Candidate]:
+        job = replace(self._recipe.job, world_size=world_size)
+        with (
+            floats_as("float64" if float64 else keras.config.floatx()),
+            self._engine.candidate(replace(self._recipe, job=job, float64=float64)) as candidate,
+        ):
+            yield candidate
+
+    def _reference(self, subject: KerasModel) -> KerasReference:
+        subject = self._recipe.start_from(subject)
+        self._recipe.compile(subject.model, subject, self._engine.mode)
+        reference = KerasReference(self._recipe, subject.model)
+        if self._engine.dense_gradients:
+            note = (
+                f"The reference's sparse gradients were made dense, as {self._engine.name}'s are: "
+                "on sparse ones Keras' optimizers step wrongly where an id repeats."
+            )
+            backends.current().densify(subject.optimizer, lambda: self.notes.append(note))
+        return reference

@@ -1,0 +1,115 @@
+"""Every use of Keras' private names by the harness."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.backend.common import masking
+from keras.src.initializers import random_initializers
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    return list(model._flatten_layers())
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def own_seeds(layer: keras.Layer) -> list[keras.Variable]:
+    return [generator.state for generator in layer._seed_generators]
+
+
+def consumers(tensor: keras.KerasTensor) -> list[Any]:
+    """The operations that take a functional model's input."""
+    history = getattr(tensor, "_keras_history", None)
+    return [node.operation for node in history.operation._outbound_nodes] if history else []
+
+
+def keep_mask(source: Any, target: Any) -> None:
+    if (mask := masking.get_keras_mask(source)) is not None:
+        masking.set_keras_mask(target, mask)
+
+
+def loss_weights(model: keras.Model) -> Any:
+    return getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+
+
+def build_symbolically(model: keras.Model, batch: tuple[Any, ...]) -> None:
+    model._symbolic_build(data_batch=batch)
+
+
+def takes_training(layer: keras.Layer) -> bool:
+    return bool(layer._call_has_training_arg)
+
+
+def training_loss(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> tuple[Any, Any]:
+    """The loss and the outputs, computed as in `train_step`."""
+    outputs = model(x, training=True) if takes_training(model) else model(x)
+    loss = model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=True)
+    return loss, outputs
+
+
+def recast(variable: keras.Variable, dtype: str) -> None:
+    value = keras.ops.convert_to_numpy(variable.value).astype(dtype)
+    variable._dtype, variable._value = dtype, None
+    variable._initialize(value)
+
+
+class _NumpyDraws:
+    """Stands in for `keras.random` in the initialisers."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def normal(
+        self, shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return _tensor(_generator(seed).standard_normal(shape, np.float32) * stddev + mean, dtype)
+
+    def truncated_normal(
+        self, shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        rng = _generator(seed)
+        values = np.asarray(rng.standard_normal(shape, np.float32))
+        while count := int((far := np.abs(values) > 2).sum()):
+            values[far] = rng.standard_normal(count, np.float32)
+        return _tensor(values * stddev + mean, dtype)
+
+    def uniform(
+        self, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return _tensor(
+            _generator(seed).random(shape, np.float32) * (maxval - minval) + minval, dtype
+        )
+
+
+def _generator(seed: Any) -> np.random.Generator:
+    if isinstance(seed, keras.random.SeedGenerator):
+        return np.random.default_rng(np.abs(keras.ops.convert_to_numpy(seed.next())))
+    return np.random.default_rng(np.random.randint(2**31) if seed is None else abs(seed))
+
+
+def _tensor(values: Any, dtype: Any) -> Any:
+    dtype = keras.backend.standardize_dtype(dtype)
+    return keras.ops.convert_to_tensor(np.asarray(values).astype(dtype), dtype)
+
+
+@contextlib.contextmanager
+def numpy_initialisers() -> Iterator[None]:
+    """Draw new weights in NumPy: they are the same on every backend, and jax compiles nothing."""
+    real = random_initializers.random
+    random_initializers.random = _NumpyDraws(real)
+    try:
+        yield
+    finally:
+        random_initializers.random = real

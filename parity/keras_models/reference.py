@@ -1,0 +1,65 @@
+"""The model on one device, and its float64 twin."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from parity import backends
+from parity.keras_models.recipe import Recipe, assign, floats_as
+from parity.keras_models.side import KerasSide
+from parity.running.sides import Batch, Observation, State
+from parity.trace import Trace
+
+
+class KerasReference(KerasSide):
+    _wants_cotangents = True
+
+    @property
+    def scales_loss(self) -> bool:
+        return isinstance(self.model.optimizer, keras.optimizers.LossScaleOptimizer)
+
+    @property
+    def adaptive(self) -> bool:
+        optimizer = self.model.optimizer
+        return type(getattr(optimizer, "inner_optimizer", optimizer)) is not keras.optimizers.SGD
+
+    def load(self, state: State) -> None:
+        assign({**self.weights, **self.buffers}, {**state.weights, **state.buffers})
+        assign(self.slots, state.slots)
+
+    def apply(self, gradients: Mapping[str, np.ndarray | None]) -> None:
+        scale = self.loss_scale()
+        values = [gradients.get(name) for name in self.weights]
+        self._optimizer_step([None if v is None else self.mesh.put(v * scale) for v in values])
+
+    @functools.cached_property
+    def _optimizer_step(self) -> Callable[[Sequence[Any]], None]:
+        return self._backend.optimizer_step(self.model)
+
+
+class Twin(KerasSide):
+    def __init__(self, recipe: Recipe) -> None:
+        with self._scope():
+            subject = recipe.build()
+            recipe.compile(subject.model, subject, backends.current().TWIN_MODE)
+            super().__init__(recipe, subject.model)
+
+    def load(self, state: State) -> None:
+        assign({**self.weights, **self.buffers}, {**state.weights, **state.buffers})
+
+    def observe(self, batch: Batch) -> Observation:
+        with self._scope():
+            return super().observe(batch)
+
+    def step(self, batch: Batch) -> Trace:
+        with self._scope():
+            return super().step(batch)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        with floats_as("float64"), backends.current().calibrating():
+            yield

@@ -1,0 +1,236 @@
+"""A compiled Keras model as a reference or a candidate."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+
+from parity import backends
+from parity.judge.placement import CollectiveLog, Held
+from parity.keras_models.capture import Capture, named_leaves
+from parity.keras_models.names import slot_names, variable_names
+from parity.keras_models.recipe import Recipe
+from parity.running.sides import Batch, Observation, State, backward_order
+from parity.trace import Key, Trace, is_float
+
+
+class Mesh(Protocol):
+    """How values get to and from wherever a model lives. Our engine's `Runtime` is one."""
+
+    ranks: tuple[int, ...]
+
+    def scope(self) -> AbstractContextManager[Any]: ...
+
+    def put(self, array: np.ndarray) -> Any: ...
+
+    def fetch(self, tensor: Any) -> np.ndarray: ...
+
+    def shards(self, tensor: Any) -> list[np.ndarray]: ...
+
+    def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None: ...
+
+
+class OneDevice:
+    ranks: tuple[int, ...] = (0,)
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def put(self, array: np.ndarray) -> Any:
+        return keras.ops.convert_to_tensor(np.array(array), array.dtype.name)
+
+    def fetch(self, tensor: Any) -> np.ndarray:
+        return backends.current().to_numpy(tensor)
+
+    def shards(self, tensor: Any) -> list[np.ndarray]:
+        return [self.fetch(tensor)]
+
+    def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
+        variable.assign(self.put(shards[0]))
+
+
+class KerasSide:
+    """Runs `model`, which is compiled. If that is a wrapper, `inner` has the subject's layers.
+
+    As a candidate it shards nothing; `ShardedSide` is for the engines that do.
+    """
+
+    def __init__(
+        self, recipe: Recipe, model: keras.Model, inner: Any = None, mesh: Mesh | None = None
+    ) -> None:
+        self.recipe, self.model, self.mesh = recipe, model, mesh or OneDevice()
+        self.inner = model if inner is None else inner
+        self._backend = backends.current()
+        names = variable_names(self.inner)
+        self.weights = {names[id(each)]: each for each in self.inner.trainable_variables}
+        self.buffers = {
+            names[id(each)]: each
+            for each in (self.inner.variables if recipe.random else self.inner.weights)
+            if names[id(each)] not in self.weights
+        }
+        self.weight_names = [names[id(each)] for each in self.inner.weights]
+        """Of `model.weights`, in that order."""
+        with self.mesh.scope():
+            if not model.optimizer.built:
+                model.optimizer.build(model.trainable_variables)
+
+    @property
+    def slots(self) -> dict[str, keras.Variable]:
+        return slot_names(self.model.optimizer.variables, self.weights)
+
+    def state(self) -> State:
+        return State(*map(self._read, (self.weights, self.buffers, self.slots)))
+
+    def observe(self, batch: Batch) -> Observation:
+        """Layer outputs and gradients come from our own pass; `output` from plain `predict`."""
+        with self._buffers_kept(), self.mesh.scope():
+            found = self._gradients({name: self.mesh.put(each) for name, each in batch.items()})
+        scale = self.loss_scale()
+
+        def gradient(tensor: Any) -> np.ndarray | None:
+            value = None if tensor is None else self.mesh.fetch(tensor)
+            return value if value is None or scale == 1 else np.asarray(value / scale, value.dtype)
+
+        trace: Trace = {Key("forward", n): self.mesh.fetch(v) for n, v in found.layers.items()}
+        trace |= {Key("forward", name): value for name, value in self.predict(batch).items()}
+        for name, leaf in named_leaves("output (training)", found.outputs):
+            if leaf is not None:
+                trace[Key("forward", name)] = self.mesh.fetch(leaf)
+        trace[Key("loss", "loss")] = self.mesh.fetch(found.loss)
+        weights = dict(zip(self.weights, found.weights, strict=True))
+        for name in backward_order(weights, [Key("forward", n).layer for n in found.layers]):
+            trace[Key("gradient", name)] = gradient(weights[name])
+        for name, tensor in found.inputs.items():
+            trace[Key("gradient", f"input:{name}")] = gradient(tensor)
+        cotangents = {n: self.mesh.fetch(v) for n, v in found.cotangents.items() if v is not None}
+        return Observation(trace, cotangents)
+
+    def predict(self, batch: Batch) -> dict[str, np.ndarray]:
+        with self._buffers_kept():
+            outputs = self.model.predict_on_batch(self.recipe.nest.unpack(batch)[0])
+        return {
+            n: np.array(leaf) for n, leaf in named_leaves("output", outputs) if leaf is not None
+        }
+
+    def step(self, batch: Batch) -> Trace:
+        self._backend.reseed()
+        logs = self.model.train_on_batch(*self.recipe.nest.unpack(batch), return_dict=True)
+        return self.reported(logs)
+
+    def reported(self, logs: Mapping[str, Any]) -> Trace:
+        """The loss in a training step's logs."""
+        if "loss" not in logs:
+            return {}
+        return {Key("loss", "reported loss"): np.asarray(logs["loss"], keras.config.floatx())}
+
+    def loss_scale(self) -> float:
+        optimizer = self.model.optimizer
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            return float(self.mesh.fetch(optimizer.dynamic_scale.value))
+        return float(optimizer.loss_scale_factor or 1)
+
+    def holdings(self) -> list[Held] | None:
+        return None
+
+    def output_changes(self, batch: Batch, weight: str, rank: int) -> bool:
+        return False
+
+    def collectives(self, batch: Batch) -> CollectiveLog | None:
+        return None
+
+    def remarks(self) -> tuple[list[str], list[str]]:
+        return [], []
+
+    def copies(self) -> dict[str, list[np.ndarray]]:
+        copies = {}
+        for name, variable in {**self.weights, **self.buffers, **self.slots}.items():
+            shards = self.mesh.shards(variable.value)
+            if all(shard.shape == tuple(variable.shape) for shard in shards):
+                copies[name] = shards
+        return copies
+
+    def save(self, folder: Path) -> None:
+        self.model.save_weights(folder / "model.weights.h5")
+
+    def restore(self, folder: Path) -> None:
+        self.model.load_weights(folder / "model.weights.h5")
+
+    _wants_cotangents = False
+
+    @functools.cached_property
+    def _gradients(self) -> backends.Gradients:
+        nest = self.recipe.nest
+        capture = Capture(self.inner)
+        return self._backend.Gradients(
+            self.model, capture, nest, nest.floats, self._wants_cotangents
+        )
+
+    def _read(self, variables: Mapping[str, keras.Variable]) -> dict[str, np.ndarray]:
+        return {name: self.mesh.fetch(variable.value) for name, variable in variables.items()}
+
+    @contextlib.contextmanager
+    def _buffers_kept(self) -> Iterator[None]:
+        """A forward pass may advance seeds and moving statistics: put them back."""
+        self._backend.reseed()
+        before = {name: self.mesh.shards(each.value) for name, each in self.buffers.items()}
+        yield
+        for name, variable in self.buffers.items():
+            now = self.mesh.shards(variable.value)
+            if not all(map(np.array_equal, now, before[name])):
+                self.mesh.set_shards(variable, before[name])
+
+
+class ShardedSide(KerasSide):
+    """A candidate whose weights are stored in shards."""
+
+    def declared(self) -> Mapping[str, tuple[Any, str]]:
+        """The state and reason that the engine gives for each weight, if it has a plan."""
+        return {}
+
+    def holdings(self) -> list[Held]:
+        declared = self.declared()
+        variables = {**self.weights, **self.buffers}
+
+        def held(name: str, variable: keras.Variable, **facts: Any) -> Held:
+            shapes = [shard.shape for shard in self.mesh.shards(variable.value)]
+            return Held(name, tuple(variable.shape), shapes, **facts)
+
+        found = []
+        for name in self.weight_names:
+            state, reason = declared.get(name, (None, ""))
+            found.append(held(name, variables[name], declared=state, reason=reason))
+        for name, slot in self.slots.items():
+            found.append(held(name, slot, slot_of=name.rpartition(":")[0]))
+        return found
+
+    def output_changes(self, batch: Batch, weight: str, rank: int) -> bool:
+        variable = {**self.weights, **self.buffers}[weight]
+        shards = self.mesh.shards(variable.value)
+        poisoned = [
+            np.full_like(shard, np.nan if is_float(shard) else 1) if each == rank else shard
+            for each, shard in zip(self.mesh.ranks, shards, strict=True)
+        ]
+
+        def changes(run: Any) -> bool:
+            clean = run()
+            self.mesh.set_shards(variable, poisoned)
+            try:
+                after = run()
+            finally:
+                self.mesh.set_shards(variable, shards)
+            return any(a.tobytes() != b.tobytes() for a, b in zip(clean, after, strict=True))
+
+        # A weight may count in training only, as an auxiliary head's does.
+        return changes(lambda: self.predict(batch).values()) or (
+            changes(lambda: [self.observe(batch).trace[Key("loss", "loss")]])
+        )
+
+    def collectives(self, batch: Batch) -> CollectiveLog | None:
+        with self._buffers_kept(), self.mesh.scope():
+            tensors = {name: self.mesh.put(each) for name, each in batch.items()}
+            return self._gradients.collectives(tensors, self.weight_names)

@@ -1,0 +1,258 @@
+"""What one training step should give, with floors: all from the reference, none from the candidate."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from parity.errors import UsageError
+from parity.judge.floors import Calibration, Floor, distance, nudged
+from parity.running.sides import Batch, Experiment, Observation, State
+from parity.running.ties import untie
+from parity.trace import Key, Trace, eps_of, first_copy, is_float, is_whole, widened
+
+
+@dataclass(frozen=True)
+class Expected:
+    trace: Trace
+    floors: dict[Key, Floor]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    batch: Batch
+    observed: Expected
+    """`forward`, `loss` and `gradient`."""
+    stepped: Expected
+    """The reported `loss`, `update` and `state`."""
+    skipped: bool
+    """Loss scaling skips this step, so its gradients mean nothing."""
+
+
+def changes(before: State, after: State) -> Iterator[tuple[Key, np.ndarray]]:
+    """Weights and moving statistics are judged by how far they moved: that is what a step decides."""
+    for check, old, new in (
+        ("update", before.weights, after.weights),
+        ("state", before.buffers, after.buffers),
+        ("state", {}, after.slots),
+    ):
+        for name, value in new.items():
+            if name in old and is_float(value) and old[name].shape == value.shape:
+                wide = np.float32 if value.itemsize < 4 else value.dtype
+                with np.errstate(invalid="ignore"):
+                    value = np.asarray(np.subtract(value, old[name], dtype=wide))
+            yield Key(check, name), value  # type: ignore[arg-type]
+
+
+def gradients_in(trace: Trace, state: State) -> dict[str, np.ndarray | None]:
+    return {name: first_copy(trace.get(Key("gradient", name))) for name in state.weights}
+
+
+class Calibrator:
+    def __init__(self, experiment: Experiment, seed: int) -> None:
+        self._experiment = experiment
+        self._reference = experiment.reference
+        self._eps = experiment.eps
+        self._rng = np.random.default_rng(seed)
+        self._twin: Any = None
+        self._twin_tried = False
+        self.notes: list[str] = []
+        self.moved = self.still_tied = 0
+
+    def expect(self, state: State) -> Expectation:
+        """Draw a batch, and run the reference on it from `state`."""
+        inputs, reference = self._experiment.inputs, self._reference
+
+        def observe(batch: Batch, size: float, seed: int) -> Observation:
+            return reference.observe(self._load(state, batch, size, seed)[1])
+
+        untied = untie(observe, inputs.draw(self._rng), inputs, self._eps, self._rng)
+        self.moved += untied.moved
+        self.still_tied += untied.left
+        batch, observed = untied.batch, untied.observation.trace
+        del untied
+        skipped = self._overflows(observed)
+        reference.load(state)
+        stepped = reference.step(batch) | dict(changes(state, reference.state()))
+        of_pass, of_step = Calibration(observed, self._eps), self._of_step(stepped, state)
+
+        for size, seed in self._draws(observed):
+            start, moved_batch = self._load(state, batch, size, seed)
+            trace = reference.observe(moved_batch).trace
+            of_pass.add(trace)
+            if self._overflows(trace) == skipped:
+                del trace
+                of_step.add(reference.step(moved_batch))
+                for key, value in changes(start, reference.state()):
+                    of_step.add({key: value})
+        if (twin := self._twin_trace(state, batch, observed, of_pass)) is not None:
+            of_pass.add_twin(twin)
+            del twin
+        floors = of_pass.floors()
+        if skipped:
+            observed = {key: value for key, value in observed.items() if key.check != "gradient"}
+        else:
+            self._carry_over(state, observed, floors, stepped, of_step)
+        if loss := floors.get(Key("loss", "loss")):
+            for key in stepped:
+                if key.check == "loss":
+                    of_step.raise_to(key, loss)
+        return Expectation(
+            batch, Expected(observed, floors), Expected(stepped, of_step.floors()), skipped
+        )
+
+    def replayed(self, state: State, expectation: Expectation, candidate: Trace) -> Expected:
+        """The reference's optimizer on the candidate's gradients, which have passed.
+
+        In 16 bits an adaptive optimizer turns the rounding of small gradients into whole steps.
+        """
+        gradients = gradients_in(candidate, state)
+        trace = self._replay(state, gradients)
+        calibration = self._of_step(trace, state)
+        present = {name: each for name, each in gradients.items() if each is not None}
+        seed = int(self._rng.integers(2**31))
+        for size in (self._eps, -self._eps):
+            calibration.add(self._replay(state, nudged(present, present, size, seed)))
+        floors = calibration.floors()
+        plain = expectation.stepped
+        floors |= {key: floor for key, floor in plain.floors.items() if floor.zero}
+        return Expected(plain.trace | trace, plain.floors | floors)
+
+    def _load(self, state: State, batch: Batch, size: float, seed: int) -> tuple[State, Batch]:
+        if size:
+            floats = [name for name, each in state.buffers.items() if not is_whole(each)]
+            state = replace(
+                state,
+                weights=nudged(state.weights, state.weights, size, seed),
+                buffers=nudged(state.buffers, floats, size, seed + 1),
+            )
+            batch = nudged(batch, self._experiment.inputs.nudged, size, seed + 2)
+        self._reference.load(state)
+        return state, batch
+
+    def _draws(self, observed: Trace) -> list[tuple[float, int]]:
+        """Three draws, which is enough where a norm averages over many entries."""
+        sizes = [np.size(v) for key, v in observed.items() if key.check != "loss" and v is not None]
+        count = 9 if min(sizes, default=8) < 8 else 3
+        seeds = [int(seed) for seed in self._rng.integers(2**31, size=count)]
+        # In 16 bits ties stay in, and one of two opposite nudges crosses each near one.
+        signs = (1, -1) if self._eps > 1e-4 else (1,)
+        return [(sign * self._eps, seed) for seed in seeds for sign in signs]
+
+    def _overflows(self, trace: Trace) -> bool:
+        return self._reference.scales_loss and not all(
+            np.isfinite(value).all()
+            for key, value in trace.items()
+            if key.check == "gradient" and value is not None and not key.name.startswith("input:")
+        )
+
+    def _of_step(self, trace: Trace, before: State) -> Calibration:
+        calibration = Calibration(trace, self._eps)
+        # A change is no finer than the stored value that it is read from.
+        for check, group in (("update", before.weights), ("state", before.buffers)):
+            for name, value in group.items():
+                if is_float(value):
+                    calibration.raise_to(Key(check, name), distance(value) * eps_of(value.dtype))  # type: ignore[arg-type]
+        return calibration
+
+    def _replay(self, state: State, gradients: Mapping[str, np.ndarray | None]) -> Trace:
+        self._reference.load(state)
+        self._reference.apply(gradients)
+        return dict(changes(state, replace(self._reference.state(), buffers={})))
+
+    def _carry_over(
+        self,
+        state: State,
+        observed: Trace,
+        floors: Mapping[Key, Floor],
+        stepped: Trace,
+        calibration: Calibration,
+    ) -> None:
+        """Carry each gradient's floor through the optimizer, to its update and its slots.
+
+        Adam magnifies the rounding of the few entries that are nearly zero, and three draws may
+        all happen to be small in just those entries. So all entries are moved by the floor.
+        """
+        gradients = gradients_in(observed, state)
+        for key, value in stepped.items():
+            weight = key.name if key.check == "update" else key.name.rpartition(":")[0]
+            gradient, floor = gradients.get(weight), floors.get(Key("gradient", weight))
+            if gradient is None or floor is None or not isinstance(value, np.ndarray):
+                continue
+            if floor.zero:
+                calibration.raise_to(key, Floor(zero=True))
+            if not self._reference.adaptive and (size := distance(gradient).two):
+                calibration.raise_to(key, floor * (distance(value).two / size))
+        if not self._reference.adaptive:
+            return
+        exact = self._replay(state, gradients)
+        for name, gradient in gradients.items():
+            if gradient is not None and gradient.size:
+                floor = floors[Key("gradient", name)]
+                shift = min(floor.largest, 2 * floor.two / gradient.size**0.5)
+                toward_zero = np.where(gradient < 0, -1, 1) if floor.zero else np.sign(gradient)
+                gradients[name] = np.asarray(gradient - shift * toward_zero, gradient.dtype)
+        for key, value in self._replay(state, gradients).items():
+            calibration.add_pair(key, exact.get(key), value)
+
+    def _twin_trace(
+        self, state: State, batch: Batch, observed: Trace, nudges: Calibration
+    ) -> Trace | None:
+        first, self._twin_tried = not self._twin_tried, True
+        why = ""
+        try:
+            if first:
+                self._twin = self._experiment.twin()
+            if self._twin is None:
+                return None
+            batch = in_float64(batch)
+            self._twin.load(state)
+            trace: Trace = self._twin.observe(batch).trace
+            if _draws_differ(observed, trace, nudges.floors()):
+                why = "it draws other random numbers, or computes something else"
+            elif first and not self._is_float64(state, batch, trace):
+                why = "part of it still computes in a narrower type"
+            else:
+                return trace
+        except UsageError:
+            raise
+        except Exception as error:
+            why = f"it raised {type(error).__name__}"
+        self._twin = None
+        self.notes.append(f"The float64 twin was not used ({why}); the nudges set the floors.")
+        return None
+
+    def _is_float64(self, state: State, batch: Batch, base: Trace) -> bool:
+        """A nudge of 1e-10 moves the outputs in proportion only if nothing rounds it away."""
+        keys = [key for key in base if key.check == "forward" and key.name.startswith("output")]
+        slopes = []
+        for size in (1e-10, 1e-7):
+            weights = nudged(in_float64(state.weights), state.weights, size, 0)
+            self._twin.load(replace(state, weights=weights))
+            del weights
+            trace = self._twin.observe(nudged(batch, self._experiment.inputs.nudged, size, 1)).trace
+            slopes.append([(_wide(trace[key]) - _wide(base[key])) / size for key in keys])
+            del trace
+        return all(
+            distance(a, b).two <= 0.01 * distance(b).two for a, b in zip(*slopes, strict=True)
+        )
+
+
+def in_float64(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: widened(each) if is_float(each) else each for name, each in arrays.items()}
+
+
+def _wide(value: Any) -> np.ndarray:
+    return widened(np.asarray(value))
+
+
+def _draws_differ(reference: Trace, twin: Trace, floors: Mapping[Key, Floor]) -> bool:
+    for key, floor in floors.items():
+        ours, theirs = first_copy(reference[key]), first_copy(twin.get(key))
+        if key.check == "forward" and ours is not None and theirs is not None:
+            if ours.shape != theirs.shape:
+                return True
+            if distance(ours, theirs).two > max(4 * floor.two, 1e-3 * distance(ours).two):
+                return True
+    return False

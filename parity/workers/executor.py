@@ -1,0 +1,99 @@
+"""Runs jobs one after another in a warm worker, and turns whatever happens into a result."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from parity import axes
+from parity.errors import CaseError, Skip, UsageError
+from parity.jobs import Job
+from parity.results import Result, Status
+from parity.workers import hygiene
+from parity.workers.process import Worker, WorkerError
+
+DEFAULT_TIMEOUT = 300.0
+_BYTES_PER_EXECUTOR = 2.5 * 2**30  # a worker and four ranks
+# Frameworks keep every program that they have compiled, so a worker is replaced once it has grown.
+_MOST_GROWTH = 768 * 2**20
+
+
+def affordable_executors() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, int(psutil.virtual_memory().available / _BYTES_PER_EXECUTOR)))
+
+
+class Executor:
+    """Keeps one backend's worker alive."""
+
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.timeout = timeout
+        self._worker: Worker | None = None
+        self._first_size = 0
+
+    @property
+    def backend(self) -> str | None:
+        return self._worker.backend if self._worker else None
+
+    def run(self, job: Job) -> Result | None:
+        """None if the job's axes turn out not to apply to its subject. Raises only `UsageError`."""
+        if job.backend not in axes.installed_backends():
+            return job.result("skip", message=axes.not_installed(job.backend))
+        worker = self._warm(job.backend)
+        started = time.monotonic()
+        status: Status
+        try:
+            worker.wait_until_ready()
+            started = time.monotonic()
+            result = self.call(job.backend, _run_job, job, hygiene.context())
+        except (Skip, CaseError) as error:
+            status = "skip" if isinstance(error, Skip) else "error"
+            result = (worker.announcement or job).result(status, message=str(error))
+        except WorkerError as error:
+            settled = worker.announcement or job
+            result = settled.result(error.status, message=error.summary, details=error.details)
+        if result:
+            result.seconds = round(time.monotonic() - started, 3)
+        return result
+
+    def call(self, backend: str, function: Callable[..., Any], *args: Any) -> Any:
+        worker = self._warm(backend)
+        try:
+            return worker.call(function, *args, timeout=self.timeout)
+        except (Skip, CaseError, UsageError, WorkerError):
+            raise
+        except BaseException:  # interrupted: the worker is still at it
+            worker.spoiled = True
+            raise
+        finally:
+            if worker.spoiled or not worker.alive or self._has_grown(worker):
+                self.close()
+
+    def kill(self) -> None:
+        """From any thread."""
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.stop()
+
+    def _warm(self, backend: str) -> Worker:
+        if self._worker is None or self._worker.backend != backend or not self._worker.alive:
+            self.close()
+            self._worker, self._first_size = Worker(backend), 0
+        return self._worker
+
+    def _has_grown(self, worker: Worker) -> bool:
+        size = worker.memory()
+        self._first_size = self._first_size or size
+        return size - self._first_size > _MOST_GROWTH
+
+
+def _run_job(job: Job, caller: hygiene.Context) -> Result | None:
+    from parity.running.job import run_job  # imports Keras, so only in the worker
+
+    return run_job(job, caller)

@@ -1,0 +1,143 @@
+"""Keeps one case's global state from reaching the next case in the same worker.
+
+What can be put back is put back. A worker with changed settings or a patched library is retired.
+"""
+
+import functools
+import importlib.util
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from parity import backends
+from parity.workers.serve import spoil
+
+# Read when a framework starts, or set for this process alone: these don't follow the caller.
+_FIXED = ("PARITY_WORKER", "KERAS_", "TF_", "GLOO_", "OMP_", "XLA_", "CUDA_", "JAX_")
+_WATCHED = (
+    *("keras", "tensor_parallel_keras", "parity."),
+    *("torch.nn", "torch.optim", "torch.distributed", "jax.numpy", "jax.lax", "jax.nn"),
+)
+_TOP_LEVEL = ("jax", "numpy", "tensorflow", "torch")
+
+
+@dataclass(frozen=True)
+class Context:
+    """The surroundings in which the caller would have run a case."""
+
+    folder: str
+    path: tuple[str, ...]
+    environment: dict[str, str]
+
+
+_before: list[tuple[Context, dict[str, Any]]] = []
+
+
+def context() -> Context:
+    return Context(os.getcwd(), tuple(sys.path), dict(os.environ))
+
+
+def begin(caller: Context) -> None:
+    _before[:] = [(context(), _settings())]
+    path = dict.fromkeys([*sys.path, *caller.path, caller.folder])
+    _enter(Context(caller.folder, tuple(path), caller.environment))
+
+
+def end() -> None:
+    import keras
+
+    own, settings = _before.pop()
+    forget_users_modules()
+    _enter(own)
+    keras.backend.clear_session(free_memory=False)
+    if _settings() != settings or any(_patches()):
+        spoil()
+
+
+def is_users(file: str | None) -> bool:
+    """Whether a source file is neither an installed library's nor ours."""
+    return file is not None and not file.startswith(_library_folders()) and file[:1] != "<"
+
+
+def forget_users_modules() -> None:
+    """So that the next build imports them afresh, with their globals as written."""
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        if name.startswith("_parity_case_") or (
+            isinstance(file, str) and file.endswith(".py") and is_users(file) and name != "__main__"
+        ):
+            del sys.modules[name]
+
+
+def _enter(target: Context) -> None:
+    if os.path.isdir(target.folder):
+        os.chdir(target.folder)
+    sys.path[:] = target.path
+    for name in {*os.environ, *target.environment}:
+        if name.startswith(_FIXED):
+            continue
+        if name in target.environment:
+            os.environ[name] = target.environment[name]
+        else:
+            del os.environ[name]
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    ours = Path(__file__).parents[2]
+    folders = [
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        ours / "parity",
+        ours / "tensor_parallel_keras",
+        # These may be editable installs.
+        *(folder for name in ("keras", *_TOP_LEVEL) for folder in _folders_of(name)),
+    ]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def _folders_of(package: str) -> list[str]:
+    spec = importlib.util.find_spec(package)
+    return list(spec.submodule_search_locations or []) if spec else []
+
+
+def _settings() -> dict[str, Any]:
+    import keras
+
+    return {
+        "floatx": keras.config.floatx(),
+        "epsilon": keras.config.epsilon(),
+        "images": keras.config.image_data_format(),
+        "x64": keras.config.x64_mode(),
+        "numpy": np.geterr(),
+        **backends.current().settings(),
+    }
+
+
+def _patches() -> Iterator[bool]:
+    """True for each attribute of a library that is now a user's function, or a mock."""
+    for name, module in list(sys.modules.items()):
+        if module is None or not (name.startswith(_WATCHED) or name in _TOP_LEVEL):
+            continue
+        for value in list(vars(module).values()):
+            own_class = type(value) is not FunctionType and issubclass(type(value), type)
+            inside = own_class and vars(value).get("__module__") == name
+            for each in vars(value).values() if inside else (value,):
+                kind = type(each)
+                if kind is property:
+                    each, kind = each.fget, type(each.fget)
+                if kind is FunctionType:
+                    yield is_users(each.__code__.co_filename)
+                elif kind.__module__ == "unittest.mock":
+                    yield True
+                elif own_class and not inside:
+                    yield str(vars(each).get("__module__")).startswith("_parity_case_")
