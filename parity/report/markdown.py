@@ -53,7 +53,10 @@ def _blocks(run: Results, matrix: Matrix, changes: Changes | None) -> Iterator[s
     yield from (f"**Problem:** {_text(problem)}" for problem in run.problems[:MAX_LISTED])
     if changes:
         yield from _changes(changes)
-    yield from _failures(overview.failures(run))
+    if failures := overview.failures(run):
+        yield "### Failures"
+        yield _text(overview.where(run))
+        yield from _failures(failures)
     yield from _unproven(overview.unproven(run))
     if facts := list(overview.evidence(run)):
         yield "### Behind the passes"
@@ -75,8 +78,6 @@ def _changes(changes: Changes) -> Iterator[str]:
 
 
 def _failures(groups: list[list[Result]]) -> Iterator[str]:
-    if groups:
-        yield "### Failures"
     for job, *alike in groups[:MAX_LISTED]:
         more = f" and {len(alike):,} alike ({distinct(j.backend for j in alike)})" if alike else ""
         lines = [f"**{SYMBOLS[job.status]} {job.status}** {_text(job.id + more)}"]

@@ -1,13 +1,15 @@
 """What a reader wants first: did anything break, where, and can the green be believed?"""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.report.text import count, distinct, magnitude, percent
 from parity.results import FAILING, STATUSES, Check, Result, Results, Status
 
 PARTIAL = "The run was cut short, so some jobs have no result."
+_COMMIT = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{28}\b")
 _SHORTFALLS = {
     "gathered": "gathered a weight",
     "replicated": "left a layer replicated",
@@ -67,6 +69,18 @@ def grouped(results: Sequence[Result]) -> list[list[Result]]:
 
 def failures(run: Results) -> list[list[Result]]:
     return grouped([result for result in run.results if result.status in FAILING])
+
+
+def where(run: Results) -> str:
+    """The backends on which jobs failed, and the checks at which they began to."""
+
+    def tally(names: Iterable[str]) -> str:
+        return distinct(f"{name} ({n:,})" for name, n in Counter(names).most_common())
+
+    failed = [result for result in run.results if result.status in FAILING]
+    backends = tally(result.backend for result in failed)
+    checks = tally(r.first_divergence.check for r in failed if r.first_divergence)
+    return f"On {backends}." + (f" First diverging at {checks}." if checks else "")
 
 
 def unproven(run: Results) -> list[list[Result]]:
@@ -133,7 +147,7 @@ def provenance(run: Results) -> dict[str, str]:
         **facts,
     }
     return {
-        name: distinct(value) if isinstance(value, list) else str(value)
+        name: _COMMIT.sub(r"\1", distinct(value) if isinstance(value, list) else str(value))
         for name, value in ordered.items()
         if value not in (None, "", [])
     }

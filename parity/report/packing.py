@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parity.report.text import divergence, printable, shorten, worst_tensors
+from parity.report.text import divergence, percent, printable, shorten, worst_tensors
 from parity.results import Result, TensorResult
 
 JOBS_PER_CHUNK = 50
@@ -17,7 +17,7 @@ _TENSOR_FIELDS = (
     *("max_abs", "max_abs_index", "max_rel", "max_rel_index", "downstream"),
 )
 _JOB_FIELDS = (
-    *("k", "seed", "steps", "seconds", "times", "sensitivity", "split_fraction", "collectives"),
+    *("k", "seed", "steps", "seconds", "times", "sensitivity", "collectives"),
     *("diagnosis", "notes", "drift", "reproduce"),
 )
 
@@ -93,6 +93,7 @@ def _details(result: Result, allowance: Allowance) -> dict[str, Any]:
             for t in mapped[: allowance.heat_maps]
         ],
         "plan": [dict(weight) for weight in result.plan[: allowance.weights]],
+        "split": None if result.split_fraction is None else percent(result.split_fraction),
         "weight_count": len(result.plan),
         **{name: getattr(result, name) for name in _JOB_FIELDS},
     }

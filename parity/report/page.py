@@ -27,6 +27,7 @@ def render_page(run: Results, matrix: Matrix, changes: Changes | None) -> str:
         verdict=overview.verdict(run, len(changes.vanished) if changes else 0),
         warnings=overview.warnings(run),
         failures=overview.failures(run),
+        where=overview.where(run),
         unproven=overview.unproven(run),
         evidence=list(overview.evidence(run)),
         provenance=overview.provenance(run),

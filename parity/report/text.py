@@ -39,7 +39,7 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.0%}"
+    return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def divergence(first: Divergence) -> str:

@@ -97,6 +97,9 @@ def cell(page, label):
 def test_filters_pick_rows_and_live_in_the_address(show, run):
     page = show(run)
     expect(page.locator("header")).to_contain_text("3 of 8 jobs failed")
+    expect(page.locator(".where")).to_have_text(
+        "On torch (2), jax (1). First diverging at gradient (1)."
+    )
     expect(rows(page)).to_have_text(["Broken", "Dense", "Attention", "Conv"])
     for name, value, expected in [
         ("show", "failures", ["Broken", "Dense"]),
@@ -155,7 +158,7 @@ def test_the_keyboard_reaches_a_cell_and_returns_to_it(show, run):
     page = show(run)
     for key in ["/", "d", "e", "n", "s", "e", *["Tab"] * 6, *["ArrowRight"] * 8, "Enter"]:
         page.keyboard.press(key)
-    expect(page.locator("#drawer-title")).to_have_text("Dense · gradient · torch")
+    expect(page.locator("#drawer-title")).to_have_text("Dense · gradient · torch · 2 jobs")
     page.keyboard.press("Escape")
     expect(cell(page, "Dense, gradient, torch")).to_be_focused()
 

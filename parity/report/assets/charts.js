@@ -51,14 +51,17 @@ function profileChart(tensors, limit, first, width) {
   let start = PLOT.left;
   for (const [check, group] of checks) {
     const end = start + margin + pitch * group.length;
-    const points = group.map((t, i) => [start + margin / 2 + (i + 0.5) * pitch, y(t.ratio)]);
+    const points = group.map((t, i) => [
+      start + 8 + ((i + 0.5) * (end - start - 16)) / group.length,
+      y(t.ratio),
+    ]);
     const name = check === "gradient" && end - start > 130 ? "gradient (backward)" : check;
     parts.push(
       svg("line", { class: "grid", x1: end, x2: end, y1: PLOT.top, y2: PLOT.bottom + 20 }),
       svg("text", { x: (start + end) / 2, y: PLOT.bottom + 18, "text-anchor": "middle" }, name),
       trace(points),
       group.map((tensor, i) =>
-        profileMark(tensor, ...points[i], Math.min(4, Math.max(2, pitch / 2))),
+        profileMark(tensor, ...points[i], Math.min(4, Math.max(2.5, pitch / 2))),
       ),
     );
     const culprit = group.findIndex((t) => t.check === first?.check && t.name === first.tensor);

@@ -14,7 +14,11 @@ const severity = (look) => (look ? LOOKS.indexOf(look) : LOOKS.length);
 const symbol = (look) => WEAK_PASSES[look]?.[0] ?? index.symbols[look];
 const meaning = (look) => WEAK_PASSES[look]?.[1] ?? look;
 const badge = (look) =>
-  html("span", { class: `badge ${look}`, role: "img", "aria-label": look }, symbol(look));
+  html(
+    "span",
+    { class: `badge ${look}`, role: "img", title: meaning(look), "aria-label": look },
+    symbol(look),
+  );
 
 const jobs = index.jobs.map(([id, fields, cells, used], position) => {
   const job = { id, position, looks: {}, used: {} };

@@ -55,7 +55,14 @@ function table(kind, titles, rows) {
   return html("div", { class: "scroll" }, element);
 }
 
-const words = (...children) => html("td", { class: "words" }, children);
+// A cell that wraps, preferably between the parts of a name.
+const words = (text, ...rest) =>
+  html(
+    "td",
+    { class: "words" },
+    text.split(/(?<=\/)/).map((part) => [part, html("wbr", {})]),
+    rest,
+  );
 
 // Shows the first `limit` items, and a button for all of them.
 function abridged(items, limit, noun, draw) {

@@ -121,8 +121,11 @@ function pictures(details, width) {
   const measured = details.tensors.filter(
     (tensor) => tensor.ratio !== null || tensor.status === "fail",
   );
-  const step = details.first?.step ?? measured.toSorted(worseTensor)[0]?.step;
-  const shown = measured.filter((tensor) => tensor.step === step);
+  const step = details.first?.step ?? measured[0]?.step;
+  // These checks repeat the tensors of the others, and matter to the picture only when they fail.
+  const repeats = (tensor) =>
+    ["replicas", "checkpoint"].includes(tensor.check) && tensor.status === "pass";
+  const shown = measured.filter((tensor) => tensor.step === step && !repeats(tensor));
   const whole = details.tensors.length === details.tensor_count;
   return [
     shown.length > 1 &&
@@ -171,10 +174,11 @@ function tensorTable(details, check) {
     badge(t.status),
     words(
       t.name,
-      " ",
-      muted(shape(t.shape)),
-      below(t.note),
-      below(t.downstream && "follows from the first divergence"),
+      below(
+        [shape(t.shape), t.note, t.downstream && "follows from the first divergence"]
+          .filter(Boolean)
+          .join(" · "),
+      ),
     ),
     t.check,
     t.step,
@@ -197,7 +201,7 @@ function tensorTable(details, check) {
     "largest abs. error",
     "largest rel. error",
     "cosine",
-    "passes with --atol",
+    "atol that would pass",
   ];
   const leading = tensors.some((tensor) => tensor.check === check)
     ? `${check} first, then the rest`
@@ -216,7 +220,7 @@ const leftOut = (held, total, noun) =>
   );
 
 function planTable(details) {
-  if (!details.weight_count && details.split_fraction === null) return null;
+  if (!details.weight_count && details.split === null) return null;
   const collectives = Object.entries(details.collectives ?? {}).map(([name, n]) => `${n} ${name}`);
   const shards = (shapes) =>
     new Set(shapes.map(shape)).size === 1
@@ -236,8 +240,7 @@ function planTable(details) {
   return [
     heading("Plan"),
     paragraph(
-      details.split_fraction !== null &&
-        `${percent(details.split_fraction)} of the parameters are split. `,
+      details.split !== null && `The plan splits ${details.split} of the parameters. `,
       details.collectives
         ? `Collectives in one forward and backward pass: ${collectives.join(", ") || "none"}.`
         : "The runtime's collectives could not be read.",

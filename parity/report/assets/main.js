@@ -48,7 +48,9 @@ function drawDrawer() {
           (!check || job.looks[check]),
       )
     : jobs.filter((job) => job.id === state.job);
-  const title = inCell ? [state.op, check, state.on] : [listed[0]?.op, listed[0]?.backend];
+  const title = inCell
+    ? [state.op, check, state.on, listed.length > 1 && count(listed.length, "job")]
+    : [listed[0]?.op, listed[0]?.backend];
   byId("drawer-title").textContent = title.filter(Boolean).join(" · ") || "Job";
   byId("jobs").replaceChildren(
     listed.length
