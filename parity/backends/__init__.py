@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Pass:
-    """The backend's tensors from one forward and backward pass. Gradients are of the scaled loss."""
+    """One forward and backward pass, as the backend's tensors. Gradients carry the loss scale."""
 
     loss: Any
     outputs: Any

@@ -87,7 +87,7 @@ class Gradients:
         return Pass(loss, outputs, layers, weights, inputs, cotangents)
 
     def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> None:
-        """DTensor does not show the program that it has partitioned."""
+        """TensorFlow has no log that works for any model; an adapter may know of one."""
 
     def _run(self, batch: Mapping[str, Any]) -> Any:
         model = self._model

@@ -32,6 +32,10 @@ world_size = _list("--world-size", "Numbers of ranks, up to 8.  [default: 2]")
 dtype = _list("--dtype", "float32 (the default), mixed_bfloat16, mixed_float16.")
 optimizer = _list("--optimizer", "sgd (the default), adam, or another of Keras'.")
 mode = _list("--mode", "auto (as Keras runs on that backend), eager, compiled.")
+steps = click.option(
+    "--steps", default=2, show_default=True, help="Training steps; each is judged."
+)
+out = click.option("--out", type=FILE, metavar="DIR", default="reports", show_default=True)
 seed = click.option("--seed", default=0, show_default=True)
 keyword = click.option("-k", "keyword", metavar="EXPR", help="As pytest's, over id and op.")
 layout = click.option("--layout", type=FILE, help="Weight patterns to axes, as JSON or TOML.")

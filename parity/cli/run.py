@@ -17,14 +17,14 @@ from parity.cli.options import FILE
 @options.dtype
 @options.optimizer
 @options.mode
-@click.option("--steps", default=2, show_default=True, help="Training steps; each is judged.")
+@options.steps
 @options.seed
 @click.option("--profile", default="quick", metavar="quick|full", help="How much of the catalogue.")
 @options.keyword
 @click.option("--case", "label", metavar="LABEL", help="Only this one, such as 'dense[units=13]'.")
 @click.option("-n", "workers", default="auto", metavar="WORKERS", help="[default: auto]")
 @options.timeout
-@click.option("--out", type=FILE, metavar="DIR", default="reports", show_default=True)
+@options.out
 @click.option("--strict", is_flag=True, help="Fail on inconclusive and skip too.")
 @click.option("--data", type=FILE, help="Inputs and y, as .npz, .npy or .safetensors.")
 @options.layout

@@ -15,10 +15,11 @@ from parity.jobs import Job
 from parity.outcome import environment, exit_status
 from parity.report import merge, write_reports
 from parity.report.terminal import print_report
-from parity.results import FAILING, Results
+from parity.results import FAILING, Result, Results
 from parity.runner import Finished, run_jobs
 from parity.selection.choose import Request, Selection, choose
-from parity.workers.executor import Executor, affordable_executors
+from parity.workers.capacity import affordable_executors
+from parity.workers.executor import Executor
 
 
 def run(request: Request, workers: str, timeout: float, out: Path, strict: bool) -> int:
@@ -26,7 +27,7 @@ def run(request: Request, workers: str, timeout: float, out: Path, strict: bool)
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=False)
     if workers != "auto" and not (workers.isdecimal() and int(workers) <= 256):
         raise UsageError(f"-n takes auto, or a number up to 256, not {workers!r}")
-    _check_folder(out)
+    check_folder(out)
     with contextlib.closing(Executor(timeout)) as first:
         selection = choose(request, first, console.print)
         count = _executor_count(workers, selection.jobs)
@@ -41,11 +42,8 @@ def run(request: Request, workers: str, timeout: float, out: Path, strict: bool)
     refused = [each.result.message for each in done if each.bad_input and each.result]
     if refused and len(refused) == len(done):
         raise UsageError(refused[0])
-    with _undisturbed():
-        results = _results(selection, done, partial=interruption is not None)
-        print_report(results, console)
-        write_reports(results, out)
-        console.print(f"Report: {out / 'index.html'}", soft_wrap=True)
+    results = _results(selection, done, partial=interruption is not None)
+    publish(results, out, console)
     if refused:
         raise UsageError(refused[0])
     if interruption:
@@ -71,11 +69,22 @@ def with_progress(
             if result := each.result:
                 failing += result.status in FAILING
                 if not console.is_terminal:
-                    name = "".join(filter(str.isprintable, result.id))
-                    console.print(
-                        f"[{number}/{len(jobs)}] {result.status:<7} {name}", soft_wrap=True
-                    )
+                    progress_line(console, result, f"[{number}/{len(jobs)}] ")
             progress.update(bar, advance=1, description=f"{failing} failing" if failing else "")
+
+
+def progress_line(console: Console, result: Result, prefix: str = "") -> None:
+    name = "".join(filter(str.isprintable, result.id))
+    console.print(f"{prefix}{result.status:<7} {name}", soft_wrap=True)
+
+
+def publish(results: Results, out: Path, console: Console) -> None:
+    with _undisturbed():
+        try:
+            write_reports(results, out)  # first: the terminal may be a pipe that has closed
+        finally:
+            print_report(results, console)
+        console.print(f"Report: {out / 'index.html'}", soft_wrap=True)
 
 
 def _results(selection: Selection, done: Sequence[Finished], partial: bool) -> Results:
@@ -103,7 +112,7 @@ def _executor_count(workers: str, jobs: Sequence[Job]) -> int:
     return min(affordable_executors(), worth_it)
 
 
-def _check_folder(out: Path) -> None:
+def check_folder(out: Path) -> None:
     """Before the work, and not after it."""
     nearest = next(each for each in (out, *out.absolute().parents) if each.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):

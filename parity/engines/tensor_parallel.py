@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from parity import backends
 from parity.engines.base import Engine
+from parity.errors import Skip
+from parity.judge.placement import CollectiveLog
 from parity.subjects import KerasModel
 
 if TYPE_CHECKING:
     from parity.keras_models.recipe import Recipe
-    from parity.running.sides import Candidate
+    from parity.running.sides import Batch, Candidate
 
 
 def plan_of(subject: KerasModel, world_size: int) -> Any:
@@ -30,11 +32,26 @@ def wrapped(recipe: "Recipe") -> "Candidate":
             placements = zip(self.weight_names, self.model.plan.placements, strict=True)
             return {name: (each.state, each.reason) for name, each in placements}
 
+        def collectives(self, batch: "Batch") -> CollectiveLog | None:
+            if not hasattr(runtime := self.model.runtime, "traffic"):
+                return super().collectives(batch)
+            # This runtime runs a program in stages, so only it can find them to read their log.
+            with runtime.traffic() as traffic:
+                self.run_pass(batch)
+            placements = zip(self.weight_names, self.model.plan.placements, strict=True)
+            gathered = frozenset(name for name, each in placements if each.name in traffic.gathered)
+            return CollectiveLog(dict(traffic.counts), gathered)
+
     subject = recipe.build()
     model = tensor_parallel_keras.TensorParallelKeras(
         model=subject.model, world_size=recipe.job.world_size, layout=subject.layout
     )
-    recipe.compile(model, subject)
+    try:
+        recipe.compile(model, subject)
+    except ValueError as refusal:
+        if "jit_compile" in str(refusal):
+            raise Skip(str(refusal)) from None
+        raise
     return Side(recipe, model, model.sharded_model, model.runtime)
 
 

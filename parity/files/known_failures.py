@@ -1,4 +1,4 @@
-"""Known failures: faults in someone else's code, each with its reason and the check that it fails."""
+"""Known failures: faults in other people's code, each with a reason and the check it fails."""
 
 import re
 from collections.abc import Sequence

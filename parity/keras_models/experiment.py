@@ -33,7 +33,8 @@ class KerasExperiment:
         model = subject.model
         self._engine = engine = engine_named(job.engine)
         self.notes: list[str] = []
-        self.resume_size = (4 if job.world_size == 2 else 2) if engine.checkpoints else None
+        self.resumes = engine.checkpoints
+        self.resume_size = 4 if job.world_size == 2 else 2
         self.eps = max(
             eps_of(layer.compute_dtype)
             for layer in private.all_layers(model)

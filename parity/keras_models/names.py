@@ -50,7 +50,7 @@ def variable_names(model: keras.Layer) -> dict[int, str]:
 def slot_names(
     slots: Sequence[keras.Variable], weights: dict[str, keras.Variable]
 ) -> dict[str, keras.Variable]:
-    """`WEIGHT:SLOT` for each slot, going by the weight's path that Keras puts in front of its name."""
+    """`WEIGHT:SLOT` for each slot, going by the weight's path, with which its name begins."""
     by_prefix: dict[str, list[str]] = {}
     for name, weight in weights.items():
         by_prefix.setdefault(weight.path.replace("/", "_"), []).append(name)

@@ -88,8 +88,7 @@ class KerasSide:
 
     def observe(self, batch: Batch) -> Observation:
         """Layer outputs and gradients come from our own pass; `output` from plain `predict`."""
-        with self._buffers_kept(), self.mesh.scope():
-            found = self._gradients({name: self.mesh.put(each) for name, each in batch.items()})
+        found = self.run_pass(batch)
         scale = self.loss_scale()
 
         def gradient(tensor: Any) -> np.ndarray | None:
@@ -109,6 +108,10 @@ class KerasSide:
             trace[Key("gradient", f"input:{name}")] = gradient(tensor)
         cotangents = {n: self.mesh.fetch(v) for n, v in found.cotangents.items() if v is not None}
         return Observation(trace, cotangents)
+
+    def run_pass(self, batch: Batch) -> backends.Pass:
+        with self._buffers_kept(), self.mesh.scope():
+            return self._gradients({name: self.mesh.put(each) for name, each in batch.items()})
 
     def predict(self, batch: Batch) -> dict[str, np.ndarray]:
         with self._buffers_kept():

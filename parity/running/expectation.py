@@ -1,4 +1,4 @@
-"""What one training step should give, with floors: all from the reference, none from the candidate."""
+"""What one training step should give, and the floors: from the reference alone."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Expectation:
 
 
 def changes(before: State, after: State) -> Iterator[tuple[Key, np.ndarray]]:
-    """Weights and moving statistics are judged by how far they moved: that is what a step decides."""
+    """Weights and moving statistics are judged by how far they moved, which a step decides."""
     for check, old, new in (
         ("update", before.weights, after.weights),
         ("state", before.buffers, after.buffers),

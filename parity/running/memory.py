@@ -15,6 +15,6 @@ def refuse_if_too_large(job: Job, weight_bytes: int) -> None:
     if needed > total:
         raise UsageError(
             f"{job.case.id}: judging {weight_bytes / 2**30:.1f} GiB of weights needs at least "
-            f"{needed / 2**30:.0f} GiB of memory, and this machine has {total / 2**30:.0f}; check a "
-            "model with fewer layers"
+            f"{needed / 2**30:.0f} GiB of memory, and this machine has {total / 2**30:.0f}; "
+            "check a model with fewer layers"
         )

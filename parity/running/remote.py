@@ -41,7 +41,7 @@ class Remote:
         return answers(self._workers)[0]
 
     def traced(self, method: str, *args: Any) -> Any:
-        """The first's `Trace` or `Observation`, with every rank's copy of the tensors that differ."""
+        """The first's `Trace` or `Observation`, with each rank's copy of what differs."""
         for rank, worker in enumerate(self._workers):
             worker.submit(_call_and_digest, method, args, rank == 0)
         (answer, digests), *others = answers(self._workers)

@@ -1,6 +1,6 @@
 """What `parity.running.training` needs of a model that trains, whatever its framework.
 
-Everything that crosses these interfaces is NumPy and picklable, so a side can be in other processes.
+All that crosses these interfaces is NumPy and picklable, so a side can be in other processes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -107,8 +107,12 @@ class Experiment(Protocol):
     inputs: Inputs
     reference: Reference
     """Holds the state from which both sides start."""
-    resume_size: int | None
-    """The world size at which a checkpoint is reloaded; None if the check does not apply."""
+    resumes: bool
+    """Whether the `checkpoint` check applies."""
+
+    @property
+    def resume_size(self) -> int | None:
+        """The world size at which to reload, if there is one. Read while no candidate is open."""
 
     def twin(self) -> Side | None:
         """The reference in float64. It also has `load`. Its claim to be float64 is tested."""

@@ -42,11 +42,11 @@ class _Run:
     def fields(self) -> dict[str, Any]:
         job, experiment, verdict = self._job, self._experiment, self._verdict
         verdict.expect("forward", "loss", "gradient", "update")
-        if experiment.resume_size:
+        if experiment.resumes:
             verdict.expect("checkpoint")
         # The checkpoint is taken before the last step, so that there is optimizer state to lose
         # and the reference has already taken the step that follows.
-        resumes = bool(experiment.resume_size and job.checkpoint and job.steps > 1)
+        resumes = experiment.resumes and job.checkpoint and job.steps > 1
         with tempfile.TemporaryDirectory(prefix="parity-checkpoint-") as folder:
             state, expectation = self._train(Path(folder) if resumes else None)
             if resumes and not verdict.failed(besides=["placement"]):
@@ -155,7 +155,8 @@ class _Run:
     def _resume(self, folder: Path, saved: State, expectation: Expectation) -> None:
         """Reload at another world size, and take the last step again."""
         verdict, step, size = self._verdict, self._job.steps, self._experiment.resume_size
-        assert size is not None
+        if size is None:
+            return
         try:
             with self._experiment.candidate(size) as candidate:
                 candidate.restore(folder)

@@ -1,6 +1,6 @@
 """Turns targets into cases. Case files are imported in a worker, never here."""
 
-import ast
+import inspect
 import os
 import re
 import zipfile
@@ -15,6 +15,7 @@ from parity.cases import Declaration, Options
 from parity.errors import UsageError
 from parity.files.text import require_file
 from parity.jobs import Case, Source
+from parity.selection.discovery import case_files
 from parity.workers import hygiene
 from parity.workers.executor import Executor
 from parity.workers.process import WorkerError
@@ -49,35 +50,6 @@ def cases_in(path: Path, function: str | None, executor: Executor, backend: str)
         raise UsageError(f"{path}: it does not import: {error.summary} ({cause})") from None
 
 
-def declares_cases(path: Path) -> bool:
-    """Whether a file uses `parity.case`, told without running it."""
-    try:
-        source = path.read_bytes().replace(b"\0", b"")
-    except OSError:
-        return False
-    if b"parity" not in source or b"case" not in source:
-        return False
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
-        return bool(re.search(rb"@(\w+\.)?case\b", source))
-    imports = [each for node in nodes if isinstance(node, ast.Import) for each in node.names]
-    aliases = {each.asname or each.name for each in imports if each.name == "parity"}
-    return any(
-        (
-            isinstance(node, ast.Attribute)
-            and node.attr == "case"
-            and ast.unparse(node.value) in aliases
-        )
-        or (
-            isinstance(node, ast.ImportFrom)
-            and node.module == "parity"
-            and any(each.name == "case" for each in node.names)
-        )
-        for node in nodes
-    )
-
-
 def label(name: str, arguments: Mapping[str, Any]) -> str:
     def text(value: Any) -> str:
         if isinstance(value, list | tuple):
@@ -100,7 +72,7 @@ def _resolve(target: str, safe_mode: bool) -> Iterator[Case | tuple[Path, str | 
         file, function = target, ""
     path = Path(os.path.abspath(file))
     if path.is_dir():
-        yield from ((each, None) for each in _case_files(path))
+        yield from ((each, None) for each in case_files(path))
         return
     require_file(Path(file))
     if path.suffix == ".py":
@@ -115,16 +87,6 @@ def _resolve(target: str, safe_mode: bool) -> Iterator[Case | tuple[Path, str | 
             f"{file}: a target is a case file or folder, a .keras file, file.py:function, or "
             "hf://owner/name"
         )
-
-
-def _case_files(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "_")):
-            continue
-        if path.is_dir() and not path.is_symlink() and not (path / "pyvenv.cfg").exists():
-            yield from _case_files(path)
-        elif path.suffix == ".py" and declares_cases(path):
-            yield path
 
 
 def _told_apart(cases: list[Case]) -> list[Case]:
@@ -143,8 +105,6 @@ def _told_apart(cases: list[Case]) -> list[Case]:
 
 
 def _list_cases(path: Path, wanted: str | None, caller: hygiene.Context) -> list[Case]:
-    import inspect
-
     from parity.running.loading import import_file
 
     hygiene.begin(caller)

@@ -1,11 +1,8 @@
 """Runs jobs one after another in a warm worker, and turns whatever happens into a result."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import Any
-
-import psutil
 
 from parity import axes
 from parity.errors import CaseError, Skip, UsageError
@@ -15,14 +12,8 @@ from parity.workers import hygiene
 from parity.workers.process import Worker, WorkerError
 
 DEFAULT_TIMEOUT = 300.0
-_BYTES_PER_EXECUTOR = 2.5 * 2**30  # a worker and four ranks
 # Frameworks keep every program that they have compiled, so a worker is replaced once it has grown.
 _MOST_GROWTH = 768 * 2**20
-
-
-def affordable_executors() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, int(psutil.virtual_memory().available / _BYTES_PER_EXECUTOR)))
 
 
 class Executor:

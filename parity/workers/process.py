@@ -95,7 +95,13 @@ class Worker:
             return psutil.Process(self._process.pid).memory_info().rss
         return 0
 
-    def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+    def call(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        timeout: float | None = None,
+        listener: Callable[[Any], None] | None = None,
+    ) -> Any:
         """Run `function(*args)` there. Time spent starting processes is not counted."""
         self.submit(function, *args)
         left = timeout
@@ -115,6 +121,8 @@ class Worker:
                 clock_runs = value
             else:
                 self.announcement = value
+                if listener:
+                    listener(value)
 
     def submit(self, function: Callable[..., Any], *args: Any) -> None:
         self.announcement = None

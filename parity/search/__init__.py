@@ -1,0 +1,1 @@
+"""`parity search`: Hypothesis looks for a failing configuration, and shrinks it."""
