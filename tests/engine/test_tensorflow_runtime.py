@@ -148,6 +148,8 @@ def test_an_embedding_takes_the_dense_step_for_repeated_ids():
     tp.train_on_batch(np.array([[0, 3, 3]]), np.ones((1, 3, 2), "float32"))
     step = tp.get_weights()[0] - model.get_weights()[0]
     np.testing.assert_allclose(step[:, 0], [0.1, 0, 0, 0.1], atol=1e-4)
+    with pytest.raises(Exception, match=r"= 4 is not in \[0, 4\)"):
+        tp(np.array([[0, 4, 3]]))
 
 
 @on_tensorflow

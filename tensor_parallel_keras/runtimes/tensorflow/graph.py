@@ -121,6 +121,8 @@ class Graph:
                 return self.inline(function, inputs)
         if op == "ResourceGather" and inputs[0].stored and not node.attrs["batch_dims"].i:
             return self._read_and_gather(*inputs)
+        if op == "GatherV2" and is_lookup(node):
+            inputs[1] = self._checked(inputs[1], inputs[0].shape[0])
         if op == READ and inputs[0].stored:
             outputs[0].shape = inputs[0].shape
         if (constants := self._fold(node)) is not None:
@@ -146,6 +148,17 @@ class Graph:
         attrs = {"Tparams": _type(table.dtype), "Tindices": _type(ids.dtype)}
         attrs |= {"Taxis": _type(tf.int32), "batch_dims": AttrValue(i=0)}
         return self.apply("GatherV2", attrs, [table, ids, constant(np.int32(0))])
+
+    def _checked(self, ids: Value, rows: int) -> Value:
+        """The same ids, looked up outside DTensor, which lets one that is out of range pass.
+
+        On a GPU such a lookup gives 0, and so the id -1, whose row is zeros as on one device.
+        """
+        kind = _type(ids.dtype)
+        one, end = (constant(ids.dtype.as_numpy_dtype(number)) for number in (1, rows + 1))
+        (numbers,) = self.apply("Range", {"Tidx": kind}, [one, end, one])
+        (found,) = self.apply("Gather", {"Tparams": kind, "Tindices": kind}, [numbers, ids])
+        return self.apply("Sub", {"T": kind}, [found, one])[0]
 
     def _fold(self, node: Node) -> list[np.ndarray] | None:
         """The node's outputs, if they are small and known before it runs."""
@@ -188,6 +201,15 @@ class Graph:
 def constant(array: Any) -> Value:
     array = np.asarray(array)
     return Value(tf.as_dtype(array.dtype), tf.TensorShape(array.shape), array)
+
+
+def is_lookup(node: Node) -> bool:
+    """Whether a `GatherV2` takes rows from a matrix of floats."""
+    table, ids, axis = node.inputs
+    batched = "batch_dims" in node.attrs and node.attrs["batch_dims"].i
+    by_row = axis.constant is not None and not axis.constant.any() and not batched
+    matrix = table.static and table.shape.rank == 2 and table.dtype.is_floating
+    return by_row and matrix and bool(ids.shape.rank) and ids.dtype in (tf.int32, tf.int64)
 
 
 def placeholder(value: Value) -> tf.Tensor:

@@ -13,7 +13,14 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tensor_parallel_keras.runtimes.tensorflow.graph import ASSIGNS, READ, AttrValue, Node, Value
+from tensor_parallel_keras.runtimes.tensorflow.graph import (
+    ASSIGNS,
+    READ,
+    AttrValue,
+    Node,
+    Value,
+    is_lookup,
+)
 
 Labels = Sequence[Hashable]
 
@@ -133,12 +140,9 @@ def _einsum(node: Node) -> Signature | None:
 
 
 def _gather(node: Node) -> Signature | None:
-    table, ids, setting = node.inputs
-    if ("batch_dims" in node.attrs and node.attrs["batch_dims"].i) or _setting(setting) != [0]:
+    if not is_lookup(node):
         return None
-    if not table.dtype.is_floating or table.shape.rank != 2 or not ids.shape.rank:
-        return None
-    whole = [None] * ids.shape.rank
+    whole = [None] * node.inputs[1].shape.rank
     return Signature([["row", "column"], whole], [[*whole, "column"]])
 
 
