@@ -3,7 +3,7 @@
 DTensor needs static shapes, so nested functions are inlined and sums on shapes are done here.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ _COPIES = ("Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient
 _IDLE = ("BroadcastTo", "Reshape", "Tile", "Sum", "Mean", "Max", "Min", "All", "Any")
 """Ops that do nothing if they keep the shape. Gradients are full of them."""
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-_MEASURES = {
+_MEASURES: dict[str, Callable[[list[int]], Any]] = {
     "Shape": list,
     "ShapeN": list,
     "VariableShape": list,

@@ -5,7 +5,7 @@ tests/engine/test_tensorflow_runtime.py fails when one of them moves.
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -21,7 +21,7 @@ from tensorflow.python.framework import (
 from tensorflow.python.ops import resource_variable_ops
 
 Attrs = Mapping[str, tf.compat.v1.AttrValue]
-Function = atomic_function.AtomicFunction
+Function: TypeAlias = atomic_function.AtomicFunction
 UninitializedVariable = resource_variable_ops.UninitializedVariable
 FuncGraph = tf.__internal__.FuncGraph
 

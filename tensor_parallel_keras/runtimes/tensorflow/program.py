@@ -122,4 +122,4 @@ class Program:
 
 def _source(tensor: Any) -> Store | None:
     home = home_of(tensor)
-    return home and (home.store or home.source)
+    return (home.store or home.source) if home else None
