@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from parity import axes
 from parity.cases import Options
+from parity.engines.registry import engine_label
 from parity.results import Result, Status
 
 
@@ -68,7 +69,8 @@ class Job:
 
     @property
     def id(self) -> str:
-        values = (self.backend, self.engine, self.world_size, self.dtype, self.optimizer, self.mode)
+        engine = engine_label(self.engine)
+        values = (self.backend, engine, self.world_size, self.dtype, self.optimizer, self.mode)
         return "-".join(map(str, (self.case.id, *values)))
 
     def seed_for(self, purpose: str) -> int:
@@ -76,11 +78,12 @@ class Job:
         return zlib.crc32(f"{self.seed} {self.case.name} {purpose}".encode(errors="replace"))
 
     def result(self, status: Status, **fields: Any) -> Result:
-        names = ("backend", "engine", "world_size", "dtype", "optimizer", "mode", "seed", "steps")
+        names = ("backend", "world_size", "dtype", "optimizer", "mode", "seed", "steps")
         return Result(
             id=self.id,
             op=self.case.op,
             case=self.case.name,
+            engine=engine_label(self.engine),
             status=status,
             reproduce=self.command(),
             **{name: getattr(self, name) for name in names},
@@ -98,9 +101,10 @@ class Job:
             target += f":{source.function}"
         if source.kind == "function":
             flags["case"] = self.case.label
+        engine = _short(self.engine) if os.path.isabs(self.engine) else self.engine
         flags |= {
             "backend": self.backend,
-            "engine": None if self.engine in axes.OWN_ENGINES else self.engine,
+            "engine": None if self.engine in axes.OWN_ENGINES else engine,
             "world-size": self.world_size,
             "dtype": self.dtype,
             "optimizer": self.optimizer if self.optimizer in axes.OPTIMIZERS else None,

@@ -12,6 +12,7 @@ from parity.cli.plan import plan
 from parity.cli.report import report
 from parity.cli.run import run
 from parity.cli.search import search
+from parity.cli.selftest import selftest
 from parity.errors import UsageError
 
 
@@ -29,7 +30,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[run, plan, search, compare, report],
+    commands=[run, plan, search, compare, report, selftest],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="keras-parity")

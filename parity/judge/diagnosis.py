@@ -33,9 +33,18 @@ def forms(
         """Whether a form accounts for the gap: what is left is rounding, or next to nothing."""
         return distance(a, b).two <= min(0.25 * gap, max(K * scale * floor.two, 1e-3 * gap))
 
+    def but_for_a_bias(a: np.ndarray) -> np.ndarray:
+        """Less its mean row. A layer adds its bias after the sum that goes wrong."""
+        return a - a.reshape(-1, a.shape[-1]).mean(axis=0)
+
+    rows = (
+        r.ndim > 1 and r.size >= 4 * r.shape[-1] and distance(but_for_a_bias(c - r)).two > gap / 2
+    )
     if len(ranks) > 1:
         total = np.sum(ranks, axis=0)
-        if same(total, r, world_size):
+        if same(total, r, world_size) or (
+            rows and same(but_for_a_bias(total), but_for_a_bias(r), world_size)
+        ):
             yield "The ranks' values sum to the reference: a sum over the ranks is missing."
             return
         if same(total / len(ranks), r):
@@ -53,6 +62,11 @@ def forms(
     ):
         yield sentence
         return
+    if rows and (centred := but_for_a_bias(r)).any():
+        factor = float((but_for_a_bias(c) * centred).sum() / (centred * centred).sum())
+        if same(but_for_a_bias(c), factor * centred, max(1.0, abs(factor))):
+            yield _factor(factor, world_size, r.size).replace("It is", "But for a bias, it is")
+            return
     offset = (c - r).reshape(-1, r.shape[-1]).mean(axis=0) if r.ndim > 1 else c - r
     if r.ndim and same(c, r + offset):
         for name, weight in (weights or {}).items():

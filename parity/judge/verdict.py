@@ -206,6 +206,8 @@ class Verdict:
             return f"{where}: {row.note}."
         if row.norm == "fixed":
             figures = f"gap {row.gap:.3g} is over the fixed tolerance (floor) {row.floor:.3g}"
+        elif not row.floor:
+            figures = f"gap {row.gap:.3g}, floor 0: it must be exactly the same"
         else:
             figures = (
                 f"gap {row.gap:.3g}, floor {row.floor:.3g} in the {row.norm} "

@@ -6,7 +6,7 @@ import pickle
 import sys
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -46,12 +46,16 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def build_subject(job: Job, dtype: str | None = None) -> Subject:
+def build_subject(
+    job: Job,
+    dtype: str | None = None,
+    scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> Subject:
     """A new subject that shares nothing with earlier ones, and is the same in every process."""
     dtype = dtype or job.dtype
     keras.backend.clear_session(free_memory=False)  # layer names count from the start again
     keras.utils.set_random_seed(job.seed_for("build"))
-    with _policy(dtype), private.numpy_initialisers():
+    with scope(), _policy(dtype), private.numpy_initialisers():
         subject = _load(job.case.source)
         if isinstance(subject, keras.Model):
             subject = KerasModel(subject)

@@ -4,12 +4,13 @@ What can be put back is put back. A worker with changed settings or a patched li
 """
 
 import functools
+import gc
 import importlib.util
+import operator
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
@@ -39,6 +40,9 @@ class Context:
 
 
 _before: list[tuple[Context, dict[str, Any]]] = []
+_libraries: set[str] = set()
+_classes: dict[str, list[type]] = {}
+_attributes: dict[int, list[Any]] = {}
 
 
 def context() -> Context:
@@ -58,7 +62,8 @@ def end() -> None:
     forget_users_modules()
     _enter(own)
     keras.backend.clear_session(free_memory=False)
-    if _settings() != settings or any(_patches()):
+    gc.collect()
+    if _settings() != settings or _patched():
         spoil()
 
 
@@ -69,12 +74,13 @@ def is_users(file: str | None) -> bool:
 
 def forget_users_modules() -> None:
     """So that the next build imports them afresh, with their globals as written."""
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if name.startswith("_parity_case_") or (
-            isinstance(file, str) and file.endswith(".py") and is_users(file) and name != "__main__"
-        ):
+    for name in sys.modules.keys() - _libraries:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        own = isinstance(file, str) and file.endswith(".py") and is_users(file)
+        if name.startswith("_parity_case_") or (own and name != "__main__"):
             del sys.modules[name]
+        else:
+            _libraries.add(name)
 
 
 def _enter(target: Context) -> None:
@@ -123,21 +129,36 @@ def _settings() -> dict[str, Any]:
     }
 
 
-def _patches() -> Iterator[bool]:
-    """True for each attribute of a library that is now a user's function, or a mock."""
+def _patched() -> bool:
+    """Whether an attribute of a library is now a user's function or class, or a mock."""
     for name, module in list(sys.modules.items()):
         if module is None or not (name.startswith(_WATCHED) or name in _TOP_LEVEL):
             continue
-        for value in list(vars(module).values()):
-            own_class = type(value) is not FunctionType and issubclass(type(value), type)
-            inside = own_class and vars(value).get("__module__") == name
-            for each in vars(value).values() if inside else (value,):
-                kind = type(each)
-                if kind is property:
-                    each, kind = each.fget, type(each.fget)
-                if kind is FunctionType:
-                    yield is_users(each.__code__.co_filename)
-                elif kind.__module__ == "unittest.mock":
-                    yield True
-                elif own_class and not inside:
-                    yield str(vars(each).get("__module__")).startswith("_parity_case_")
+        if values := _if_changed(module):
+            if any(map(_is_patch, values)):
+                return True
+            classes = [each for each in values if issubclass(type(each), type)]
+            _classes[name] = [each for each in classes if vars(each).get("__module__") == name]
+        if any(any(map(_is_patch, _if_changed(each))) for each in _classes.get(name, ())):
+            return True
+    return False
+
+
+def _if_changed(owner: Any) -> list[Any]:
+    """Its attributes, unless they are the ones that it had when it was last looked at."""
+    values = list(vars(owner).values())
+    earlier = _attributes.get(id(owner), ())
+    if len(values) == len(earlier) and all(map(operator.is_, values, earlier)):
+        return []
+    _attributes[id(owner)] = values
+    return values
+
+
+def _is_patch(value: Any) -> bool:
+    if type(value) in (property, staticmethod, classmethod):
+        value = value.fget if type(value) is property else value.__func__
+    if type(value) is FunctionType:
+        return is_users(value.__code__.co_filename)
+    if issubclass(type(value), type):
+        return str(vars(value).get("__module__")).startswith("_parity_case_")
+    return type(value).__module__ == "unittest.mock"

@@ -1,5 +1,6 @@
 """Import Keras on one backend, in the way that a worker needs it."""
 
+import gc
 import importlib
 import os
 import sys
@@ -25,6 +26,7 @@ class _Hidden(MetaPathFinder, Loader):
 
 
 def start(backend: str) -> None:
+    gc.disable()
     os.environ["KERAS_BACKEND"] = backend
     # Without this, jax and torch compute in float32 under a float64 policy.
     os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
@@ -48,3 +50,5 @@ def start(backend: str) -> None:
     keras.utils.disable_interactive_logging()
     importlib.import_module("tensor_parallel_keras")  # reserves the CPU devices
     backends.current().configure()
+    gc.freeze()  # a full collection would otherwise walk a million objects that never die
+    gc.enable()
