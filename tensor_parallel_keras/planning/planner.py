@@ -51,6 +51,7 @@ def plan_model(
 
     options = {name: _options(own, requested, world) for name, own in by_layer.items()}
     chosen = choose(options, record_flow(model))
+    holders = _holders(model)
     placements = []
     for weight in weights:
         split = chosen.get(names[id(weight.layer)])
@@ -60,7 +61,10 @@ def plan_model(
             own = by_layer[names[id(weight.layer)]]
             placement = _as_planned(weight, split, own, requested, world)
         if placement.state == "split":
-            placement = replace(runtime.limit(weight.layer, placement), path=placement.path)
+            placement = runtime.limit(weight.layer, placement)
+        for holder in holders[id(weight.layer)]:
+            if placement.state == "split":
+                placement = runtime.limit_inside(holder, placement)
         placements.append(placement)
     return Plan(world.size, tuple(placements))
 
@@ -89,6 +93,15 @@ def _with_their_users(model: keras.Layer) -> list[Weight]:
             if variable.name in mentioned:
                 users.setdefault(id(variable), layer)
     return [replace(w, layer=users.get(id(w.variable), w.layer)) for w in named_weights(model)]
+
+
+def _holders(model: keras.Layer) -> dict[int, list[keras.Layer]]:
+    """The layers that each layer lies inside, by its `id()`."""
+    holders = defaultdict(list)
+    for holder in named_layers(model).values():
+        for layer in list(named_layers(holder).values())[1:]:
+            holders[id(layer)].append(holder)
+    return holders
 
 
 def _options(own: list[Weight], requested: dict[str, int | None], world: _World) -> list[Option]:

@@ -39,6 +39,11 @@ class Runtime(ABC):
         """Lower a wanted split of one of `layer`'s own weights to what this runtime can do."""
         return placement
 
+    @classmethod
+    def limit_inside(cls, holder: keras.Layer, placement: Placement) -> Placement:
+        """The same for a weight of a layer somewhere inside `holder`."""
+        return placement
+
     @abstractmethod
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         """Move every variable of `model`, seed state too, onto the mesh, in place."""

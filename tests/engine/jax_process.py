@@ -35,7 +35,7 @@ assert_close(tp(x), reference(x))
 
 assert_close(fit(tp, index), fit(reference, 0))
 assert_close(tp.get_weights(), reference.get_weights())
-assert_close(tp.predict_on_batch(x), reference.predict_on_batch(x))
+assert_close(tp.predict(x, verbose=0), reference(x))
 
 tp.save_weights(folder / "both.weights.h5")
 tp.set_weights([0 * weight for weight in reference.get_weights()])

@@ -68,7 +68,7 @@ def test_grouped_convolutions_are_right_and_gather_no_kernel(data_format):
     assert_close(program(*arguments), reference(*reference_arguments))
     assert all(p.state == "split" for p in tp.plan.placements if "kernel" in p.name)
     moved = [shape for shape, _ in re.findall(COLLECTIVE, program.as_text())]
-    assert moved and not any(re.search(r"\[(5|1,48),", shape) for shape in moved)
+    assert moved and not any(re.search(r"\[(5|1,48),", shape) for shape in moved), moved
 
 
 def test_a_kernel_that_xla_would_gather_is_declared_so():

@@ -1,4 +1,4 @@
-"""Finds the devices for the ranks."""
+"""The devices of the mesh, and its one axis."""
 
 import contextlib
 import os
@@ -6,6 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
+
+AXIS = "model"
+
+
+def spec(axis: int | None) -> PartitionSpec:
+    """Split on `axis`, counted from the front, or else replicated."""
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
 
 
 def reserve_devices() -> None:

@@ -9,7 +9,7 @@ import jax
 import keras
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from tensor_parallel_keras.keras_private import get_mask, set_mask
 from tensor_parallel_keras.naming import named_layers
@@ -19,7 +19,7 @@ from tensor_parallel_keras.planning.rules import split_in_use
 from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.jax import convolutions, private
 from tensor_parallel_keras.runtimes.jax.activations import constrain_calls
-from tensor_parallel_keras.runtimes.jax.devices import choose_devices
+from tensor_parallel_keras.runtimes.jax.devices import AXIS, choose_devices, spec
 
 
 class Runtime(base.Runtime):
@@ -28,7 +28,7 @@ class Runtime(base.Runtime):
     def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
         devices = choose_devices(world_size, device_ids)
         self.world_size = world_size
-        self.mesh = Mesh(np.array(devices), ("model",))
+        self.mesh = Mesh(np.array(devices), (AXIS,))
         self.ranks = tuple(
             rank for rank, d in enumerate(devices) if d.process_index == jax.process_index()
         )
@@ -45,9 +45,7 @@ class Runtime(base.Runtime):
         return replace(placement, state="gathered", reason=reason)
 
     def sharding(self, axis: int | None = None) -> NamedSharding:
-        """Split on `axis`, counted from the front, or else replicated."""
-        spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "model")
-        return NamedSharding(self.mesh, spec)
+        return NamedSharding(self.mesh, spec(axis))
 
     def state(self, tensor: Any, axis: int | None = None) -> Any:
         """Tell XLA that an activation is split on `axis`, or else replicated."""
