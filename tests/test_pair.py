@@ -197,3 +197,15 @@ def test_compiled_mode_compiles_and_keeps_the_order(backend):
 
     pair = Pair(normal(x=(4,)), lambda t: {"z": t["x"], "a": t["x"]}, candidate)
     assert failed(judged(pair, backend, mode="compiled")) == ["z", "a"]
+
+
+@on_one_backend
+def test_a_candidate_that_runs_only_once_is_judged_but_not_timed(backend):
+    from functions_support import judged, normal, said
+
+    def candidate(t, world, once=["x"]):  # noqa: B006
+        return {once.pop(): t["x"]}
+
+    result = judged(Pair(normal(x=(4,)), dict, candidate), backend)
+    assert (result.status, list(result.times)) == ("pass", ["reference"])
+    assert "not timed" in said(result)

@@ -38,13 +38,14 @@ def compare(
     """
     from rich.console import Console
 
-    from parity.outcome import exit_status
+    from parity.outcome import environment, exit_status
     from parity.recording.comparing import compare_traces
     from parity.report import write_reports
     from parity.report.terminal import print_report
     from parity.results import Results
 
-    results = Results(results=[compare_traces(reference, candidate, atol, rtol)])
+    result = compare_traces(reference, candidate, atol, rtol)
+    results = Results(environment=environment(), results=[result])
     write_reports(results, out)
     print_report(results, Console())
     click.echo(f"Report: {click.format_filename(out / 'index.html')}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from parity.functions.calling import Caller, cast
+from parity.functions.calling import Caller, brief, cast
 from parity.functions.noise import Noise, floors, scale_of
 from parity.jobs import Job
 from parity.judge.floors import Floor, distance, nudged
@@ -23,7 +23,7 @@ _FEW_ENTRIES = 64
 
 # A large function always has some value within 64 eps of a tie, so later tries ask for less room.
 _TIE_REACHES = (64, 64, 64, 16, 16, 16, 16, 4, 4, 4, 4, 4)
-_OFF_THE_TIE = 1024
+_OFF_THE_TIE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,12 @@ def calibrate(job: Job, reference: Caller, arrays: Arrays, names: Collection[str
     probe = _Probe(reference, names, eps_of(job.dtype), job.seed_for("nudges"), scale)
     notes = []
     noise, typical = probe.draws(arrays, outputs)
-    if unsteady := _changed(outputs, reference(arrays)):
+    again = reference(arrays)  # threads alone may change the last bits
+    if unsteady := [
+        name
+        for name in typical
+        if _apart(outputs[name], again.get(name)).two > 64 * noise[name].eps * noise[name].size.two
+    ]:
         notes.append(
             f"Two calls of the reference with the same inputs and seed gave different values of "
             f"{listed(unsteady)}, which widens the floor."
@@ -57,7 +62,7 @@ def calibrate(job: Job, reference: Caller, arrays: Arrays, names: Collection[str
             if clear := probe.off_the_ties(arrays, typical):
                 arrays, outputs = clear
                 noise, _ = probe.draws(arrays, outputs)
-                remedy = f"Both sides got the floats times 1 ± {_OFF_THE_TIE * probe.eps:.1e}."
+                remedy = f"Both sides got float inputs moved off it, by {_OFF_THE_TIE:.1%} at most."
             notes.append(
                 f"The reference's {listed(tied)} jumped under a small nudge, as at a tie in ReLU, "
                 f"max or top-k. {remedy}"
@@ -96,6 +101,16 @@ class _Probe:
     def nudge(self, arrays: Arrays, size: float, draw: int) -> Arrays:
         return nudged(arrays, self.names, size, self.seed + draw)
 
+    def shift(self, arrays: Arrays, attempt: int) -> Arrays:
+        """Unlike a nudge, it moves no two entries alike, so equal ones come apart."""
+        rng = np.random.default_rng([self.seed, attempt])
+        return {
+            name: np.asarray(a * (1 + _OFF_THE_TIE * rng.uniform(-1, 1, a.shape)), a.dtype)
+            if name in self.names
+            else a
+            for name, a in arrays.items()
+        }
+
     def draws(self, arrays: Arrays, outputs: Outputs) -> tuple[dict[str, Noise], dict[str, float]]:
         """Each float output's noise, and how far a nudge that crosses no tie moves an entry."""
         noise = {name: Noise.of(each, self.eps) for name, each in _floats(outputs).items()}
@@ -123,7 +138,7 @@ class _Probe:
         """Right on many ties every nudge crosses one, so large moves are measured again nearby."""
         if all(move < 256 * self.eps * noise[name].size.largest for name, move in typical.items()):
             return typical
-        moved = self.nudge(arrays, _OFF_THE_TIE * self.eps, 200)
+        moved = self.shift(arrays, 0)
         _, nearby = self.draws(moved, self.reference(moved))
         return {name: min(move, nearby.get(name, move)) for name, move in typical.items()}
 
@@ -155,7 +170,7 @@ class _Probe:
         self, arrays: Arrays, typical: Mapping[str, float]
     ) -> tuple[Arrays, Outputs] | None:
         for attempt, reach in enumerate(_TIE_REACHES, 1):
-            moved = self.nudge(arrays, _OFF_THE_TIE * self.eps, 200 + attempt)
+            moved = self.shift(arrays, attempt)
             outputs = self.reference(moved)
             if not self.ties(moved, outputs, typical, reach, attempt):
                 return moved, outputs
@@ -173,8 +188,7 @@ class _Probe:
                 for size in (1e-10, 1e-7)
             )
         except Exception as error:
-            summary = next(iter(str(error).strip().splitlines()), "")[:200].rstrip(".")
-            return None, f"in float64 the reference raises {type(error).__name__}: {summary}"
+            return None, f"in float64 the reference raises {brief(error)}"
 
         random = _changed(outputs, self.reference(arrays, reseed=1))
         scale = scale_of(noise.values(), self.scale)

@@ -15,6 +15,7 @@ from parity.functions.backends import Function, Tensors
 from parity.jobs import Job
 from parity.running.sides import Arrays
 from parity.trace import is_float, is_whole
+from parity.workers.process import WorkerError
 
 _TIMED_CALLS = 3
 
@@ -74,6 +75,12 @@ class Caller:
 
         keras.utils.set_random_seed(self._seed ^ reseed)
         return {name: self._backend.from_numpy(array) for name, array in arrays.items()}
+
+
+def brief(error: Exception) -> str:
+    """An exception in a line, to go inside a sentence."""
+    line = next(iter(str(error).strip().splitlines()), "")[:200].rstrip(".")
+    return line if isinstance(error, WorkerError) else f"{type(error).__name__}: {line}"
 
 
 def named(outputs: Any, what: str) -> Tensors:

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity.functions import backends
 from parity.functions.calibrating import Calibrated
-from parity.functions.calling import cast
+from parity.functions.calling import brief, cast
 from parity.jobs import Job
 from parity.judge.floors import Floor, distance
 from parity.judge.tensors import Tolerance
@@ -61,8 +61,7 @@ def retry_in_float64(
     try:
         copies = candidate(cast(calibrated.arrays, "float64")).get(first.name)
     except Exception as error:
-        summary = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
-        verdict.note(f"The candidate can't be rerun in float64: {summary}")
+        verdict.note(f"The candidate can't be rerun in float64: {brief(error)}.")
         return
     if not copies or any(each.shape != true.shape for each in copies):
         return

@@ -10,7 +10,7 @@ import numpy as np
 from parity.errors import CaseError
 from parity.functions import backends, judging
 from parity.functions.calibrating import calibrate
-from parity.functions.calling import Caller, cast, named, nudgeable, supplied
+from parity.functions.calling import Caller, brief, cast, named, nudgeable, supplied
 from parity.jobs import Job
 from parity.running.ranks import on_ranks
 from parity.running.remote import Remote
@@ -48,11 +48,19 @@ def run(job: Job, subject: Pair) -> dict[str, Any]:
         raise CaseError("the reference returned no tensors, so there is nothing to compare")
 
     times = {"reference": reference.seconds(calibrated.arrays)}
-    with _candidate(job, subject) as candidate:
-        copies, lacking = _outputs(candidate, calibrated.arrays)
-        times["candidate"] = max(candidate.each("seconds", calibrated.arrays))
-
     verdict = judging.start(job, job.world_size, given, calibrated)
+    found = None
+    try:
+        with _candidate(job, subject) as candidate:
+            found = _outputs(candidate, calibrated.arrays)
+            times["candidate"] = max(candidate.each("seconds", calibrated.arrays))
+    except Exception as error:
+        if found is None:
+            raise
+        # One that shards a shared module in place, say, can be judged all the same.
+        verdict.note(f"The candidate is not timed: a second call gave {brief(error)}.")
+
+    copies, lacking = found
     for name in dict.fromkeys([*calibrated.outputs, *copies, *lacking]):
         key = Key("outputs", name)
         if name in lacking:

@@ -68,7 +68,7 @@ def compare_traces(
         engine="recorded",
         world_size=verdict.world_size,
         dtype=f"mixed_{dtype}" if dtype else "float32" if eps == eps_of("float32") else "recorded",
-        optimizer="recorded",
+        optimizer="none",
         mode="auto",
         seed=0,
         steps=len({step for step, _, _ in names}),

@@ -57,7 +57,9 @@ def _is_dtensor(tensor: Any) -> bool:
 
 
 def wait(tensors: Tensors) -> None:
-    tf.test.experimental.sync_devices()
+    # On the CPU every operation has finished, and asking takes milliseconds.
+    if any("GPU" in str(getattr(each, "device", "")) for each in tensors.values()):
+        tf.test.experimental.sync_devices()
 
 
 def process() -> tuple[int, int] | None:
