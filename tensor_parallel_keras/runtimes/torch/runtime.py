@@ -45,15 +45,15 @@ class Runtime(base.Runtime):
         if placement.axis is None:
             return placement
         if isinstance(layer, layers.TorchModuleWrapper):
-            reason = "the torch module holds this parameter itself"
-            return replace(placement, state="replicated", axis=None, reason=reason)
+            held = "the torch module holds this parameter itself"
+            return replace(placement, state="replicated", axis=None, reason=held)
         if placement.state == "split" and (reason := _why_gathered(layer, placement)):
             return replace(placement, state="gathered", reason=reason)
         return placement
 
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         placements = dict(zip(map(id, model.weights), plan.placements, strict=True))
-        for variable in model.variables:
+        for variable in (*model.variables, *model.metrics_variables):
             # Ranks that were not seeded alike have built different weights.
             value = self.mesh.from_first_rank(variable.value)
             placement = placements.get(id(variable))

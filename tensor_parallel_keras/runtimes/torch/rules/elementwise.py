@@ -105,7 +105,7 @@ def _foreach(call: Call) -> Any:
     """An optimizer's operation on lists of tensors, as one call on the lists of their shards."""
     if needs_gradient(*call.tensors) or call.kwargs.keys() - {"alpha", "value"}:
         return NotImplemented
-    args = [arg if isinstance(arg, list | tuple) else whole(arg) for arg in call.args]
+    args: list[Any] = [arg if isinstance(arg, list | tuple) else whole(arg) for arg in call.args]
     lists = [i for i, arg in enumerate(args) if isinstance(arg, list | tuple)]
     rows = list(zip(*(args[i] for i in lists), strict=True))
     if any(isinstance(x, torch.Tensor) and x.shape != row[0].shape for row in rows for x in row):
