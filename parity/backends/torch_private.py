@@ -77,6 +77,11 @@ def forget_meshes() -> None:
     _clear_sharding_prop_cache()
 
 
+def inductor(graph: Any, examples: Any) -> Any:
+    """What `torch.compile` does with a graph by default."""
+    return torch._dynamo.lookup_backend("inductor")(graph, examples)
+
+
 def _plain(nest: Any) -> list[Any]:
     kinds = (torch.Tensor, torch.nn.Parameter)
     return [

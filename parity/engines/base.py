@@ -1,19 +1,24 @@
 """What an adapter says about its engine. Reading it imports no framework."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from parity.axes import BACKENDS
+from parity.axes import BACKENDS, one_of
+from parity.errors import UsageError
 
 if TYPE_CHECKING:
     from parity.keras_models.recipe import Recipe
+    from parity.results import Divergence
     from parity.running.sides import Candidate
 
 
 @dataclass(frozen=True)
 class Engine:
+    """A way of running a Keras model, to be judged against one device. See `wrapping`."""
+
     name: str
     candidate: Callable[["Recipe"], AbstractContextManager["Candidate"]]
     """Builds the recipe's model under the engine, at `recipe.job.world_size`."""
@@ -28,6 +33,48 @@ class Engine:
     """Whether its candidate can `save`, and `restore` at another world size."""
     mode: str | None = None
     """The reference's mode, for an engine that is itself about modes."""
+    splits_batch: bool = False
+    """Whether each rank takes a share of the batch. The default batch then grows to divide."""
+    other_backend: bool = False
+    """Whether the reference runs on the job's `reference_backend`."""
+    explain: Callable[["Recipe", Any, "Divergence"], str] | None = None
+    """Given the reference's model and a failure, a sentence for the message, or nothing."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]*", self.name):
+            raise UsageError(f"an engine's name takes letters, digits and -_., not {self.name!r}")
+        backends = (self.backends,) if isinstance(self.backends, str) else self.backends
+        checked = tuple(one_of("backend", each, BACKENDS) for each in backends)
+        object.__setattr__(self, "backends", checked)
+
+    @classmethod
+    def wrapping(
+        cls, name: str, wrap: Callable[[Any, int], Any], *, shards: bool = True, **facts: Any
+    ) -> "Engine":
+        """An engine from `wrap(model, world_size)`, which returns a Keras model.
+
+        `wrap` gets a fresh model, not yet compiled. It may return that model, one that holds it,
+        or a copy with the same layer names and values. On torch it runs on every rank.
+
+        Args:
+            shards: Whether it stores weights in shards, which `placement` then has to prove.
+            **facts: Other fields of `Engine`, such as `backends`.
+        """
+        if not callable(wrap):
+            raise UsageError(f"engine {name}: wrap must be a function of (model, world_size)")
+        return cls(name, Wrapping(wrap, shards and facts.get("ranks", True)), **facts)
 
     def applies(self, backend: str, reference_backend: str) -> bool:
-        return backend in self.backends
+        against_itself = self.other_backend and backend == reference_backend
+        return backend in self.backends and not against_itself
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    wrap: Callable[[Any, int], Any]
+    shards: bool
+
+    def __call__(self, recipe: "Recipe") -> AbstractContextManager["Candidate"]:
+        from parity.engines.wrapping import candidate
+
+        return candidate(recipe)

@@ -1,18 +1,91 @@
-"""Finds an engine by its name."""
+"""Finds an engine: built in, installed under an entry point, or in the user's file or module."""
 
+import functools
 import importlib
+import os
+import sys
+import zlib
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from parity.axes import one_of
+from parity.axes import OWN_ENGINES, one_of
 from parity.engines.base import Engine
+from parity.engines.built_in import ENGINES
+from parity.errors import UsageError
 
-_BUILT_IN = {"tensor-parallel": "tensor_parallel"}
+ENTRY_POINTS = "parity.engines"
 
 
 def engine_names() -> tuple[str, ...]:
-    return tuple(_BUILT_IN)
+    return tuple({**ENGINES, **_installed()})
 
 
-def engine_named(name: str) -> Engine:
-    module = _BUILT_IN[one_of("engine", name, engine_names())]
-    engine: Engine = importlib.import_module(f"parity.engines.{module}").ENGINE
+def engine_named(text: str) -> Engine:
+    """`text` is a name, `file.py:NAME` or `module:NAME`."""
+    if not isinstance(text, str):
+        raise UsageError(f"name an engine as 'file.py:NAME' or 'module:NAME', not as {text!r}")
+    if text in ENGINES:
+        return ENGINES[text]
+    home, _, attribute = text.rpartition(":")
+    if text.endswith(".py"):
+        raise UsageError(f"engine {text}: say which of its names is the engine, as in {text}:NAME")
+    if not home:
+        return _loaded(text, _installed()[one_of("engine", text, engine_names())].load)
+    find = _import_file if home.endswith(".py") else _import_module
+    return _loaded(text, lambda: getattr(find(home), attribute))
+
+
+def engine_label(text: str) -> str:
+    """What stands for the engine in ids and results: its own name, without any path."""
+    return engine_named(text).name if ":" in text else text
+
+
+@functools.cache
+def _installed() -> dict[str, metadata.EntryPoint]:
+    return {each.name: each for each in metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def _loaded(text: str, load: Callable[[], Any]) -> Engine:
+    try:
+        engine = load()
+    except (Exception, SystemExit) as error:
+        kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"engine {text} does not load: {kind}{cause}") from None
+    if not isinstance(engine, Engine):
+        raise UsageError(f"engine {text} is a {type(engine).__name__}, not a parity.Engine")
+    if engine.name in ENGINES or engine.name in OWN_ENGINES:
+        raise UsageError(f"engine {text} is called {engine.name!r}, as a built-in one is")
     return engine
+
+
+def _import_module(name: str) -> ModuleType:
+    """The working folder counts, as it does in a worker."""
+    sys.path.append(folder := os.getcwd())
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(folder)
+
+
+def _import_file(text: str) -> ModuleType:
+    """Once for each version of the file, though a worker forgets it between builds."""
+    path = Path(text).resolve()
+    if not path.is_file():
+        raise UsageError("there is no such file")
+    source = path.read_bytes()
+    name = f"_parity_engine_{zlib.crc32(bytes(path) + source)}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # for the modules beside it
+        try:
+            exec(compile(source, str(path), "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,14 +1,15 @@
 """A Keras subject made ready for one job."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import keras
 import numpy as np
 
 from parity import backends
-from parity.engines import engine_named
+from parity.engines import cross_backend, engine_named
 from parity.jobs import Job
 from parity.judge.verdict import listed
 from parity.keras_models import private
@@ -16,7 +17,7 @@ from parity.keras_models.names import variable_names
 from parity.keras_models.recipe import Recipe, floats_as, random_layers
 from parity.keras_models.reference import KerasReference, Twin
 from parity.keras_models.signature import inputs_for
-from parity.running.sides import Candidate, Inputs, Reference, revealing, sgd_rate
+from parity.running.sides import Candidate, Inputs, Reference, Side, revealing, sgd_rate
 from parity.subjects import KerasModel
 from parity.trace import eps_of
 
@@ -52,9 +53,13 @@ class KerasExperiment:
                 f"Random layers are off on both sides ({listed([each.name for each in layers])}): "
                 f"{engine.name} does not draw what one device draws."
             )
+        if engine.splits_batch:
+            subject = self._with_even_batch(subject, job.world_size)
         nest, inputs = inputs_for(job, subject)
         self.inputs: Inputs = inputs
-        self._recipe = Recipe(job, nest, start, random=engine.reproduces_draws)
+        sample = inputs.draw(np.random.default_rng(job.seed_for("sample")))
+        self._recipe = Recipe(job, nest, start, random=engine.reproduces_draws, sample=sample)
+        self._model = model
 
         own_optimizer = optimizer_name(subject)
         reference = self._reference(subject)
@@ -64,9 +69,20 @@ class KerasExperiment:
             rate = sgd_rate(weights, reference.observe(inputs.draw(rng)).trace)
             reference.model.optimizer.learning_rate = rate
             self._recipe = replace(self._recipe, rate=rate)
+        self._twin: Callable[[Recipe], Side] = Twin
+        if engine.other_backend:
+            self.reference = cross_backend.reference(self._recipe)
+            self._twin = cross_backend.twin
 
-    def twin(self) -> Twin:
-        return Twin(replace(self._recipe, float64=True))
+    def twin(self) -> Side:
+        return self._twin(replace(self._recipe, float64=True))
+
+    def explained(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """A result's fields, with what the engine knows of its failure added to the message."""
+        explain, divergence = self._engine.explain, fields.get("first_divergence")
+        if explain and divergence and (sentence := explain(self._recipe, self._model, divergence)):
+            return fields | {"message": f"{fields['message']} {sentence}"}
+        return fields
 
     @contextlib.contextmanager
     def candidate(self, world_size: int, float64: bool = False) -> Iterator[Candidate]:
@@ -76,6 +92,12 @@ class KerasExperiment:
             self._engine.candidate(replace(self._recipe, job=job, float64=float64)) as candidate,
         ):
             yield candidate
+
+    def _with_even_batch(self, subject: KerasModel, world_size: int) -> KerasModel:
+        size = subject.batch_size
+        if subject.x is not None or size != KerasModel.batch_size or not size % world_size:
+            return subject
+        return replace(subject, batch_size=size + -size % world_size)
 
     def _reference(self, subject: KerasModel) -> KerasReference:
         subject = self._recipe.start_from(subject)

@@ -36,6 +36,8 @@ class Recipe:
     random: bool = True
     """False if random layers are switched off."""
     float64: bool = False
+    sample: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    """A batch like those that the candidate will get."""
 
     def build(self) -> KerasModel:
         """A new subject, its model in the starting state and not yet compiled."""

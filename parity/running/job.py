@@ -61,7 +61,8 @@ def _run(job: Job, subject: Subject) -> dict[str, Any]:
         case KerasModel():
             from parity.keras_models.experiment import KerasExperiment
 
-            return training.run(job, KerasExperiment(job, subject))
+            experiment = KerasExperiment(job, subject)
+            return experiment.explained(training.run(job, experiment))
         case TorchModule():
             from parity.torch_modules.experiment import prepare
 
