@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import parity
-from parity.selftest.faults import CORRECT, FAULTS
+from parity.selftest.faults import CORRECT, FAULTS, KERAS_FAULTS
 
 
 @parity.case(
@@ -35,3 +35,22 @@ def megatron(fault: str = "none") -> Any:
         reproduces_draws=True,
         resume_world_size=3,
     )
+
+
+@parity.case(
+    op="Keras MLP",
+    engine="parity.selftest.keras_engine:ENGINE",
+    examples=[{"fault": each.name} for each in KERAS_FAULTS],
+)
+def keras_mlp(fault: str = "none") -> Any:
+    """The engine reads the fault from the model's name, so the reference is always the same."""
+    import keras
+
+    layers = [
+        keras.Input((8,)),
+        keras.layers.BatchNormalization(momentum=0.9, name="norm"),
+        keras.layers.Dense(32, activation="tanh", name="up"),
+        keras.layers.Dense(8, name="down"),
+    ]
+    optimizer = keras.optimizers.SGD(0.25, momentum=0.9)
+    return parity.KerasModel(keras.Sequential(layers, name=fault), optimizer=optimizer)

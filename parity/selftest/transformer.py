@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 VOCABULARY = 37  # odd, so that its shards need padding
 LENGTH = 10
-WIDTH = 24
-HEAD_WIDTH = 4  # 6 heads: whole ones for 2 or 3 ranks
+WIDTH = 48
+HEAD_WIDTH = 8  # 6 heads: whole ones for 2 or 3 ranks
 HIDDEN = 50  # uneven over 3 ranks
 DROPOUT = 0.2
 CLIP_NORM = 0.25  # well below the gradient's norm, so that clipping is active

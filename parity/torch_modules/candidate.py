@@ -4,6 +4,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,7 +27,7 @@ from parity.torch_modules import checkpoints, layer_outputs, optimizers, remarks
 from parity.torch_modules.hooks import read_hooks
 from parity.torch_modules.passes import Pass, Settings, buffers_kept, default_dtype, local
 from parity.torch_modules.reference import assign, take_step
-from parity.torch_modules.shards import Shards, from_every_rank, weight_of
+from parity.torch_modules.shards import Mismatch, Shards, from_every_rank, weight_of
 from parity.torch_modules.survey import Survey
 from parity.trace import Key, Trace
 
@@ -36,8 +37,10 @@ class ModuleCandidate:
         self, job: Job, settings: Settings, survey: Survey, start: Arrays, batch: Batch
     ) -> None:
         subject: Any = build_subject(job)
-        self._subject, self._settings, self._survey = subject, settings, survey
+        self._subject = replace(subject, module=None)  # so that the whole module can be freed
+        self._settings, self._survey = settings, survey
         self._hooks = read_hooks(subject.hooks)
+        self._unpoisoned: dict[int, Arrays] = {}
         self._mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         assign(subject.module, start)  # `parallelize` may read the original too
         module = copy.deepcopy(subject.module)
@@ -51,7 +54,14 @@ class ModuleCandidate:
         if not isinstance(self._module, torch.nn.Module):
             raise CaseError(f"parallelize returned {type(returned).__name__}, not a module")
 
-        self._shards = Shards(self._module, survey, self._hooks.gather)
+        self._mismatch = ""
+        try:
+            self._shards = Shards(self._module, survey, self._hooks.gather)
+            parameters = self._shards.parameters().items()
+            self._shards.whole({n: each for n, each in parameters if not isinstance(each, DTensor)})
+        except Mismatch as error:
+            self._mismatch = str(error)
+            return
         survey.set_modes(self._module, self._shards.modules())
         self._run = torch.compile(self._module) if settings.compiled else self._module
         recipe = self._hooks.optimizer or subject.optimizer or settings.optimizer
@@ -66,6 +76,10 @@ class ModuleCandidate:
             )
         if self._hooks.gather:
             self._drop_idle_copies(batch)
+
+    def mismatch(self) -> str:
+        """Why its parameters can't be matched to the reference's, in which case it is unusable."""
+        return self._mismatch
 
     def state(self) -> State:
         survey = self._survey
@@ -100,6 +114,7 @@ class ModuleCandidate:
         return Observation(trace, left_out=left_out)
 
     def step(self, batch: Batch) -> Trace:
+        self._unpoisoned.clear()
         run = self._pass(batch).forward(self._run)
         if not self._local_outputs(run)[1]:
             return {}
@@ -157,6 +172,7 @@ class ModuleCandidate:
         checkpoints.save(self._hooks, self._module, self._optimizer, self._mesh, folder)
 
     def restore(self, folder: Path) -> None:
+        self._unpoisoned.clear()
         checkpoints.restore(self._hooks, self._module, self._optimizer, self._mesh, folder)
 
     def _pass(self, batch: Batch) -> Pass:
@@ -211,7 +227,10 @@ class ModuleCandidate:
 
     def _matters(self, batch: Batch, weight: str, rank: int, change: float) -> bool:
         """Whether this rank's outputs move when that rank's part of the weight does."""
-        before = self.outputs(batch)
+        key = hash(tuple(each.tobytes() for each in batch.values()))
+        if key not in self._unpoisoned:
+            self._unpoisoned[key] = self.outputs(batch)
+        before = self._unpoisoned[key]
         part = (
             local(self._shards.parameters()[weight]) if rank == dist.get_rank() else torch.ones(0)
         )

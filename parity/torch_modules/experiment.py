@@ -1,6 +1,7 @@
 """Makes a `TorchModule` ready for one job."""
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ from parity.running.sides import Arrays, revealing, sgd_rate
 from parity.subjects import TorchModule
 from parity.torch_modules.candidate import ModuleCandidate
 from parity.torch_modules.hooks import read_hooks
-from parity.torch_modules.inputs import given_inputs
+from parity.torch_modules.inputs import argument_names, given_inputs
 from parity.torch_modules.passes import Pass, Settings, buffers_kept, watching
 from parity.torch_modules.reference import ModuleReference, assign
 from parity.torch_modules.survey import Shape, parameters_of
@@ -60,8 +61,9 @@ class ModuleExperiment:
         dtype = next(each.dtype for each in subject.module.parameters() if each.requires_grad)
         self.eps = max(eps_of(job.dtype), torch.finfo(dtype).eps)
         self.inputs = given_inputs(subject, dtype)
+        names = argument_names(subject)
         compiled, seed = job.mode == "compiled", job.seed_for("draws")
-        settings = Settings(job.dtype, compiled, seed, job.optimizer, self.inputs.nudged)
+        settings = Settings(job.dtype, compiled, seed, job.optimizer, names, self.inputs.nudged)
         self.reference = ModuleReference(subject, settings, parameters_of(subject.module))
         self._start = self._starting_values()
         self._survey_forward()
@@ -74,10 +76,15 @@ class ModuleExperiment:
     def twin(self) -> ModuleReference:
         return ModuleReference(self._subject, self._in_float64(), self.reference.survey)
 
-    def candidate(self, world_size: int, float64: bool = False) -> AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def candidate(self, world_size: int, float64: bool = False) -> Iterator[Any]:
         settings = self._in_float64() if float64 else self.reference.settings
         facts = (settings, self.reference.survey, self._start, self.inputs.batch)
-        return on_ranks(world_size, ModuleCandidate, self._job, *facts)
+        with on_ranks(world_size, ModuleCandidate, self._job, *facts) as candidate:
+            if not (mismatch := candidate.first("mismatch")):
+                yield candidate
+        if mismatch:  # raised only now, since an exception inside would cost the warm ranks
+            raise CaseError(mismatch)
 
     @cached_property
     def resume_size(self) -> int | None:

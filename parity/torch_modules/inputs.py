@@ -1,7 +1,7 @@
 """The subject's inputs and targets, as a flat batch."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,23 +26,25 @@ class GivenInputs:
         return dict(self.batch)
 
 
-def arguments_of(subject: TorchModule) -> Mapping[str, Any]:
-    """The inputs by name. Those of a tuple take the names of `forward`'s arguments."""
-    given = subject.inputs
+def argument_names(subject: TorchModule) -> tuple[str, ...]:
+    """The inputs of a tuple take the names of `forward`'s arguments."""
+    declared = inspect.signature(subject.module.forward).parameters.values()
+    return tuple(each.name for each in declared if each.kind < each.VAR_POSITIONAL)
+
+
+def by_name(given: Any, names: Sequence[str]) -> dict[str, Any]:
     if isinstance(given, Mapping):
-        return given
+        return dict(given)
     if isinstance(given, torch.Tensor | np.ndarray):
         given = (given,)
     if not isinstance(given, tuple | list):
         raise CaseError(f"inputs= takes a tuple or a dict of arrays, not {type(given).__name__}")
-    declared = inspect.signature(subject.module.forward).parameters.values()
-    names = [each.name for each in declared if each.kind < each.VAR_POSITIONAL]
     return {names[i] if i < len(names) else str(i): each for i, each in enumerate(given)}
 
 
 def given_inputs(subject: TorchModule, dtype: torch.dtype) -> GivenInputs:
     """NumPy's float64 is taken for a default and not a choice: it becomes the module's dtype."""
-    inputs = tensors_in(arguments_of(subject), "input")
+    inputs = tensors_in(by_name(subject.inputs, argument_names(subject)), "input")
     batch = {}
     for name, value in (inputs | tensors_in(subject.target, "target")).items():
         array = np.array(value) if isinstance(value, np.ndarray) else to_numpy(value)

@@ -15,7 +15,7 @@ from parity.errors import CaseError
 from parity.running.sides import Batch
 from parity.subjects import TorchModule
 from parity.torch_modules.hooks import Hooks, call
-from parity.torch_modules.inputs import arguments_of
+from parity.torch_modules.inputs import by_name
 from parity.torch_modules.nesting import tensors_in, with_tensors
 
 _AUTOCAST = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
@@ -31,6 +31,7 @@ class Settings:
     seed: int
     optimizer: str
     """For a subject that has none of its own."""
+    argument_names: tuple[str, ...]
     float_inputs: frozenset[str]
     rate: float = 1.0
     loss_scale: float = 1.0
@@ -81,7 +82,7 @@ class Pass:
 
     def _arguments(self) -> Any:
         # A clone is no leaf, so the module may change it in place.
-        arguments = dict(arguments_of(self._subject))
+        arguments = by_name(self._subject.inputs, self._settings.argument_names)
         return with_tensors(arguments, "input", lambda name, _: self.tensors[name].clone())
 
     def _loss(self, module: Any, hooks: Hooks, mesh: Any) -> Any:

@@ -100,6 +100,11 @@ class ModuleReference:
         self.module.zero_grad()
         return Observation(trace, cotangents)
 
+    def outputs(self, batch: Batch) -> Arrays:
+        with buffers_kept(self.module):
+            outputs = Pass(self._subject, self.settings, batch).forward(self._run).outputs
+        return {name: to_numpy(each) for name, each in outputs.items()}
+
     def step(self, batch: Batch) -> Trace:
         run = Pass(self._subject, self.settings, batch).forward(self._run)
         loss = run.backward(self.module, Hooks())

@@ -1,0 +1,85 @@
+"""SmolLM2-135M-Instruct from `transformers`, as a `TorchModule` at 3 ranks: time and memory.
+
+pip install transformers
+python benchmarks/pretrained_transformers.py
+"""
+
+import contextlib
+import threading
+import time
+
+import psutil
+
+import parity
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = [
+    "A sharded model should compute what the model on one device computes, up to rounding errors.",
+    "The capital of France is Paris, and the river that flows through it is called the Seine.",
+]
+
+
+def smollm2():
+    import torch
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel as Column
+    from torch.distributed.tensor.parallel import RowwiseParallel as Row
+    from torch.distributed.tensor.parallel import parallelize_module
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    def parallelize(copy, mesh):
+        plan = {
+            "model.embed_tokens": Row(input_layouts=Replicate()),
+            "model.layers.*.self_attn.[qkv]_proj": Column(),
+            "model.layers.*.self_attn.o_proj": Row(),
+            "model.layers.*.mlp.gate_proj": Column(),
+            "model.layers.*.mlp.up_proj": Column(),
+            "model.layers.*.mlp.down_proj": Row(),
+            "lm_head": Column(output_layouts=Replicate()),
+        }
+        parallelize_module(copy, mesh, plan)
+        copy.lm_head.weight = copy.model.embed_tokens.weight  # parallelize_module unties them
+        return copy
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    ids = tokenizer(TEXTS, max_length=16, truncation=True, return_tensors="pt").input_ids
+    return parity.TorchModule(
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+        parallelize,
+        inputs={"input_ids": ids, "labels": ids, "use_cache": False},
+        loss=lambda output: output.loss,
+    )
+
+
+class Usage(threading.Thread):
+    """Samples this process and all that it starts. Pages that they share count once."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self.peak, self.cpu = 0, {}
+
+    def run(self):
+        me = psutil.Process()
+        while True:
+            total = 0
+            for process in [me, *me.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    memory = process.memory_full_info()
+                    total += getattr(memory, "pss", memory.rss)
+                    self.cpu[process.pid] = sum(process.cpu_times()[:2])
+            self.peak = max(self.peak, total)
+            time.sleep(0.5)
+
+
+def main():
+    usage, started = Usage(), time.monotonic()
+    usage.start()
+    result = parity.check(smollm2, backend="torch", world_size=3, timeout=3600)
+    print(result)
+    print(f"{time.monotonic() - started:.0f} s, {sum(usage.cpu.values()):.0f} CPU-seconds")
+    print(f"peak memory over all processes: {usage.peak / 1e9:.1f} GB")
+    raise SystemExit(result.status != "pass")
+
+
+if __name__ == "__main__":
+    main()

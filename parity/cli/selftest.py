@@ -1,0 +1,54 @@
+"""`parity selftest`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from parity.cli import options
+
+
+@click.command(short_help="Plant known faults, and see which ones the harness catches.")
+@options.backend
+@options.dtype
+@options.seed
+@options.keyword
+@options.timeout
+@click.option("--out", type=options.FILE, metavar="DIR", default="reports", show_default=True)
+def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> None:
+    """Plant known faults, and see which ones the harness catches and where.
+
+    31 faults go into a hand-sharded transformer on torch ranks, and one for each check into a Keras
+    model on each backend. Beside each verdict is what fixed tolerances would have said. In the
+    reports, a fault that is caught has the status `fail`.
+
+    Exit status: 0 every fault is caught and every correct variant passes; 1 otherwise.
+    """
+    from rich.console import Console
+    from rich.progress import track
+
+    from parity.axes import installed_backends, not_installed
+    from parity.cli.session import check_folder
+    from parity.outcome import environment
+    from parity.report import write_reports
+    from parity.results import Results
+    from parity.selftest import trials
+    from parity.selftest.table import print_trials
+
+    console = Console(highlight=False, markup=False, emoji=False)
+    planned = trials.plan(options.settings_from(flags), keyword)
+    check_folder(out)
+    if "torch" not in installed_backends():
+        console.print(f"The transformer's 31 faults are left out, since {not_installed('torch')}.")
+
+    done: list[trials.Trial] = []
+    try:
+        running = trials.run(planned, timeout)
+        done.extend(track(running, "Planting faults", len(planned), console=console))
+    finally:
+        records = [each.record() for each in done]
+        partial = len(done) < len(planned)
+        print_trials(done, console)
+        write_reports(Results(partial=partial, environment=environment(), results=records), out)
+        console.print(f"\nReport: {out / 'index.html'}", soft_wrap=True)
+    raise SystemExit(0 if all(each.as_it_should_be for each in done) else 1)

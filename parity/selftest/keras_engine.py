@@ -1,0 +1,71 @@
+"""A third-party engine: ours, with one fault planted in the candidate."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parity import backends
+from parity.engines import tensor_parallel
+
+if TYPE_CHECKING:
+    from parity.keras_models.recipe import Recipe
+
+
+def _faulty(recipe: "Recipe") -> Any:
+    from keras import ops
+
+    from parity.keras_models.side import ShardedSide
+
+    subject = recipe.build()
+    fault, size = subject.model.name, recipe.job.world_size
+    if fault == "unsharded":
+        recipe.compile(subject.model, subject)
+        return ShardedSide(recipe, subject.model)
+
+    side: Any = tensor_parallel.wrapped(recipe)
+    norm, up, down = map(side.inner.get_layer, ("norm", "up", "down"))
+    match fault:
+        case "bias_twice":
+            _follow(down, "call", lambda y: y + ops.cast(down.bias, down.compute_dtype))
+        case "loss_times_n":
+            _follow(side.model, "compute_loss", lambda loss: loss * size)
+        case "gradient_twice":
+            _follow(up, "call", lambda y: 2 * y - ops.stop_gradient(y))
+        case "rate_over_n":
+            side.model.optimizer.learning_rate = 0.25 / size
+        case "statistics_too_fast":
+            norm.momentum **= 2
+        case "replicas_apart":
+            copies = zip(side.mesh.ranks, side.mesh.shards(norm.beta.value), strict=True)
+            side.mesh.set_shards(norm.beta, [each + 0.1 * rank for rank, each in copies])
+        case "slots_lost":
+            _follow(side, "restore", lambda _: _forget_momentum(side))
+    return side
+
+
+def _follow(owner: Any, method: str, then: Callable[[Any], Any]) -> None:
+    """Have the method return `then` of its result."""
+    original = getattr(owner, method)
+    vars(owner)[method] = functools.wraps(original)(lambda *a, **k: then(original(*a, **k)))
+
+
+def _forget_momentum(side: Any) -> None:
+    for name, slot in side.slots.items():
+        if name.endswith(":momentum"):
+            side.mesh.set_shards(slot, list(map(np.zeros_like, side.mesh.shards(slot.value))))
+
+
+def _candidate(recipe: "Recipe") -> AbstractContextManager[Any]:
+    from parity.running.ranks import on_ranks
+
+    if backends.current().RANKS_ARE_PROCESSES:
+        return on_ranks(recipe.job.world_size, _faulty, recipe)
+    return contextlib.nullcontext(_faulty(recipe))
+
+
+ENGINE = replace(tensor_parallel.ENGINE, name="planted", candidate=_candidate)

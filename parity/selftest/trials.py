@@ -1,0 +1,107 @@
+"""Runs each planted fault as an ordinary job, and holds the result against what was planted."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from parity import axes
+from parity.errors import UsageError
+from parity.jobs import Case, Job, Source
+from parity.results import Result
+from parity.selection.expand import jobs_for, matching
+from parity.selection.settings import Settings
+from parity.selection.targets import label
+from parity.selftest import cases
+from parity.selftest.faults import CORRECT, FAULTS, KERAS_CORRECT, KERAS_FAULTS, Planted
+from parity.workers.executor import Executor
+from parity.workers.process import WorkerError
+
+
+@dataclass(frozen=True)
+class Trial:
+    planted: Planted
+    result: Result
+    usual: Mapping[str, bool] = field(default_factory=dict)
+    """Whether each fixed-tolerance comparison passes; empty for a Keras candidate."""
+
+    @property
+    def as_it_should_be(self) -> bool:
+        """An error or a crash catches nothing: a silent fault must be found by a check."""
+        return self.result.status == ("fail" if self.planted.check else "pass")
+
+    @property
+    def located(self) -> bool:
+        first = self.result.first_divergence
+        return first is not None and self.planted.located(first)
+
+    @property
+    def margin(self) -> float | None:
+        """Gap ÷ floor where it first fails, or else the largest anywhere."""
+        first = self.result.first_divergence
+        if first is None:
+            return max(self.result.ratios.values(), default=None)
+        where = (first.check, first.tensor, first.step)
+        rows = [row for row in self.result.tensors if (row.check, row.name, row.step) == where]
+        return rows[0].ratio if rows else None
+
+    def record(self) -> Result:
+        """The result, with a `selftest` field."""
+        facts = {
+            "planted": self.planted.text,
+            "is_fault": self.planted.check is not None,
+            "as_it_should_be": self.as_it_should_be,
+            "located": self.located,
+            **{f"{name}_passes": passes for name, passes in self.usual.items()},
+        }
+        return self.result.model_copy(update={"selftest": facts})
+
+
+def plan(settings: Settings, keyword: str | None) -> list[tuple[Planted, Job]]:
+    """Grouped by backend, torch first, so that each worker starts once."""
+    planned = []
+    for function, table in [
+        (cases.megatron, (*FAULTS, *CORRECT)),
+        (cases.keras_mlp, (*KERAS_FAULTS, *KERAS_CORRECT)),
+    ]:
+        for planted in table:
+            for job in jobs_for([_case(function, planted)], settings):
+                if job.backend in axes.installed_backends():
+                    own = function is cases.megatron
+                    planned.append((planted, replace(job, engine="torch-module") if own else job))
+    chosen = {job.id for job in matching([job for _, job in planned], keyword or "")}
+    if not chosen:
+        raise UsageError(f"-k {keyword!r} matches no job")
+    planned.sort(key=lambda pair: (pair[1].backend != "torch", pair[1].backend))
+    return [(planted, job) for planted, job in planned if job.id in chosen]
+
+
+def run(planned: Sequence[tuple[Planted, Job]], timeout: float) -> Iterator[Trial]:
+    with contextlib.closing(Executor(timeout)) as executor:
+        for planted, job in planned:
+            result = executor.run(job)
+            assert result is not None
+            usual = {}
+            if job.engine == "torch-module" and result.checks:
+                try:
+                    usual = executor.call(job.backend, _usual_verdicts, job)
+                except WorkerError as error:
+                    result.notes.append(f"The fixed-tolerance test did not run: {error.summary}")
+            yield Trial(planted, result, usual)
+
+
+def _case(function: object, planted: Planted) -> Case:
+    """As `parity run` lists it, so that the result's `reproduce` command works."""
+    declared, name = vars(function)["parity_case"], function.__name__  # type: ignore[attr-defined]
+    arguments = {} if planted.name == "none" else {"fault": planted.name}
+    example = declared.examples.index(arguments) if arguments else None
+    file = Path(cases.__file__)
+    source = Source("function", str(file), name, example)
+    op = f"{declared.op}: {planted.text}"
+    return Case(file.name, name, label(name, arguments), op, source, declared.options)
+
+
+def _usual_verdicts(job: Job) -> dict[str, bool]:
+    from parity.selftest.baselines import usual_verdicts  # imports torch, so only in the worker
+
+    return usual_verdicts(job)
