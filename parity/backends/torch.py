@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import keras
 import ml_dtypes
 import numpy as np
 import torch
@@ -58,7 +57,11 @@ def trace_scope() -> object:
 
 
 def reseed() -> None:
-    keras.utils.set_random_seed(0)
+    """Dropout with no seed of its own draws from torch's generator."""
+    private.reset_global_seed()
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(0)
 
 
 def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:

@@ -1,11 +1,13 @@
 """Every use of torch's private names by the harness."""
 
+import gc
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -73,8 +75,11 @@ def ranks_are_real() -> bool:
 
 
 def forget_meshes() -> None:
-    """DTensor's cache holds on to meshes, which are dead once their process group is."""
+    """DTensor's caches hold on to meshes, and they to a destroyed process group and its threads."""
     _clear_sharding_prop_cache()
+    for each in gc.get_objects():
+        if type(each) is DeviceMesh:
+            vars(each).get("_pg_registry", {}).clear()
 
 
 def inductor(graph: Any, examples: Any) -> Any:

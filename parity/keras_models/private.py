@@ -1,13 +1,15 @@
 """Every use of Keras' private names by the harness."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common import masking
+from keras.src.backend.common import global_state, masking
 from keras.src.initializers import random_initializers
+from keras.src.random import seed_generator
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -43,6 +45,17 @@ def loss_weights(model: keras.Model) -> Any:
 
 def build_symbolically(model: keras.Model, batch: tuple[Any, ...]) -> None:
     model._symbolic_build(data_batch=batch)
+
+
+def finish_building(model: keras.Model) -> None:
+    """On torch, weights that were added late become parameters here, or are never zeroed."""
+    model._post_build()
+
+
+def reset_global_seed() -> None:
+    """What `set_random_seed` does to Keras' own generator. The rest of it is slow."""
+    random.seed(0)
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, None)
 
 
 def takes_training(layer: keras.Layer) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from parity import backends
 from parity.judge.placement import CollectiveLog, Held
+from parity.keras_models import private
 from parity.keras_models.capture import Capture, named_leaves
 from parity.keras_models.names import slot_names, variable_names
 from parity.keras_models.recipe import Recipe
@@ -78,6 +79,7 @@ class KerasSide:
         with self.mesh.scope():
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
+            private.finish_building(model)
 
     @property
     def slots(self) -> dict[str, keras.Variable]:

@@ -88,6 +88,9 @@ class Calibrator:
                     of_step.add({key: value})
         if (twin := self._twin_trace(state, batch, observed, of_pass)) is not None:
             of_pass.add_twin(twin)
+            for key in observed.keys() - twin.keys():
+                in_training = key._replace(name=key.name.replace("output", "output (training)", 1))
+                of_pass.add_pair(key, observed.get(in_training), twin.get(in_training))
             del twin
         floors = of_pass.floors()
         if skipped:

@@ -34,6 +34,8 @@ def survival(
         gaps = [
             distance(each, expected) for each in (found if isinstance(found, list) else [found])
         ]
+    except KeyError:
+        return ""  # the twin has no such tensor
     except Exception as error:
         return f"It could not be run again in float64 ({type(error).__name__})."
     gap = max(each.two if first.norm == "2-norm" else each.largest for each in gaps)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ import psutil
 
 LOGS_VARIABLE = "PARITY_WORKER_LOGS"
 _STARTUP_SECONDS = 600
+_IDLE = re.compile(r"in recv_bytes\n.*serve\.py.* in main\n")
 
 
 class WorkerError(Exception):
@@ -111,7 +113,10 @@ class Worker:
             if not self._connection.poll(left if clock_runs else _STARTUP_SECONDS):
                 stacks = self._stacks()
                 self.stop()
-                raise HungError(f"no answer within {timeout or _STARTUP_SECONDS:g} s", stacks)
+                busy = re.findall(r"^--- (rank \d+) ---$", stacks, re.MULTILINE)
+                where = f"; still at work or waiting: {', '.join(busy)}" if busy else ""
+                summary = f"no answer within {timeout or _STARTUP_SECONDS:g} s{where}"
+                raise HungError(summary, stacks)
             if clock_runs and left is not None:
                 left = max(0.0, left - (time.monotonic() - started))
             kind, value = self._receive()
@@ -191,7 +196,9 @@ class Worker:
                 family[log.stem].send_signal(signal.SIGUSR1)
             time.sleep(1)
             logs.sort(key=lambda log: log.suffix)
-            return "\n\n".join(f"--- {log.suffix[1:]} ---\n{_tail(log)}" for log in logs)
+            tails = [(log.suffix[1:], _tail(log)) for log in logs]
+            busy = [(label, text) for label, text in tails if not _IDLE.search(text)]
+            return "\n\n".join(f"--- {label} ---\n{text}" for label, text in busy)
         return _tail(self._log)
 
 

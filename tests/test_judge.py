@@ -1,0 +1,230 @@
+"""The judge, on arrays alone."""
+
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from parity.errors import CaseError
+from parity.judge.floors import Calibration, Floor, K, distance, nudged
+from parity.judge.placement import CollectiveLog, Held, describe, problems, split_fraction
+from parity.judge.tensors import Tolerance, judge
+from parity.judge.verdict import Verdict
+from parity.trace import Key, eps_of
+
+EPS = eps_of("float32")
+CALIBRATED = Tolerance(EPS)
+KERNEL = Key("gradient", "dense/kernel")
+arrays = hnp.arrays(
+    np.float32,
+    hnp.array_shapes(min_dims=0, max_side=6),
+    elements=st.floats(2**-10, 2**10, width=32) | st.floats(-(2**10), -(2**-10), width=32),
+)
+quickly = settings(max_examples=50, deadline=None, derandomize=True)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def verdict_on(reference, candidate, world_size=2, weights=None, **options):
+    verdict = Verdict(CALIBRATED, world_size, **options)
+    verdict.weights = weights or {}
+    verdict.compare(1, reference, candidate, Calibration(reference, EPS).floors())
+    return verdict.fields()
+
+
+@quickly
+@given(arrays)
+def test_a_tensor_passes_against_itself_and_fails_just_past_its_stated_sensitivity(array):
+    floor = distance(array) * (16 * EPS)
+    row = judge(KERNEL, 1, array, array.copy(), floor, CALIBRATED)
+    assert (row.status, row.gap) == ("pass", 0)
+    for factor, status in ((0.9, "pass"), (1.1, "fail")):
+        scaled = np.asarray(array * np.float64(1 + factor * row.sensitivity), np.float32)
+        assert judge(KERNEL, 1, array, scaled, floor, CALIBRATED).status == status
+
+
+@quickly
+@given(arrays, st.integers(-40, 40), st.integers(0, 9))
+def test_the_ratio_does_not_depend_on_scale(array, power, seed):
+    other = nudged({"": array}, [""], 8 * EPS, seed)[""]
+    ratios = []
+    for scale in (np.float32(1), np.float32(2.0**power)):
+        r, c = np.asarray(array * scale), np.asarray(other * scale)
+        ratios.append(judge(KERNEL, 1, r, c, distance(r) * EPS, CALIBRATED).ratio)
+    assert ratios[0] == pytest.approx(ratios[1])
+
+
+@quickly
+@given(arrays, st.integers(0, 9))
+def test_a_nudge_moves_every_entry_by_about_eps_and_its_opposite_the_other_way(array, seed):
+    up, down = (nudged({"a": array, "ids": array}, ["a"], s * EPS, seed) for s in (1, -1))
+    assert up["ids"] is array
+    assert np.all(np.abs(up["a"].astype(float) / array - 1) <= 1.5 * EPS)
+    assert np.all(np.sign(up["a"] - array) * np.sign(down["a"] - array) == -1)
+
+
+def test_one_wrong_entry_in_a_million_fails_though_the_2_norm_hides_it():
+    reference = normal(1000, 1000)
+    candidate = reference.copy()
+    candidate[123, 456] += 1e-4
+    fields = verdict_on({KERNEL: reference}, {KERNEL: candidate})
+    (row,) = fields["tensors"]
+    assert distance(candidate, reference).two < K * EPS * distance(reference).two
+    assert (row.status, row.norm, row.max_abs_index) == ("fail", "max norm", (123, 456))
+    assert fields["diagnosis"] == ["Only 1 of its 1000000 entries is wrong."]
+
+
+@pytest.mark.parametrize(
+    ("candidate", "words"),
+    [
+        ({}, "no such tensor"),
+        ({KERNEL: None}, "gradient is None"),
+        ({KERNEL: np.ones((1, 3), np.float32)}, "shape"),
+        ({KERNEL: np.ones(3, ml_dtypes.bfloat16)}, "dtype"),
+        ({KERNEL: np.float32([1, np.nan, 1])}, "non-finite"),
+        ({KERNEL: np.float32([1, 1, 1]), Key("gradient", "x"): np.ones(1)}, "reference has no"),
+    ],
+)
+def test_structural_faults_fail(candidate, words):
+    fields = verdict_on({KERNEL: np.ones(3, np.float32)}, candidate)
+    assert fields["status"] == "fail"
+    assert words in fields["message"]
+
+
+def test_infinities_must_match_in_place_and_sign_and_the_rest_is_still_judged():
+    reference = {KERNEL: np.float32([-np.inf, 1])}
+    statuses = [
+        verdict_on(reference, {KERNEL: np.float32(each)})["status"]
+        for each in ([-np.inf, 1], [np.inf, 1], [-np.inf, 1.01])
+    ]
+    assert statuses == ["pass", "fail", "fail"]
+
+
+def test_nan_in_the_reference_is_an_error():
+    trace = {KERNEL: np.float32([np.nan])}
+    with pytest.raises(CaseError, match="NaN in dense/kernel"):
+        verdict_on(trace, trace)
+
+
+@pytest.mark.parametrize("trace", [{}, {KERNEL: np.zeros((0, 3), np.float32)}, {KERNEL: None}])
+def test_comparing_nothing_is_an_error(trace):
+    with pytest.raises(CaseError, match="nothing was compared"):
+        verdict_on(trace, trace)
+
+
+def test_ignoring_is_visible_and_must_match_something():
+    reference = {KERNEL: normal(4), Key("gradient", "dense/bias"): normal(4)}
+    candidate = reference | {KERNEL: normal(4, seed=1)}
+    fields = verdict_on(reference, candidate, ignore={"kernel": "it is known"})
+    assert (fields["status"], fields["notes"]) == ("pass", ["Ignored dense/kernel: it is known"])
+    with pytest.raises(CaseError, match="matches no tensor"):
+        verdict_on(reference, candidate, ignore={"kernal": "a slip"})
+    with pytest.raises(CaseError, match="nothing was compared"):
+        verdict_on(reference, candidate, ignore={".*": "everything"})
+
+
+def test_a_floor_too_high_to_see_a_tenth_is_inconclusive_but_can_still_fail():
+    array = normal(50)
+    floor = distance(array) * 0.05
+    assert judge(KERNEL, 1, array, array, floor, CALIBRATED).status == "inconclusive"
+    assert judge(KERNEL, 1, array, 2 * array, floor, CALIBRATED).status == "fail"
+    assert judge(KERNEL, 1, array, array, floor, Tolerance(eps_of("bfloat16"))).status == "pass"
+
+
+@pytest.mark.parametrize("with_twin", [True, False])
+def test_a_gradient_that_is_truly_zero_is_judged_at_its_layers_scale(with_twin):
+    bias = Key("gradient", "dense/bias")
+    reference = {KERNEL: normal(8, 8), bias: np.float32([2e-8])}
+    calibration = Calibration(reference, EPS)
+    calibration.add(reference | {bias: np.float32([-1e-8])})
+    if with_twin:
+        calibration.add_twin({KERNEL: reference[KERNEL].astype(float), bias: np.array([1e-17])})
+    floor = calibration.floors()[bias]
+    statuses = [
+        judge(bias, 1, reference[bias], np.float32([each]), floor, CALIBRATED).status
+        for each in (4e-7, 1e-4)
+    ]
+    assert statuses == ["pass", "fail"]
+
+
+def test_a_layer_whose_gradient_has_merely_vanished_is_still_judged_at_its_own_scale():
+    faint = Key("gradient", "first/kernel")
+    reference = {KERNEL: normal(8, 8), faint: normal(8, 8) * 1e-9}
+    fields = verdict_on(reference, reference | {faint: reference[faint] * 1.001})
+    assert fields["first_divergence"].tensor == "first/kernel"
+
+
+def test_fixed_tolerances_are_entrywise_and_the_one_left_out_is_zero():
+    reference, candidate = np.float32([0, 100]), np.float32([0.01, 101])
+    statuses = [
+        judge(KERNEL, 1, reference, candidate, Floor(), Tolerance(EPS, *each)).status
+        for each in ((0.02, 0.01), (0.02, None), (None, 0.5), (1.0, None))
+    ]
+    assert statuses == ["pass", "fail", "fail", "pass"]
+
+
+R, BIAS, PART = normal(16, 12), normal(12, seed=1), normal(16, 12, seed=2)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "words"),
+    [
+        (2 * R, "N, the world size"),
+        (R / 2, "1/N"),
+        ((R - BIAS) / 2 + BIAS, "But for a bias"),
+        (R + BIAS, "offset equal to 1 × down/bias"),
+        (np.roll(R, 6, axis=1), "wrong order"),
+        (np.hstack([R[:, :6], PART[:, 6:]]), "slice of rank 1"),
+        ([PART, R - PART], "sum to the reference"),
+        ([PART + BIAS, R - PART], "sum to the reference"),
+        ([R, PART], "wrong on rank 1 only"),
+    ],
+)
+def test_the_form_of_a_difference_is_named(candidate, words):
+    fields = verdict_on({KERNEL: R}, {KERNEL: candidate}, weights={"down/bias": BIAS})
+    assert words in " ".join(fields["diagnosis"])
+
+
+def test_a_formless_difference_gets_no_story():
+    assert verdict_on({KERNEL: R}, {KERNEL: R + 0.1 * PART})["diagnosis"] == []
+
+
+def test_the_first_divergence_is_set_apart_from_what_is_downstream():
+    keys = [Key("forward", "a"), Key("forward", "b"), Key("forward", "c"), KERNEL]
+    fields = verdict_on(dict.fromkeys(keys, R), {keys[0]: R} | dict.fromkeys(keys[1:], PART))
+    first = fields["first_divergence"]
+    assert (first.layer, first.step, first.direction) == ("b", 1, "forward")
+    assert [row.downstream for row in fields["tensors"]] == [False, False, True, True]
+
+
+def test_placement_goes_by_the_evidence_and_not_by_the_plan():
+    halves, wholes = [(4, 2)] * 2, [(4, 4)] * 2
+    holdings = [
+        Held("honest", (4, 4), halves, "split"),
+        Held("whole", (4, 4), wholes, "split"),
+        Held("gathers", (4, 4), halves, "split"),
+        Held("admits it", (4, 4), halves, "gathered"),
+        Held("honest:momentum", (4, 4), wholes, slot_of="honest"),
+    ]
+    log = CollectiveLog({"all-gather": 2}, frozenset({"gathers", "admits it"}))
+    assert [name for name, _ in problems(holdings, 2, log)] == [
+        "whole",
+        "gathers",
+        "honest:momentum",
+    ]
+    assert split_fraction(describe(holdings, log)) == 0.25
+    assert describe(holdings, None)[0].only_declared
+
+
+def test_the_judge_the_command_line_and_the_plugin_import_no_framework():
+    modules = "judge.verdict", "cli.session", "pytest_plugin.items", "report", "api"
+    code = f"import sys, {', '.join(f'parity.{each}' for each in modules)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"keras", "jax", "torch", "tensorflow"} & set(loaded)
