@@ -34,6 +34,7 @@ class _Copier:
     def __init__(self, variables: dict[int, Any], layers: set[int]) -> None:
         self._copies: dict[int, Any] = dict(variables)
         self._owned = layers | set(variables)
+        self._methods: dict[type, dict[str, types.FunctionType]] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         # Objects are made empty and filled later: a deep model would overflow the stack.
         self._unfilled: list[Callable[[], None]] = []
@@ -91,10 +92,13 @@ class _Copier:
         if hasattr(thing, "__dict__"):
             for name, value in keras_private.portable_attributes(thing).items():
                 vars(copy)[name] = self._copy(value)
+        if isinstance(thing, keras.Layer):
+            for name, method in self._methods_that_reach_in(type(thing)).items():
+                vars(copy).setdefault(name, types.MethodType(self._copy(method), copy))
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         """A function that closes over the model's layers must use the copy's."""
-        used = self._owned_globals(function)
+        used = {k: v for k, v in self._globals(function).items() if self._leads_to_model(v)}
         scope = dict(function.__globals__) if used else function.__globals__
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
         copy = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
@@ -111,10 +115,29 @@ class _Copier:
         self._unfilled.append(fill)
         return copy
 
-    def _owned_globals(self, function: types.FunctionType) -> dict[str, Any]:
+    def _methods_that_reach_in(self, cls: type) -> dict[str, types.FunctionType]:
+        """A layer's `call` may name another layer of the model from the code around its class."""
+        if cls not in self._methods:
+            written = [base for base in reversed(cls.__mro__) if base not in keras.Model.__mro__]
+            members = {name: value for base in written for name, value in vars(base).items()}
+            self._methods[cls] = {
+                name: value
+                for name, value in members.items()
+                if isinstance(value, types.FunctionType) and self._leads_to_model(value)
+            }
+        return self._methods[cls]
+
+    def _globals(self, function: types.FunctionType) -> dict[str, Any]:
+        """The globals that a function names and that could be, or lead to, parts of the model."""
         scope = function.__globals__
-        names = function.__code__.co_names
-        return {name: scope[name] for name in names if id(scope.get(name)) in self._owned}
+        named = {name: scope[name] for name in _names(function.__code__) if name in scope}
+        return {
+            name: value
+            for name, value in named.items()
+            if id(value) in self._owned
+            or isinstance(value, list | tuple | dict)
+            or (isinstance(value, types.FunctionType) and value.__globals__ is scope)
+        }
 
     def _leads_to_model(self, thing: Any) -> bool:
         stack, seen = [thing], {}
@@ -140,7 +163,7 @@ class _Copier:
             return thing.func, thing.args, thing.keywords
         if isinstance(thing, types.FunctionType):
             closed = [value for cell in thing.__closure__ or () for value in _contents(cell)]
-            return closed, thing.__defaults__, thing.__kwdefaults__, self._owned_globals(thing)
+            return closed, thing.__defaults__, thing.__kwdefaults__, self._globals(thing)
         return getattr(thing, "__dict__", {}).values()
 
 
@@ -149,3 +172,8 @@ def _contents(cell: types.CellType) -> list[Any]:
         return [cell.cell_contents]
     except ValueError:  # an empty cell
         return []
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_names, inner))

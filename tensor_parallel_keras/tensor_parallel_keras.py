@@ -41,6 +41,11 @@ class TensorParallelKeras(Trainer):
             world_size = 2 if device_ids is None else len(device_ids)
         if isinstance(model, TensorParallelKeras):
             raise TypeError("The model is already split. Wrap its `original_model` instead.")
+        if keras.distribution.distribution() is not None:
+            raise ValueError(
+                "A Keras distribution is active and would place the weights in its own way. Call "
+                "keras.distribution.set_distribution(None), or give it plan.to_layout_map(mesh)."
+            )
         plan = plan_model(model, world_size, layout)
         if not isinstance(model, keras.Model):
             raise TypeError(f"{model.name} is a layer. Put it in a keras.Sequential to wrap it.")
@@ -171,6 +176,9 @@ class TensorParallelKeras(Trainer):
         saving.push(self, model.variables, self.variables)
         if saving.has_state(self):
             saving.push(self, model.optimizer.variables, self.optimizer.variables)
+
+    def quantize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("A split model cannot be quantised. Use its `original_model`.")
 
     def get_config(self) -> NoReturn:
         raise NotImplementedError(

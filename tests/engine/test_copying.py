@@ -27,14 +27,21 @@ def test_a_tangled_model_trains_alike_and_is_left_alone():
     assert_close([tp.runtime.fetch(v.value) for v in tp.variables], values(model.variables))
 
 
-def test_a_function_that_names_a_layer_as_a_global_uses_the_copy():
+def test_code_that_names_a_layer_from_outside_uses_the_copys():
     from engine_models import assert_close, keras, layers, normal, stack
 
     from tensor_parallel_keras.copying import copy_model
 
-    script = {"ops": keras.ops, "first": layers.Dense(4)}
-    tied = eval("lambda x: ops.matmul(x, ops.transpose(first.kernel))", script)
-    model = stack((6,), script["first"], layers.Lambda(tied, output_shape=(6,)))
+    first = layers.Dense(4)
+
+    class Tied(layers.Layer):
+        def call(self, x):
+            return x + first.bias
+
+    script = {"ops": keras.ops, "kept": [first]}
+    exec("def transposed(): return ops.transpose(kept[0].kernel)", script)
+    untie = eval("lambda x: ops.matmul(x, transposed())", script)
+    model = stack((6,), first, Tied(), layers.Lambda(untie, output_shape=(6,)))
     x = normal(2, 6)
     expected, copy = model(x), copy_model(model)
     model.set_weights([0 * weight for weight in model.get_weights()])

@@ -93,6 +93,14 @@ def test_later_steps_reuse_the_first_ones_program():
     assert not traces
 
 
+def test_float64_weights_stay_float64():
+    from engine_models import assert_close, layers, stack, wrap
+
+    model = stack((8,), layers.Dense(4, dtype="float64"), dtype="float64")
+    assert model.get_weights()[0].dtype == "float64"
+    assert_close(wrap(model).get_weights(), model.get_weights(), 0)
+
+
 def test_shards_can_be_set_apart_and_devices_named():
     from engine_models import assert_close, mlp, wrap
 

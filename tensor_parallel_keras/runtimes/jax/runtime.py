@@ -81,11 +81,10 @@ class Runtime(base.Runtime):
         """Every process gets the first one's array, since it may have drawn another."""
         whole = np.asarray(array)
         if self.spans_processes:
-            whole = multihost_utils.broadcast_one_to_all(whole).astype(whole.dtype)
-        # Each shard is a copy: training donates its buffers, and `array` must outlive that.
-        return jax.make_array_from_callback(
-            whole.shape, self.sharding(axis), lambda index: np.array(whole[index]), whole.dtype
-        )
+            whole = _from_first_process(whole)
+        sharding = self.sharding(axis)
+        indices = sharding.addressable_devices_indices_map(whole.shape)
+        return self._assemble(whole.shape, sharding, [whole[indices[d]] for d in self._devices()])
 
     def fetch(self, tensor: Any) -> np.ndarray:
         if isinstance(tensor, keras.Variable):
@@ -100,12 +99,8 @@ class Runtime(base.Runtime):
 
     def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
         old = variable.value
-        parts = [
-            jax.device_put(np.array(shard, old.dtype), device)
-            for shard, device in zip(shards, self._devices(), strict=True)
-        ]
-        value = jax.make_array_from_single_device_arrays(old.shape, old.sharding, parts)
-        private.place(variable, value)
+        shards = [np.asarray(shard, old.dtype) for shard in shards]
+        private.place(variable, self._assemble(old.shape, old.sharding, shards))
 
     def host(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_device(jax.local_devices(backend="cpu")[0])
@@ -114,5 +109,21 @@ class Runtime(base.Runtime):
         if self.spans_processes:
             multihost_utils.sync_global_devices("tensor_parallel_keras")
 
+    def _assemble(self, shape: tuple[int, ...], sharding: Any, shards: list[np.ndarray]) -> Any:
+        # Each shard is copied: training donates its buffers, and the source must outlive that.
+        with jax.enable_x64(jax.config.jax_enable_x64 or keras.config.x64_mode() == "explicit_x64"):
+            parts = [
+                jax.device_put(np.array(shard), device)
+                for shard, device in zip(shards, self._devices(), strict=True)
+            ]
+            return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
     def _devices(self) -> list[Any]:
         return [self.mesh.devices[rank] for rank in self.ranks]
+
+
+def _from_first_process(array: np.ndarray) -> np.ndarray:
+    # jax would narrow 64-bit values on the way, so they travel as pairs of words.
+    words = np.ravel(array).view(np.uint32) if array.itemsize == 8 else array
+    received = multihost_utils.broadcast_one_to_all(words).astype(words.dtype)
+    return received.view(array.dtype).reshape(array.shape)
