@@ -82,9 +82,13 @@ def forms(
         if r.size > offset.size:
             yield "It is the reference plus the same offset in every row, as from a bias."
             return
-    if r.size > 2 and same(np.sort(c, axis=None), np.sort(r, axis=None), 0.5):
-        yield "It has the right values in the wrong order."
-        return
+    # Sorting shrinks any difference among many values, so this needs a gap far above rounding.
+    if r.size > 2 and gap > 4 * K * floor.two:
+        left = distance(np.sort(c, axis=None), np.sort(r, axis=None))
+        moved = np.count_nonzero(np.abs(c - r) > K * floor.largest)
+        if left.two <= K * floor.two and left.largest <= K * floor.largest and moved > 1:
+            yield "It has the right values in the wrong order."
+            return
     yield from _slices(r, c, floor, world_size, held)
 
 
@@ -134,7 +138,8 @@ def heat_map(reference: np.ndarray, candidate: np.ndarray, held: Held | None) ->
         return None
     split = held.axis if held and held.shape == reference.shape else None
     axis = reference.ndim - 1 if split is None else split
-    error = np.abs(widened(candidate) - widened(reference))
+    with np.errstate(invalid="ignore"):
+        error = np.abs(widened(candidate) - widened(reference))
     error = np.moveaxis(error, axis, -1).reshape(-1, reference.shape[axis])
     shape = (error.shape[0], error.shape[1])
     for along, size in enumerate(shape):
