@@ -43,10 +43,21 @@ def test_loops_and_convolutions_gather_exactly_what_the_plan_says():
     from keras import layers
     from tensorflow_models import normal, train_both
 
-    stack = [layers.Conv1D(4, 2), layers.GRU(4), layers.Dense(4)]
+    class Cell(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.state_size, self.dense = 4, layers.Dense(4, "tanh")
+
+        def build(self, shape):
+            self.dense.build(shape)
+
+        def call(self, x, states):
+            return (state := self.dense(x + states[0])), [state]
+
+    stack = [layers.Conv1D(4, 2), layers.RNN(Cell()), layers.Dense(4)]
     tp, traffic = train_both(keras.Sequential([keras.Input((4, 2)), *stack]), normal(3, 4, 2))
     states = {p.name: p.state for p in tp.plan.placements if len(p.shape) > 1}
-    assert list(states.values()) == ["gathered"] * 4 + ["split"]
+    assert list(states.values()) == ["gathered", "gathered", "split"]
     assert traffic.gathered & set(states) == {n for n in states if states[n] == "gathered"}
 
 

@@ -31,9 +31,18 @@ class Runtime(base.Runtime):
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
-        if placement.state != "split" or not (why := _why_whole(layer)):
-            return placement
-        return dataclasses.replace(placement, state="gathered", reason=f"{placement.reason}; {why}")
+        """Goes by attributes rather than classes, so as to cover users' own layers."""
+        if hasattr(layer, "kernel_size") or isinstance(layer, keras.layers.STFTSpectrogram):
+            placement = _gathered(placement, "DTensor cannot convolve with a split kernel")
+        if placement.name.endswith("lora_kernel_a") and placement.axis:
+            placement = _gathered(placement, "Keras merges this axis with the one before it")
+        return cls.limit_inside(layer, placement)
+
+    @classmethod
+    def limit_inside(cls, holder: keras.Layer, placement: Placement) -> Placement:
+        if hasattr(holder, "state_size"):
+            return _gathered(placement, "a recurrent loop runs outside DTensor")
+        return placement
 
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         """Seed state stays an ordinary variable: random numbers are drawn once, outside DTensor."""
@@ -95,10 +104,7 @@ def _with_ellipsis(equation: str) -> str:
     return equation.replace(inputs[0], "...")
 
 
-def _why_whole(layer: keras.Layer) -> str | None:
-    """Goes by what makes a layer a cell or a convolution to Keras, so as to cover users' own."""
-    if hasattr(layer, "state_size"):
-        return "a recurrent loop runs outside DTensor"
-    if hasattr(layer, "kernel_size") or isinstance(layer, keras.layers.STFTSpectrogram):
-        return "DTensor cannot convolve with a split kernel"
-    return None
+def _gathered(placement: Placement, why: str) -> Placement:
+    if placement.state != "split":
+        return placement
+    return dataclasses.replace(placement, state="gathered", reason=f"{placement.reason}; {why}")
