@@ -1,9 +1,13 @@
 """`parity.record` on each framework's tensors, and the examples."""
 
+import json
+import os
 import runpy
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -91,7 +95,9 @@ def test_the_torchrun_example(backend, tmp_path):
             train(trace)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, *loopback, example, tmp_path / "b"], check=True)
+    interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": interface}
+    subprocess.run([*torchrun, *loopback, example, tmp_path / "b"], check=True, env=env)
     assert compare_traces(tmp_path / "a", tmp_path / "b").checks == dict.fromkeys(
         ["forward", "loss", "gradient", "replicas"], "pass"
     )
@@ -115,3 +121,12 @@ def test_the_keras_example_matches_numpy(backend, tmp_path):
             trace.add("output", output, step=step)
             trace.add("up/kernel", weights[0], check="state", step=step)
     assert compare_traces(tmp_path / "a", tmp_path / "b").status == "pass"
+
+
+@pytest.mark.on_backends("tensorflow")
+def test_the_rank_is_read_from_tf_config(backend, tmp_path):
+    cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}  # only read, never contacted
+    config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}})
+    with mock.patch.dict(os.environ, TF_CONFIG=config), parity.record(tmp_path / "a") as trace:
+        trace.add("x", 1.0)
+    assert [each.name for each in tmp_path.iterdir()] == ["a.rank1"]

@@ -38,7 +38,7 @@ class Calibrated:
 
 def calibrate(job: Job, reference: Caller, arrays: Arrays, names: Collection[str]) -> Calibrated:
     """`names` are the inputs that may be nudged."""
-    outputs = reference(arrays)
+    outputs: Outputs = reference(arrays)
     if job.atol is not None or job.rtol is not None:
         return Calibrated(arrays, outputs)
     scale = max((distance(each).largest for each in arrays.values() if is_float(each)), default=0.0)
