@@ -25,7 +25,7 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     Exit status: 0 every fault is caught and every correct variant passes; 1 otherwise.
     """
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
     from parity.axes import installed_backends, not_installed
     from parity.cli.session import check_folder
@@ -43,8 +43,12 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
 
     done: list[trials.Trial] = []
     try:
-        running = trials.run(planned, timeout)
-        done.extend(track(running, "Planting faults", len(planned), console=console))
+        with Progress(console=console, disable=not console.is_terminal) as progress:
+            running = trials.run(planned, timeout)
+            for trial in progress.track(running, len(planned), description="Planting faults"):
+                done.append(trial)
+                if not console.is_terminal:
+                    click.echo(f"[{len(done)}/{len(planned)}] {trial.result.id}", err=True)
     finally:
         records = [each.record() for each in done]
         partial = len(done) < len(planned)

@@ -12,7 +12,7 @@ from parity.selftest.faults import FAULTS
 from parity.selftest.trials import Trial
 
 _USUAL = ("allclose", "assert_close")
-_LEAST_WIDTH = 150  # in a log, a row stays on one line
+_LEAST_WIDTH = 180  # in a log, a row stays on one line
 
 
 def print_trials(trials: Sequence[Trial], console: Console) -> None:

@@ -58,6 +58,8 @@ class ModuleExperiment:
     def __init__(self, job: Job, subject: TorchModule) -> None:
         self._job, self._subject, self._hooks = job, subject, read_hooks(subject.hooks)
         self.notes: list[str] = []
+        if job.data or job.layout:
+            self.notes.append("--data and --layout are not used: a TorchModule brings its own.")
         dtype = next(each.dtype for each in subject.module.parameters() if each.requires_grad)
         self.eps = max(eps_of(job.dtype), torch.finfo(dtype).eps)
         self.inputs = given_inputs(subject, dtype)

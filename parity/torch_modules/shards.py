@@ -1,5 +1,6 @@
 """On a rank: matches the sharded module's tensors to the reference's, and makes them whole."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -108,7 +109,7 @@ class Shards:
                 "Give hooks= a gather(name, shards)"
             )
         try:
-            joined = self._gather(weight_of(name), [from_numpy(each) for each in parts])
+            joined = _gathered(self._gather, weight_of(name), parts)
         except Exception as error:
             if is_slot:
                 return parts[0]
@@ -166,6 +167,15 @@ class Shards:
                 return ""
             names, prefix = [name.removeprefix(head) for name in names], prefix + head
         return prefix
+
+
+def _gathered(gather: Callable[..., Any], name: str, parts: list[np.ndarray]) -> Any:
+    try:
+        return gather(name, [from_numpy(each) for each in parts])
+    except (AttributeError, TypeError) as error:
+        with contextlib.suppress(Exception):
+            return gather(name, parts)  # it may be written for NumPy
+        raise error
 
 
 def _layout(tensor: Any) -> Shape | str:

@@ -1,0 +1,75 @@
+"""`parity selftest`, run once as a user runs it."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from parity.axes import installed_backends
+from parity.errors import UsageError
+from parity.results import CHECKS, Divergence
+from parity.selection.settings import Settings
+from parity.selftest import trials
+from parity.selftest.faults import CORRECT, FAULTS, KERAS_FAULTS
+
+# All of the transformer's faults, and two of the Keras model's on each backend.
+CHOSEN = "megatron or bias_twice or replicas_apart"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("selftest")
+    command = [sys.executable, "-m", "parity", "selftest", "-k", CHOSEN, "--out", str(out)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (out / "index.html").is_file(), done.stderr
+    done.results = json.loads((out / "results.json").read_text())["results"]
+    return done
+
+
+def test_every_fault_is_caught_and_located(run):
+    assert run.returncode == 0, run.stdout
+    faults = [each for each in run.results if each["selftest"]["is_fault"]]
+    backends = installed_backends()
+    assert len(faults) == 31 * ("torch" in backends) + 2 * len(backends)
+    assert {each["status"] for each in faults} == {"fail"}
+    assert [each["id"] for each in faults if not each["selftest"]["located"]] == []
+    assert all(each["status"] == "pass" for each in run.results if each not in faults)
+
+
+@pytest.mark.needs("torch")
+def test_the_table_sets_fixed_tolerances_beside_the_verdict(run):
+    assert "parity: 31 of 31 faults caught, 31 located; 6 of 6 correct variants pass." in run.stdout
+    rows = {each["selftest"]["planted"]: each for each in run.results if each["case"] == "megatron"}
+    # These compare outputs and weights, so they see the first fault and can't see the second.
+    for text, passes in [(FAULTS[0].text, False), (FAULTS[26].text, True)]:
+        assert rows[text]["selftest"]["allclose_passes"] is passes
+        assert rows[text]["selftest"]["assert_close_passes"] is passes
+    line = next(each for each in run.stdout.splitlines() if FAULTS[0].text in each)
+    assert line.split()[-7:-3] == ["caught", "forward", "blocks.1.mlp.down", "yes"]
+    assert "megatron[fault=sum_missing]" in shlex.split(rows[FAULTS[0].text]["reproduce"])
+
+
+def test_each_check_of_a_model_has_a_keras_fault():
+    assert [each.check for each in KERAS_FAULTS] == [each for each in CHECKS if each != "outputs"]
+
+
+def test_k_chooses_among_the_faults():
+    planned = trials.plan(Settings(dtype=("mixed_bfloat16",)), "keras_mlp and bias_twice")
+    assert {(planted.name, job.dtype) for planted, job in planned} == {
+        ("bias_twice", "mixed_bfloat16")
+    }
+    with pytest.raises(UsageError, match="matches no job"):
+        trials.plan(Settings(), "no_such_fault")
+
+
+def test_only_a_failed_check_catches_a_fault():
+    job = trials.plan(Settings(), None)[0][1]
+    for status in ("pass", "inconclusive", "error", "crash", "timeout", "skip"):
+        assert not trials.Trial(FAULTS[0], job.result(status)).as_it_should_be
+    assert not trials.Trial(CORRECT[0], job.result("inconclusive")).as_it_should_be
+    elsewhere = Divergence(check="forward", tensor="blocks.0.mlp.down", step=1)
+    trial = trials.Trial(FAULTS[0], job.result("fail", first_divergence=elsewhere))
+    assert trial.as_it_should_be
+    assert not trial.located
