@@ -32,7 +32,8 @@ def study(runs, executor):
     ordinary = [c for c in cases_of([str(CATALOGUE)], executor, lister) if not c.options.engines]
     for backend, count in runs.items():
         rng = random.Random(backend)
-        pools = [itertools.cycle(rng.sample(each, len(each))) for each in (ordinary, hard)]
+        able = [each for each in ordinary if backend in (each.options.backends or [backend])]
+        pools = [itertools.cycle(rng.sample(each, len(each))) for each in (able, hard)]
         for seed in range(1, count + 1):
             yield Job(
                 next(pools[seed % 5 == 0]),

@@ -70,6 +70,15 @@ def test_a_nudge_moves_every_entry_by_about_eps_and_its_opposite_the_other_way(a
     assert np.all(np.sign(up["a"] - array) * np.sign(down["a"] - array) == -1)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_norms_and_cosine_are_right_at_any_scale(scale):
+    a, b = (normal(100_000, seed=seed) * np.float32(scale) for seed in (0, 1))
+    r, c = a.astype(float), a.astype(float) + b
+    row = judge(KERNEL, 1, a, a + b, Floor(), CALIBRATED)
+    assert distance(a).two == pytest.approx(np.linalg.norm(r), rel=1e-5, abs=0)
+    assert row.cosine == pytest.approx(r @ c / np.linalg.norm(r) / np.linalg.norm(c), rel=1e-5)
+
+
 def test_one_wrong_entry_in_a_million_fails_though_the_2_norm_hides_it():
     reference = normal(1000, 1000)
     candidate = reference.copy()

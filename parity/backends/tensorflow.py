@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from parity.backends import Pass
+from parity.backends import Pass, tensorflow_private
 from parity.keras_models import private
 from parity.keras_models.capture import Capture
 from parity.keras_models.inputs import Nest
@@ -21,6 +21,7 @@ calibrating = contextlib.nullcontext
 
 def configure() -> None:
     tf.get_logger().setLevel("ERROR")  # each new model is traced, which it takes for a mistake
+    tensorflow_private.keep_strategies_apart()
 
 
 def settings() -> dict[str, Any]:

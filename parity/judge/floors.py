@@ -1,7 +1,8 @@
 """Each tensor's floor: how far rounding alone moves it, measured on the reference."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from parity.trace import Key, Trace, Value, eps_of, is_float, widened
 K = 4.0
 """A tensor passes if gap ≤ K · floor. docs/verdict.md has the study that fixes it."""
 
-_CHUNK = 1 << 16  # float64 copies of this many entries stay in the cache
+_CHUNK = 1 << 16  # copies of this many entries stay in the cache
 
 
 @dataclass(frozen=True)
@@ -31,23 +32,35 @@ class Floor:
         return Floor(self.two * factor, self.largest * factor, self.zero)
 
 
+def chunks(*arrays: np.ndarray) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """The arrays flat and a piece at a time, with its offset, in a type that holds them all."""
+    floats = all(is_float(each) and each.itemsize <= 4 for each in arrays)
+    flat = [each.reshape(-1) for each in arrays]
+    for start in range(0, flat[0].size, _CHUNK):
+        parts = [each[start : start + _CHUNK] for each in flat]
+        yield start, [np.asarray(each, np.float32) if floats else widened(each) for each in parts]
+
+
 def distance(a: np.ndarray, b: np.ndarray | None = None) -> Floor:
     """The two norms of a − b, or of a, over the entries where that is finite."""
-    flat, other = a.reshape(-1), None if b is None else b.reshape(-1)
+
+    def sizes(parts: list[np.ndarray]) -> np.ndarray:
+        return np.abs(parts[0] if b is None else parts[0] - parts[1])
+
     two = largest = 0.0
     with np.errstate(invalid="ignore", over="ignore"):
-        for start in range(0, flat.size, _CHUNK):
-            part = widened(flat[start : start + _CHUNK])
-            if other is not None:
-                part = part - widened(other[start : start + _CHUNK])
-            part = np.abs(part)
-            if not np.isfinite(peak := part.max()):
+        for _, parts in chunks(a) if b is None else chunks(a, b):
+            part = sizes(parts)
+            peak = scale = float(part.max())
+            if 1e-12 < peak < 1e12:
+                scale = 1.0
+            elif peak:  # the squares would overflow or vanish, or are not finite
+                part = sizes([widened(each) for each in parts])
                 part = part[np.isfinite(part)]
-                peak = part.max(initial=0.0)
-            if peak:
-                part /= peak
-                two = float(np.hypot(two, peak * np.sqrt(np.einsum("i,i", part, part))))
-                largest = max(largest, float(peak))
+                peak = scale = float(part.max(initial=0.0))
+                part /= scale or 1.0
+            two = math.hypot(two, scale * math.sqrt(part @ part))
+            largest = max(largest, peak)
     return Floor(two, largest)
 
 
@@ -63,9 +76,11 @@ def nudged(
     for name, array in arrays.items():
         if name in names:
             bits = np.unpackbits(np.frombuffer(rng.bytes(array.size // 8 + 1), np.uint8))
-            wide = np.result_type(array.dtype if array.itemsize > 2 else np.float32)
-            factors = np.array([1 - size, 1 + size], wide)[bits[: array.size]].reshape(array.shape)
-            moved[name] = np.asarray(array * factors, array.dtype)
+            factors = bits[: array.size].astype(array.dtype if array.itemsize > 2 else np.float32)
+            factors *= 2 * size
+            factors += 1 - size
+            factors *= array.reshape(-1)
+            moved[name] = np.asarray(factors, array.dtype).reshape(array.shape)
     return moved
 
 

@@ -1,15 +1,12 @@
 """The verdict on one tensor."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from parity.judge.floors import Floor, K, distance
+from parity.judge.floors import Floor, K, chunks, distance
 from parity.results import TensorResult
 from parity.trace import Key, eps_of, is_float, widened
-
-_CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -55,6 +52,10 @@ def judge(
 
     size, gap = distance(reference), distance(candidate, reference)
     worst = _scan(reference, candidate, tolerance, row)
+    if size.two and (other := distance(candidate).two):
+        # The law of cosines, in a form that keeps its digits near 1.
+        apart = abs(size.two - other)
+        row.cosine = 1 - max(0.0, gap.two - apart) / size.two * (gap.two + apart) / other / 2
     if tolerance.fixed:
         row.norm, (row.ratio, row.gap, row.floor) = "fixed", worst
         limit = (tolerance.atol or 0.0) + (tolerance.rtol or 0.0) * size.largest
@@ -86,8 +87,7 @@ def _structural_fault(key: Key, reference: np.ndarray, candidate: np.ndarray | N
         return f"its shape is {candidate.shape}, and the reference's is {reference.shape}"
     if candidate.dtype != reference.dtype:
         return f"its dtype is {candidate.dtype}, and the reference's is {reference.dtype}"
-    if is_float(reference):
-        odd = ~(np.isfinite(reference) & np.isfinite(candidate))
+    if is_float(reference) and (odd := ~(np.isfinite(reference) & np.isfinite(candidate))).any():
         ours, theirs = widened(reference[odd]), widened(candidate[odd])
         differ = ~((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)))
         if differ.any():
@@ -104,16 +104,14 @@ def _scan(
     reference: np.ndarray, candidate: np.ndarray, tolerance: Tolerance, row: TensorResult
 ) -> tuple[float, float, float]:
     """Fill in the row's entrywise figures. Returns ratio, gap and limit under fixed tolerances."""
-    flat, other = reference.reshape(-1), candidate.reshape(-1)
     worst = (0.0, 0.0, tolerance.atol or 0.0)
     row.max_abs = row.max_rel = 0.0
-    products: Any = np.zeros(3)
     with np.errstate(all="ignore"):
-        for start in range(0, flat.size, _CHUNK):
-            r, c = (widened(each[start : start + _CHUNK]) for each in (flat, other))
+        for start, (r, c) in chunks(reference, candidate):
+            if tolerance.fixed:
+                r, c = widened(r), widened(c)
             if not (finite := np.isfinite(r)).all():
                 r, c = np.where(finite, r, 0), np.where(finite, c, 0)
-            products += [np.einsum("i,i", a.conj(), b).real for a, b in ((r, c), (r, r), (c, c))]
             error, size = np.abs(c - r), np.abs(r)
             if error[at := int(error.argmax())] > row.max_abs:
                 row.max_abs = float(error[at])
@@ -127,8 +125,6 @@ def _scan(
                 ratio = np.where(error > 0, error / limit, 0)
                 at = int(ratio.argmax())
                 worst = max(worst, (float(ratio[at]), float(error[at]), float(limit[at])))
-        if products[1] and products[2]:
-            row.cosine = float(products[0] / np.sqrt(products[1]) / np.sqrt(products[2]))
     return worst
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from parity.running.remote import Remote, everywhere
+from parity.running.remote import Remote, everywhere, forget
 from parity.workers import hygiene
-from parity.workers.process import Worker, answers
+from parity.workers.process import Worker, WorkerError, answers
 from parity.workers.serve import clock_stopped
 
 _pool: list[Worker] = []
@@ -19,21 +19,25 @@ _pool: list[Worker] = []
 @contextlib.contextmanager
 def on_ranks(world_size: int, build: Callable[..., Any], *args: Any) -> Iterator[Remote]:
     """`build(*args)` on each of `world_size` ranks, with the default process group ready."""
-    try:
-        ranks = _warm(world_size)
-        with tempfile.TemporaryDirectory(prefix="parity-ranks-") as folder:
+    ranks = _warm(world_size)
+    with tempfile.TemporaryDirectory(prefix="parity-ranks-") as folder:
+        try:
             for rank, worker in enumerate(ranks):
                 worker.submit(_join, rank, world_size, Path(folder) / "store", hygiene.context())
             answers(ranks)
-            remote = Remote(ranks, build, *args)
-            yield remote
-            remote.close()
+            yield Remote(ranks, build, *args)
+        finally:
+            _release(ranks)
+
+
+def _release(ranks: list[Worker]) -> None:
+    """Keep the ranks for the next job, unless one has died or is waiting in a collective."""
+    with contextlib.suppress(WorkerError):
+        if all(worker.settles(1) for worker in ranks):
             everywhere(ranks, _leave)
-    except BaseException:
-        stop_ranks()  # some may be waiting in a collective
-        raise
-    if any(worker.spoiled for worker in ranks):
-        stop_ranks()
+            if not any(worker.spoiled for worker in ranks):
+                return
+    stop_ranks()
 
 
 def stop_ranks() -> None:
@@ -71,6 +75,7 @@ def _leave() -> None:
 
     from parity.backends import torch_private
 
+    forget()
     if dist.is_initialized():
         dist.destroy_process_group()
     torch_private.forget_meshes()

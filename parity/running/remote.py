@@ -28,7 +28,7 @@ class Remote:
         everywhere(workers, _build, build, args)
 
     def close(self) -> None:
-        everywhere(self._workers, _forget)
+        everywhere(self._workers, forget)
 
     def each(self, method: str, *args: Any) -> list[Any]:
         """Every process's answer."""
@@ -109,7 +109,7 @@ def _build(build: Callable[..., Any], args: tuple[Any, ...]) -> None:
     _here["side"] = build(*args)
 
 
-def _forget() -> None:
+def forget() -> None:
     _here.clear()
 
 

@@ -69,7 +69,7 @@ class Worker:
         """A call changed the process for good, so that it should not serve another case."""
         self.announcement: Any = None
         """What the latest call announced."""
-        self._ready = False
+        self._ready = self._busy = False
         inherited = os.environ.get(LOGS_VARIABLE)
         self._own_logs = None if inherited else tempfile.TemporaryDirectory(prefix="parity-")
         self._logs = Path(self._own_logs.name if self._own_logs else str(inherited))
@@ -133,6 +133,7 @@ class Worker:
         self.announcement = None
         self.wait_until_ready()
         os.truncate(self._log, 0)
+        self._busy = True
         try:
             self._connection.send_bytes(cloudpickle.dumps((function, args)))
         except OSError:
@@ -145,6 +146,13 @@ class Worker:
                 raise HungError(f"the {self.backend} {self.label} did not start")
             self._receive()
             self._ready = True
+
+    def settles(self, seconds: float) -> bool:
+        """Whether it is alive and idle within that time. An answer on its way is dropped."""
+        with contextlib.suppress(Exception):
+            if self._busy and self._connection.poll(seconds):
+                self._receive()
+        return self.alive and self._ready and not self._busy
 
     def kill(self) -> None:
         """End the process and all that it started. Another thread may be waiting in `call`."""
@@ -164,6 +172,7 @@ class Worker:
             kind, value, self.spoiled = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             raise self._crash() from None
+        self._busy = kind in ("clock", "announcement")
         if kind == "error":
             if isinstance(value, RaisedError) and self.label != "worker":
                 raise RaisedError(f"{self.label}: {value.summary}", value.details)
