@@ -60,7 +60,7 @@ class TensorParallelKeras(Trainer):
         keras_private.pass_arguments_through(self, copy)
         self.plan, self.runtime, self.world_size = plan, runtime, plan.world_size
         self.sharded_model = copy
-        vars(self)["_original"] = model  # past Keras' tracking, which would adopt its weights
+        object.__setattr__(self, "_original", model)  # Keras' tracking would adopt its weights
         if hasattr(copy, "output_names"):
             self.output_names = list(copy.output_names)
         self.built = True

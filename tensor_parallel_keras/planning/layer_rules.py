@@ -130,7 +130,7 @@ def _recurrent_cell(layer: Any) -> list[Split]:
     return [
         *([rows, columns] if cuts_into_gates(layer) else [columns, rows]),
         Split({"recurrent_kernel": 0}, "by row"),
-        Split({"kernel": 0}, "by row"),
+        Split({"kernel": 0}, "by row", input_axis=-1),
     ]
 
 

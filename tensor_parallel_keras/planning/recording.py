@@ -68,12 +68,15 @@ def _record_or_parts(
     watched = {name: part for name, part in watched.items() if id(part) in inside}
     if len(watched) < 2:
         return None
-    errors: list[Exception] = []
+    errors: dict[str, Exception] = {}
     for args, kwargs in _made_up_inputs(layer):
+        shapes = str([(x.shape, x.dtype) for x in keras.tree.flatten((args, kwargs))])
+        if shapes in errors:
+            continue
         try:
             part = _record(layer, watched, args, kwargs)
         except Exception as error:  # the model's own code, on inputs that may not suit it
-            errors.append(error)
+            errors[shapes] = error
             continue
         part.producers[OUTPUT] |= flow.producers.get(OUTPUT, set())
         flow.producers.update(part.producers)
@@ -81,7 +84,7 @@ def _record_or_parts(
         return None
     for child in keras_private.sublayers(layer):
         _record_or_parts(child, watched, flow)
-    return errors[0] if errors else ValueError("it has no record of its input shapes")
+    return next(iter(errors.values()), ValueError("it has no record of its input shapes"))
 
 
 def _made_up_inputs(layer: keras.Layer) -> Iterator[tuple[tuple, dict]]:

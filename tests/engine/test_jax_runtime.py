@@ -71,6 +71,21 @@ def test_grouped_convolutions_are_right_and_gather_no_kernel(data_format):
     assert moved and not any(re.search(r"\[(5|1,48),", shape) for shape in moved), moved
 
 
+@pytest.mark.parametrize(
+    ("width", "units", "layout"), [(4, 3, None), (3, 4, {".*/recurrent_kernel": ["model"]})]
+)
+def test_a_recurrent_kernel_split_by_row_is_not_gathered(width, units, layout):
+    from engine_models import layers, normal, stack, wrap
+
+    tp = wrap(stack((2, width), layers.SimpleRNN(units)), layout=layout)
+    (split,) = (p for p in tp.plan.placements if p.state == "split")
+    assert split.axis == 0
+    # With so large a batch, XLA would rather move the weight than the activation.
+    program, _ = forward_and_backward(tp, normal(64, 2, width))
+    moved = [shape for shape, _ in re.findall(COLLECTIVE, program.as_text())]
+    assert moved and not any(f"[4,{units}]" in shape for shape in moved), moved
+
+
 def test_a_kernel_that_xla_would_gather_is_declared_so():
     from engine_models import layers, stack
 
@@ -94,11 +109,13 @@ def test_later_steps_reuse_the_first_ones_program():
 
 
 def test_float64_weights_stay_float64():
+    import numpy as np
     from engine_models import assert_close, layers, stack, wrap
 
     model = stack((8,), layers.Dense(4, dtype="float64"), dtype="float64")
-    assert model.get_weights()[0].dtype == "float64"
-    assert_close(wrap(model).get_weights(), model.get_weights(), 0)
+    thirds = [np.full(weight.shape, 1 / 3) for weight in model.weights]
+    model.set_weights(thirds)
+    assert_close(wrap(model).get_weights(), thirds, 0)
 
 
 def test_shards_can_be_set_apart_and_devices_named():

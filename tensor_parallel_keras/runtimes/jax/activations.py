@@ -14,17 +14,34 @@ import keras
 from tensor_parallel_keras.keras_private import ConvLSTMCell
 from tensor_parallel_keras.planning.rules import Split
 
+_CELLS = (keras.layers.SimpleRNNCell, keras.layers.LSTMCell, keras.layers.GRUCell)
+
 State = Callable[[Any, int | None], Any]
 
 
 def constrain_calls(layer: keras.Layer, split: Split, state: State) -> None:
     """`state(tensor, axis)` returns the tensor split on that axis, or replicated for None."""
     _constrain(layer, "call", functools.partial(_ends, layer, split), state)
+    if isinstance(layer, _CELLS) and split.axes.get("recurrent_kernel") == 0:
+        _split_hidden_state(layer, state)
     if isinstance(layer, ConvLSTMCell):  # each of its convolutions is a row split of its own
         channels = -1 if layer.data_format == "channels_last" else 1
         for method, kernel in (("input_conv", "kernel"), ("recurrent_conv", "recurrent_kernel")):
             if split.axes[kernel] == -2:
                 _constrain(layer, method, lambda _: (channels, None), state)
+
+
+def _split_hidden_state(cell: keras.Layer, state: State) -> None:
+    """The hidden state is the input of the recurrent kernel, so a row split consumes it too."""
+    call = cell.call
+
+    @functools.wraps(call)
+    def constrained(inputs: Any, states: Any, *args: Any, **kwargs: Any) -> Any:
+        hidden, *rest = keras.tree.flatten(states)
+        states = keras.tree.pack_sequence_as(states, [state(hidden, -1), *rest])
+        return call(inputs, states, *args, **kwargs)
+
+    vars(cell)["call"] = constrained
 
 
 def _constrain(layer: keras.Layer, name: str, ends: Callable, state: State) -> None:
