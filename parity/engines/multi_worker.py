@@ -5,12 +5,14 @@ import json
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import keras
+import psutil
 import tensorflow as tf
 
 from parity.engines.data_parallel import Shapes, joined
-from parity.engines.strategies import StrategySide, refuse_xla, whole_shapes
+from parity.engines.strategies import StrategySide, pass_over_batches, refuse_xla, whole_shapes
 from parity.keras_models.recipe import Recipe
 from parity.running.remote import Remote
 from parity.running.sides import Batch, Candidate, Observation
@@ -20,6 +22,10 @@ from parity.workers.serve import clock_stopped
 
 _LOOPBACK = "127.0.0.1"
 _NO_PROXY = {"no_grpc_proxy": _LOOPBACK}
+_MENDED = (
+    "Keras' fit raises under a plain MultiWorkerMirroredStrategy: it asks `reduce` for the mean of "
+    "a tuple, and of a scalar along axis 0. The strategy here is made to take both."
+)
 
 
 @contextlib.contextmanager
@@ -45,19 +51,53 @@ class _Cluster(Remote):
     def __init__(self, workers: Sequence[Worker], recipe: Recipe, whole: Shapes) -> None:
         caller = hygiene.context()
         caller = replace(caller, environment=caller.environment | _NO_PROXY)
-        super().__init__(workers, _join, recipe, whole, caller)
+        super().__init__(workers, _Side, recipe, whole, caller)
         self._whole = whole
 
     def observe(self, batch: Batch) -> Observation:
         return joined(self.each("seen", batch), self._whole)
 
+    def remarks(self) -> tuple[list[str], list[str]]:
+        return [], [_MENDED, *super().remarks()[1]]
 
-def _join(recipe: Recipe, whole: Shapes, caller: hygiene.Context) -> StrategySide:
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    hygiene.begin(caller)
-    if recipe.float64:
-        keras.config.set_floatx("float64")
-    return StrategySide(recipe, strategy, whole)
+
+class _Side(StrategySide):
+    def __init__(self, recipe: Recipe, whole: Shapes, caller: hygiene.Context) -> None:
+        strategy = _Strategy()
+        self._confined = confine_to_loopback()
+        pass_over_batches(strategy)
+        hygiene.begin(caller)
+        if recipe.float64:
+            keras.config.set_floatx("float64")
+        super().__init__(recipe, strategy, whole)
+
+    def remarks(self) -> tuple[list[str], list[str]]:
+        exposed = "TensorFlow's servers listened on every network interface during this job."
+        return [], super().remarks()[1] + ([] if self._confined else [exposed])
+
+
+class _Strategy(tf.distribute.MultiWorkerMirroredStrategy):
+    def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
+        """`fit` averages its logs along axis 0, which scalars don't have."""
+        scalar = self.experimental_local_results(value)[0].shape.rank == 0
+        return super().reduce(reduce_op, value, None if scalar else axis)
+
+
+def confine_to_loopback() -> bool:
+    """TensorFlow's server listens on every interface, whatever address the cluster gives it.
+
+    Only Linux can narrow a socket that is already listening.
+    """
+    if not hasattr(socket, "SO_BINDTODEVICE"):
+        return False
+    try:
+        for each in psutil.Process().net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN:
+                with socket.fromfd(each.fd, each.family, each.type) as listener:
+                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    except (OSError, psutil.Error):
+        return False
+    return True
 
 
 def _free_addresses(count: int) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from parity.engines.data_parallel import Seen, Shapes, Share, batch_size, joined
 from parity.engines.distributed import Distributed
-from parity.errors import Skip
+from parity.errors import CaseError, Skip
 from parity.keras_models import private
 from parity.keras_models.capture import Capture, named_leaves, wrapped_calls
 from parity.keras_models.names import named_layers
@@ -24,6 +24,13 @@ from parity.running.loading import build_subject
 from parity.running.sides import Batch, Candidate, Observation, backward_order
 from parity.subjects import KerasModel
 from parity.trace import Key, Trace
+from parity.workers.serve import spoil
+
+
+_UNEVEN = (
+    "The batch is uneven, as an epoch's last may be. As its first, fit would raise on it when it "
+    "averages the replicas' shares to learn their shapes; that average is left out here."
+)
 
 
 def mirrored(recipe: Recipe) -> AbstractContextManager[Candidate]:
@@ -34,9 +41,19 @@ def one_device(recipe: Recipe) -> AbstractContextManager[Candidate]:
     return _under(tf.distribute.OneDeviceStrategy(_devices(recipe)[0]), recipe)
 
 
-def central_storage(recipe: Recipe) -> AbstractContextManager[Candidate]:
+@contextlib.contextmanager
+def central_storage(recipe: Recipe) -> Iterator[Candidate]:
     strategy = tf.distribute.experimental.CentralStorageStrategy(_devices(recipe), "/device:CPU:0")
-    return _under(strategy, recipe)
+    try:
+        with _under(strategy, recipe) as candidate:
+            yield candidate
+    except ValueError as error:
+        if "aggregation method to update a AggregatingVariable" not in str(error):
+            raise
+        raise CaseError(
+            "CentralStorageStrategy can't run a layer that assigns to a weight without an "
+            "`aggregation`, as BatchNormalization does even with synchronized=True"
+        ) from None
 
 
 def _devices(recipe: Recipe) -> list[str]:
@@ -47,15 +64,29 @@ def _devices(recipe: Recipe) -> list[str]:
     return [device.name for device in devices[:count]]
 
 
-def _under(strategy: Any, recipe: Recipe) -> AbstractContextManager[Candidate]:
+@contextlib.contextmanager
+def _under(strategy: Any, recipe: Recipe) -> Iterator[Candidate]:
     refuse_xla(recipe)
-    whole = whole_shapes(recipe)
-    return contextlib.nullcontext(StrategySide(recipe, strategy, whole))
+    try:
+        yield StrategySide(recipe, strategy, whole_shapes(recipe))
+    except tf.errors.OpError:
+        spoil()  # it may have aborted the collectives, which lasts as long as the process
+        raise
 
 
 def refuse_xla(recipe: Recipe) -> None:
     if recipe.job.mode == "compiled" and recipe.job.world_size > 1:
         raise Skip("Keras turns XLA off under a strategy with several replicas")
+
+
+def pass_over_batches(strategy: Any) -> None:
+    """`fit` has `reduce` average a whole batch, of which it then reads only the shapes."""
+    reduce = strategy.reduce
+
+    def tensors_only(reduce_op: Any, value: Any, axis: int | None) -> Any:
+        return value if tf.nest.is_nested(value) else reduce(reduce_op, value, axis)
+
+    strategy.reduce = tensors_only
 
 
 def whole_shapes(recipe: Recipe) -> Shapes:
@@ -95,6 +126,12 @@ class StrategySide(KerasSide):
             recipe.compile(subject.model, subject)
         super().__init__(recipe, subject.model, mesh=_Replicas(strategy))
         self._order: list[str] = []
+        self._uneven = bool(batch_size(recipe, recipe.sample) % strategy.num_replicas_in_sync)
+        if self._uneven:
+            pass_over_batches(strategy)
+
+    def remarks(self) -> tuple[list[str], list[str]]:
+        return [], [_UNEVEN] if self._uneven else []
 
     def observe(self, batch: Batch) -> Observation:
         return joined([self.seen(batch)], self._whole)
