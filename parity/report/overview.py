@@ -131,8 +131,8 @@ def evidence(run: Results) -> Iterator[Evidence]:
         weak = Counter(map(weak_placement, sharded))
         figure = f"{weak.pop('', 0):,} of {count(len(sharded), 'job')}"
         rest = distinct(f"{n:,} {_SHORTFALLS[kind]}" for kind, n in weak.items())
-        meaning = f"Of the rest, {rest}." if rest else "Every layer with weights ran on shards."
-        yield Evidence("Wholly split", figure, meaning)
+        meaning = f"{rest}." if rest else "Every layer with weights ran on shards."
+        yield Evidence("Shown to be wholly split", figure, meaning)
 
 
 def provenance(run: Results) -> dict[str, str]:

@@ -132,7 +132,8 @@ function heatMap(map) {
   ];
   const label = `${map.check} of ${map.name}, step ${map.step}`;
   const key = [
-    `Down: ${map.rows} (${rows}). Across: ${map.columns} (${columns}).`,
+    rows > 1 ? `Down: ${map.rows} (${rows}).` : "",
+    `Across: ${map.columns} (${columns}).`,
     `Full red is an error of ${number(largest)}.`,
     errors.every(Number.isFinite) ? "" : "Purple is not finite.",
     boundaries.length ? "Dashes divide the ranks' shards." : "",

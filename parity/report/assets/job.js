@@ -91,8 +91,10 @@ function verdictBox(job, details) {
     "div",
     { class: `notice ${job.status}` },
     labelled("First divergence", details.first?.text),
-    paragraph(html("strong", {}, job.status), details.message && `: ${details.message}`),
-    details.diagnosis.map((sentence) => labelled("Diagnosis", sentence)),
+    details.first && job.status === "fail"
+      ? paragraph(details.message)
+      : paragraph(html("strong", {}, job.status), details.message && `: ${details.message}`),
+    labelled("Diagnosis", details.diagnosis.join(" ")),
     passed && labelled("Sensitivity by check", seen.join(", ")),
     labelled("Against the baseline", job.change),
   );

@@ -53,7 +53,9 @@ function matchingRows(matching) {
   const worst = new Map(
     rows.map((row) => [row, row.reduce((s, job) => Math.min(s, severity(job.status)), Infinity)]),
   );
-  return rows.sort((a, b) => worst.get(a) - worst.get(b));
+  const onset = (row) =>
+    index.checks.findIndex((check) => row.some((job) => job.looks[check] === "fail"));
+  return rows.sort((a, b) => worst.get(a) - worst.get(b) || onset(a) - onset(b));
 }
 
 function drawFilters() {
