@@ -188,7 +188,7 @@ function matrixCell(behind, check, wide, looks) {
     LOOKS[behind.reduce((worst, job) => Math.min(worst, severity(job.looks[check])), Infinity)];
   const alike = behind.filter((job) => job.looks[check] === look);
   const used = alike.reduce((most, job) => Math.max(most, job.used[check] ?? -1), -1);
-  const measured = used >= 0 && (look === "pass" || used > 1);
+  const measured = used >= 0 && used < Infinity && (look === "pass" || used > 1);
   const share = `${alike.length} of ${count(behind.length, "job")}`;
   const label = `${op}, ${check}, ${backend}: ${meaning(look)} in ${share}${measured ? `, ${closeness(used)}` : ""}`;
   const figure = used > 1 ? `${number(Number(used.toPrecision(2)))}×` : percent(used);
