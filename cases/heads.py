@@ -47,7 +47,9 @@ def cross_attention(heads=4, memory_length=7, memory_width=16, value_dim=4):
     memory = keras.Input((memory_length, memory_width), name="memory")
     mask = keras.Input((memory_length,), dtype="bool", name="memory_mask")
     layer = layers.MultiHeadAttention(heads, 6, value_dim)
-    return keras.Model([query, memory, mask], layer(query, memory, value_mask=mask))
+    # Asking for the scores avoids jax's fused attention, which needs value_dim equal to key_dim.
+    attended, _ = layer(query, memory, value_mask=mask, return_attention_scores=True)
+    return keras.Model([query, memory, mask], attended)
 
 
 @parity.case(

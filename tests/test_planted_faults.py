@@ -17,7 +17,7 @@ def judged(build, plant=None, **axes):
     import cloudpickle
     import keras
 
-    from parity.engines import tensor_parallel
+    from parity.engines import built_in, tensor_parallel
     from parity.jobs import Case, Job, Source
     from parity.running.job import run_job
     from parity.workers import hygiene
@@ -33,7 +33,7 @@ def judged(build, plant=None, **axes):
     job = Job(case, keras.backend.backend(), **{"steps": 1, "checkpoint": False, **axes})
     engine = replace(tensor_parallel.ENGINE, candidate=candidate)
     with (
-        mock.patch.object(tensor_parallel, "ENGINE", engine),
+        mock.patch.dict(built_in.ENGINES, {engine.name: engine}),
         mock.patch("parity.running.training.survival", return_value=""),
         mock.patch.object(hygiene, "end"),
     ):
@@ -63,7 +63,7 @@ def test_a_wrapper_that_runs_the_unsharded_model_fails_placement():
         vars(side.model)["call"] = lambda inputs, *args, **kwargs: whole.call(inputs)
         for layer in whole.layers:  # constants, which every way of tracing can read
             weights = [np.array(each) for each in layer.get_weights()]
-            vars(layer)["call"] = lambda x, w=weights, f=layer.activation: f(
+            vars(layer)["call"] = lambda x, w=weights, f=layer.activation, **_: f(
                 x @ tensor(w[0]) + tensor(w[1])
             )
 

@@ -139,17 +139,17 @@ def heat_map(reference: np.ndarray, candidate: np.ndarray, held: Held | None) ->
     split = held.axis if held and held.shape == reference.shape else None
     axis = reference.ndim - 1 if split is None else split
     with np.errstate(invalid="ignore"):
-        error = np.abs(widened(candidate) - widened(reference))
+        error = np.where(candidate == reference, 0, np.abs(widened(candidate) - widened(reference)))
     error = np.moveaxis(error, axis, -1).reshape(-1, reference.shape[axis])
     shape = (error.shape[0], error.shape[1])
     for along, size in enumerate(shape):
         starts = np.linspace(0, size, min(size, _BLOCKS), endpoint=False).astype(int)
-        error = np.fmax.reduceat(error, starts, axis=along)
+        error = np.maximum.reduceat(error, starts, axis=along)
     others = [str(each) for each in range(reference.ndim) if each != axis]
     return HeatMap(
         rows=f"{'axes' if len(others) > 1 else 'axis'} {', '.join(others)}" if others else "",
         columns=f"axis {axis}",
         shape=shape,
-        values=[[float(f"{each:.3g}") for each in row] for row in np.nan_to_num(error)],
+        values=[[float(f"{each:.3g}") for each in row] for row in error],
         column_boundaries=[] if split is None else _cuts(reference.shape, 0, held)[split],
     )

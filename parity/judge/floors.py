@@ -65,20 +65,28 @@ def distance(a: np.ndarray, b: np.ndarray | None = None) -> Floor:
 
 
 def nudged(
-    arrays: Mapping[str, np.ndarray], names: Collection[str], size: float, seed: int
+    arrays: Mapping[str, np.ndarray],
+    names: Collection[str],
+    size: float,
+    seed: int,
+    graded: bool = False,
 ) -> dict[str, np.ndarray]:
     """The arrays, with each entry of the named ones multiplied by 1 ± size.
 
-    The same seed with the size negated gives the opposite nudge.
+    The same seed with the size negated gives the opposite nudge. A graded nudge takes any size up
+    to twice that, so that the nudges of a few equal terms can't cancel.
     """
     rng = np.random.default_rng(seed)
     moved = dict(arrays)
     for name, array in arrays.items():
         if name in names:
-            bits = np.unpackbits(np.frombuffer(rng.bytes(array.size // 8 + 1), np.uint8))
-            factors = bits[: array.size].astype(array.dtype if array.itemsize > 2 else np.float32)
-            factors *= 2 * size
-            factors += 1 - size
+            draws = np.frombuffer(
+                rng.bytes(array.size if graded else array.size // 8 + 1), np.uint8
+            )
+            draws = draws if graded else np.unpackbits(draws)[: array.size]
+            factors = draws.astype(array.dtype if array.itemsize > 2 else np.float32)
+            factors *= size * (4 / 255 if graded else 2)
+            factors += 1 - size * (2 if graded else 1)
             factors *= array.reshape(-1)
             moved[name] = np.asarray(factors, array.dtype).reshape(array.shape)
     return moved

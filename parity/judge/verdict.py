@@ -175,15 +175,14 @@ class Verdict:
         if key.check == "checkpoint" and row.status != "fail":
             # What a reload keeps is compared exactly, however little the step after it can see.
             row.status, row.sensitivity = "pass", None
-        if row.status != "fail" or any(each.ratio is None for each in rows):
+        if row.status != "fail" or any(np.shape(each) != expected.shape for each in copies):
             return
         if len(self._forms) < _HEAT_MAPS or row is self.first_failure():
             held = next((each for each in self.holdings if each.name == key.name), None)
             if floor == Floor():
                 floor = distance(expected) * self.tolerance.eps
-            self._forms[id(row)] = list(
-                diagnosis.forms(expected, copies, floor, self.world_size, held, self.weights)
-            )
+            forms = diagnosis.forms(expected, copies, floor, self.world_size, held, self.weights)
+            self._forms[id(row)] = list(forms) if row.ratio is not None else []
             row.heat_map = diagnosis.heat_map(expected, copies[rows.index(row)], held)
 
     def _ignores(self, name: str) -> bool:

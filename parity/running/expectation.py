@@ -124,13 +124,14 @@ class Calibrator:
 
     def _load(self, state: State, batch: Batch, size: float, seed: int) -> tuple[State, Batch]:
         if size:
+            graded = abs(size) > self._eps  # a probe for ties
             floats = [name for name, each in state.buffers.items() if not is_whole(each)]
             state = replace(
                 state,
-                weights=nudged(state.weights, state.weights, size, seed),
-                buffers=nudged(state.buffers, floats, size, seed + 1),
+                weights=nudged(state.weights, state.weights, size, seed, graded),
+                buffers=nudged(state.buffers, floats, size, seed + 1, graded),
             )
-            batch = nudged(batch, self._experiment.inputs.nudged, size, seed + 2)
+            batch = nudged(batch, self._experiment.inputs.nudged, size, seed + 2, graded)
         self._reference.load(state)
         return state, batch
 

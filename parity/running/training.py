@@ -49,7 +49,7 @@ class _Run:
         resumes = experiment.resumes and job.checkpoint and job.steps > 1
         with tempfile.TemporaryDirectory(prefix="parity-checkpoint-") as folder:
             state, expectation = self._train(Path(folder) if resumes else None)
-            if resumes and not verdict.failed(besides=["placement"]):
+            if resumes and not verdict.failed():
                 self._resume(Path(folder), state, expectation)
         del state, expectation
         if (first := verdict.first_failure()) and (
@@ -68,7 +68,7 @@ class _Run:
             self._fields |= proof.prove(job, candidate, expectation, verdict)
             self._compare_copies(0, candidate, {})
             for step in range(1, job.steps + 1):
-                if folder and step == job.steps:
+                if folder and step == job.steps and not verdict.failed():
                     candidate.save(folder)
                 after = self._step(step, candidate, state, expectation)
                 if job.steps > 2:
@@ -164,7 +164,7 @@ class _Run:
                 when = f"after a load at world size {size}: "
                 proof.reread(candidate.holdings(), size, step, verdict, when=when)
                 verdict.compare(step, *_as_stored(saved, loaded), {})
-                if verdict.failed(besides=["placement"]):
+                if verdict.failed():
                     return
                 candidate.step(expectation.batch)
                 after = replace(candidate.state(), buffers={})
