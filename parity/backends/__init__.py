@@ -56,6 +56,9 @@ class Backend(Protocol):
 
     def from_numpy(self, array: "np.ndarray") -> Any: ...
 
+    def output_shapes(self, model: Any, x: Any) -> Any:
+        """Things with a `shape`, nested as the model's outputs are."""
+
     def trace_scope(self) -> object:
         """Differs inside a loop's or a branch's body, from which no tensor may be taken."""
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.extend
+import keras
 import numpy as np
 
 from parity.backends import Pass, hlo
@@ -39,6 +40,11 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 def from_numpy(array: np.ndarray) -> Any:
     return jax.numpy.asarray(array, dtype=array.dtype if array.dtype == np.float64 else None)
+
+
+def output_shapes(model: Any, x: Any) -> Any:
+    with keras.StatelessScope():
+        return jax.eval_shape(model, x)
 
 
 def trace_scope() -> object:

@@ -46,6 +46,10 @@ def from_numpy(array: np.ndarray) -> Any:
     return tf.constant(array)
 
 
+def output_shapes(model: Any, x: Any) -> Any:
+    return model(x)
+
+
 def trace_scope() -> object:
     return tf.compat.v1.get_default_graph()
 

@@ -52,6 +52,11 @@ def from_numpy(array: np.ndarray) -> Any:
     return torch.from_numpy(np.array(array, order="C"))
 
 
+def output_shapes(model: Any, x: Any) -> Any:
+    with torch.no_grad():
+        return model(x)
+
+
 def trace_scope() -> object:
     return None
 

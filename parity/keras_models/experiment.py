@@ -1,6 +1,7 @@
 """A Keras subject made ready for one job."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -69,7 +70,7 @@ class KerasExperiment:
             rate = sgd_rate(weights, reference.observe(inputs.draw(rng)).trace)
             reference.model.optimizer.learning_rate = rate
             self._recipe = replace(self._recipe, rate=rate)
-        self._twin: Callable[[Recipe], Side] = Twin
+        self._twin: Callable[[Recipe], Side] = functools.partial(Twin, mode=engine.mode)
         if engine.other_backend:
             self.reference = cross_backend.reference(self._recipe)
             self._twin = cross_backend.twin

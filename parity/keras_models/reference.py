@@ -42,10 +42,11 @@ class KerasReference(KerasSide):
 
 
 class Twin(KerasSide):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, mode: str | None = None) -> None:
+        """Where modes are what is compared, a twin in the candidate's would share its faults."""
         with self._scope():
             subject = recipe.build()
-            recipe.compile(subject.model, subject, backends.current().TWIN_MODE)
+            recipe.compile(subject.model, subject, mode or backends.current().TWIN_MODE)
             super().__init__(recipe, subject.model)
 
     def load(self, state: State) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from parity import backends
 from parity.errors import CaseError, UsageError
 from parity.files.data import read_data
 from parity.jobs import Job
@@ -51,7 +52,10 @@ def inputs_for(job: Job, subject: KerasModel) -> tuple[Nest, KerasInputs]:
 
     if y is None:
         inputs = KerasInputs(fields, given, frozenset(), False, 1).draw(np.random.default_rng(0))
-        outputs = _output_specs(model, keras.tree.map_structure(inputs.get, x_keys))
+        # Not Keras' symbolic shapes, which are wrong for some einsum equations.
+        outputs = backends.current().output_shapes(
+            model, keras.tree.map_structure(inputs.get, x_keys)
+        )
         y_keys = keys("y", outputs)
         fields |= zip(keras.tree.flatten(y_keys), _target_fields(subject, outputs), strict=True)
     else:
@@ -170,15 +174,6 @@ def _tables_read(
     with wrapped_calls(spied, spy), contextlib.suppress(_SeenAll):
         model(keras.tree.map_structure(lambda n: bits[n].astype(fields[n].dtype), keys))
     return found
-
-
-def _output_specs(model: keras.Model, x: Any) -> Any:
-    symbols = keras.tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype.name), x)
-    with contextlib.suppress(Exception):  # the real call below has the better message
-        outputs = model.compute_output_spec(symbols)
-        if all(None not in each.shape for each in keras.tree.flatten(outputs)):
-            return outputs
-    return model(x)
 
 
 def _target_fields(subject: KerasModel, outputs: Any) -> list[Field]:

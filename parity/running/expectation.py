@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parity.errors import UsageError
-from parity.judge.floors import Calibration, Floor, distance, nudged
+from parity.judge.floors import Calibration, Floor, K, distance, nudged
 from parity.running.sides import Batch, Experiment, Observation, State
 from parity.running.ties import untie
 from parity.trace import Key, Trace, eps_of, first_copy, is_float, is_whole, widened
@@ -105,22 +105,40 @@ class Calibrator:
             batch, Expected(observed, floors), Expected(stepped, of_step.floors()), skipped
         )
 
-    def replayed(self, state: State, expectation: Expectation, candidate: Trace) -> Expected:
+    def replayed(
+        self, state: State, expectation: Expectation, gradients: Trace, stepped: Trace
+    ) -> Expected:
         """The reference's optimizer on the candidate's gradients, which have passed.
 
         In 16 bits an adaptive optimizer turns the rounding of small gradients into whole steps.
+        The candidate's training step may round them differently again, so each entry of its update
+        may lie anywhere that moving the gradient by its floor takes the reference's.
         """
-        gradients = gradients_in(candidate, state)
-        trace = self._replay(state, gradients)
+        plain, floors = expectation.stepped, expectation.observed.floors
+        centre = gradients_in(gradients, state)
+
+        def moved(sign: int) -> Trace:
+            shifted = dict(centre)
+            for name, each in centre.items():
+                if each is not None and (floor := floors.get(Key("gradient", name))):
+                    shift = sign * floor.largest * ((each != 0) | floor.zero)
+                    shifted[name] = np.asarray(each + shift, each.dtype)
+            return self._replay(state, shifted)
+
+        replays = [moved(sign) for sign in (0, -1, 1)]
+        trace = {key: value for key, value in replays[0].items() if key.check == "update"}
         calibration = self._of_step(trace, state)
-        present = {name: each for name, each in gradients.items() if each is not None}
-        seed = int(self._rng.integers(2**31))
-        for size in (self._eps, -self._eps):
-            calibration.add(self._replay(state, nudged(present, present, size, seed)))
-        floors = calibration.floors()
-        plain = expectation.stepped
-        floors |= {key: floor for key, floor in plain.floors.items() if floor.zero}
-        return Expected(plain.trace | trace, plain.floors | floors)
+        for key in trace:
+            reach = np.stack([np.asarray(each[key]) for each in replays])
+            low, high = reach.min(axis=0), reach.max(axis=0)
+            if np.shape(found := stepped.get(key)) == low.shape and found is not None:
+                trace[key] = np.asarray(np.fmin(np.fmax(found, low), high), low.dtype)
+            # So that the sensitivity owns up to that freedom.
+            if (widths := (high - low)[high > low]).size:
+                slack = float(np.median(widths)) / 2 / K
+                calibration.raise_to(key, Floor(slack * widths.size**0.5, slack))
+        zeros = {key: floor for key, floor in plain.floors.items() if floor.zero}
+        return Expected(plain.trace | trace, plain.floors | calibration.floors() | zeros)
 
     def _load(self, state: State, batch: Batch, size: float, seed: int) -> tuple[State, Batch]:
         if size:

@@ -11,8 +11,9 @@ from typing import Protocol
 
 import numpy as np
 
+from parity.judge.floors import distance
 from parity.judge.placement import CollectiveLog, Held
-from parity.trace import Trace
+from parity.trace import Key, Trace
 
 Arrays = dict[str, np.ndarray]
 Batch = Arrays
@@ -138,13 +139,23 @@ def backward_order(weights: Iterable[str], layers: Sequence[str]) -> list[str]:
 
 
 def revealing(weights: Arrays, rng: np.random.Generator) -> Arrays:
-    """Jitter the weights whose entries are all equal: a zero bias or a unit gain hides faults."""
-    return {
-        name: (value + 0.1 * rng.standard_normal(value.shape)).astype(value.dtype)
-        if value.size and np.all(value == value.flat[0])
-        else value
-        for name, value in weights.items()
-    }
+    """Jitter the weights whose entries are all equal: a zero bias or a unit gain hides faults.
+
+    The jitter is 0.1, or a tenth of what the layer's other weights make of a unit input if that is
+    less: a bias that drowned the signal would leave the layers before it with no gradient.
+    """
+    flat = [name for name, each in weights.items() if each.size and np.all(each == each.flat[0])]
+    norms: dict[str, float] = {}
+    for name in weights.keys() - flat:
+        layer = Key("update", name).layer
+        norms[layer] = max(norms.get(layer, 0.0), distance(weights[name]).two)
+    jittered = dict(weights)
+    for name in flat:
+        value = weights[name]
+        gain = norms.get(Key("update", name).layer, np.inf) / value.size**0.5
+        scale = 0.1 if value.any() else 0.1 * min(1.0, gain)
+        jittered[name] = np.asarray(value + scale * rng.standard_normal(value.shape), value.dtype)
+    return jittered
 
 
 def sgd_rate(weights: Arrays, trace: Trace) -> float:
@@ -152,12 +163,13 @@ def sgd_rate(weights: Arrays, trace: Trace) -> float:
 
     It moves the weights by about 2%, but no further than would halve the loss if that were linear.
     """
-    squares = {"gradient": 0.0, "loss": 0.0}
-    for key, value in trace.items():
-        if isinstance(value, np.ndarray) and (key.check == "loss" or key.name in weights):
-            squares[key.check] += float(np.square(value, dtype=np.float64).sum())
-    size = sum(float(np.square(each, dtype=np.float64).sum()) for each in weights.values())
-    gradient, loss = squares["gradient"], squares["loss"] ** 0.5
+
+    def square(values: Iterable[object]) -> float:
+        return sum(distance(each).two ** 2 for each in values if isinstance(each, np.ndarray))
+
+    size = square(weights.values())
+    gradient = square(trace.get(Key("gradient", name)) for name in weights)
+    loss = square(value for key, value in trace.items() if key.check == "loss") ** 0.5
     if not all(0 < each < np.inf for each in (gradient, loss, size)):
         return 0.125
     rate = min(0.02 * (size / gradient) ** 0.5, 0.5 * loss / gradient)

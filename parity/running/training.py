@@ -95,18 +95,18 @@ class _Run:
         reference, trace = self._comparable(expectation.observed, trace, observation.left_out)
         verdict.compare(step, reference, trace, expectation.observed.floors)
 
-        stepped = expectation.stepped
-        if (
-            experiment.eps > 1e-4
-            and experiment.reference.adaptive
-            and not (expectation.skipped or verdict.failed(besides=["placement"]))
-        ):
-            stepped = self._calibrator.replayed(state, expectation, trace)
-            verdict.note("The update is judged by the reference's optimizer on these gradients.")
+        replays = experiment.eps > 1e-4 and experiment.reference.adaptive
+        replays &= not (expectation.skipped or verdict.failed(besides=["placement"]))
+        gradients = trace if replays else {}
         del observation, trace
-        reported = candidate.step(expectation.batch)
+        found = candidate.step(expectation.batch)
         after = candidate.state()
-        verdict.compare(step, stepped.trace, reported | dict(changes(state, after)), stepped.floors)
+        found |= changes(state, after)
+        stepped = expectation.stepped
+        if replays:
+            stepped = self._calibrator.replayed(state, expectation, gradients, found)
+            verdict.note("The update is judged by the reference's optimizer on these gradients.")
+        verdict.compare(step, stepped.trace, found, stepped.floors)
         self._compare_copies(step, candidate, stepped.floors)
         proof.reread(candidate.holdings(), self._job.world_size, step, verdict)
         return after
