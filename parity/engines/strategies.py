@@ -26,7 +26,6 @@ from parity.subjects import KerasModel
 from parity.trace import Key, Trace
 from parity.workers.serve import spoil
 
-
 _UNEVEN = (
     "The batch is uneven, as an epoch's last may be. As its first, fit would raise on it when it "
     "averages the replicas' shares to learn their shapes; that average is left out here."
