@@ -52,7 +52,7 @@ def smollm2():
 
 
 class Usage(threading.Thread):
-    """Samples this process and all that it starts. Pages that they share count once."""
+    """Samples this process and all that it starts. Pages that they share count each time."""
 
     def __init__(self):
         super().__init__(daemon=True)
@@ -64,8 +64,7 @@ class Usage(threading.Thread):
             total = 0
             for process in [me, *me.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
-                    memory = process.memory_full_info()
-                    total += getattr(memory, "pss", memory.rss)
+                    total += process.memory_info().rss
                     self.cpu[process.pid] = sum(process.cpu_times()[:2])
             self.peak = max(self.peak, total)
             time.sleep(0.5)

@@ -18,12 +18,12 @@ class Cut:
     fused: int = 1
     """How many kernels lie end to end along the axis; each is cut by itself."""
     padded: bool = False
-    """The vocabulary gets rows of zeros until it divides."""
+    """The vocabulary gets rows of zeros until each shard has a multiple of 16, as kernels like."""
 
     def take(self, whole: Tensor, rank: int | None = None) -> Tensor:
         rank, size = dist.get_rank() if rank is None else rank, dist.get_world_size()
         if self.padded:
-            whole = F.pad(whole, (0, 0, 0, -len(whole) % size))
+            whole = F.pad(whole, (0, 0, 0, -len(whole) % (16 * size)))
         kernels = whole.detach().chunk(self.fused, self.axis)
         return torch.cat([each.tensor_split(size, self.axis)[rank] for each in kernels], self.axis)
 

@@ -16,17 +16,10 @@ if TYPE_CHECKING:
     from parity.keras_models.recipe import Recipe
 
 
-def _faulty(recipe: "Recipe") -> Any:
+def _faulty(recipe: "Recipe", fault: str) -> Any:
     from keras import ops
 
-    from parity.keras_models.side import ShardedSide
-
-    subject = recipe.build()
-    fault, size = subject.model.name, recipe.job.world_size
-    if fault == "unsharded":
-        recipe.compile(subject.model, subject)
-        return ShardedSide(recipe, subject.model)
-
+    size = recipe.job.world_size
     side: Any = tensor_parallel.wrapped(recipe)
     norm, up, down = map(side.inner.get_layer, ("norm", "up", "down"))
     match fault:
@@ -61,11 +54,16 @@ def _forget_momentum(side: Any) -> None:
 
 
 def _candidate(recipe: "Recipe") -> AbstractContextManager[Any]:
+    from parity.keras_models.side import ShardedSide
     from parity.running.ranks import on_ranks
 
+    subject = recipe.build()
+    if (fault := subject.model.name) == "unsharded":
+        recipe.compile(subject.model, subject)
+        return contextlib.nullcontext(ShardedSide(recipe, subject.model))
     if backends.current().RANKS_ARE_PROCESSES:
-        return on_ranks(recipe.job.world_size, _faulty, recipe)
-    return contextlib.nullcontext(_faulty(recipe))
+        return on_ranks(recipe.job.world_size, _faulty, recipe, fault)
+    return contextlib.nullcontext(_faulty(recipe, fault))
 
 
 ENGINE = replace(tensor_parallel.ENGINE, name="planted", candidate=_candidate)

@@ -26,15 +26,16 @@ from parity.running.sides import Arrays, Batch, Observation, State
 from parity.torch_modules import checkpoints, layer_outputs, optimizers, remarks
 from parity.torch_modules.hooks import read_hooks
 from parity.torch_modules.passes import Pass, Settings, buffers_kept, default_dtype, local
-from parity.torch_modules.reference import assign, take_step
-from parity.torch_modules.shards import Mismatch, Shards, from_every_rank, weight_of
+from parity.torch_modules.reference import take_step
+from parity.torch_modules.shards import Shards, from_every_rank, weight_of
+from parity.torch_modules.start import Start
 from parity.torch_modules.survey import Survey
 from parity.trace import Key, Trace
 
 
 class ModuleCandidate:
     def __init__(
-        self, job: Job, settings: Settings, survey: Survey, start: Arrays, batch: Batch
+        self, job: Job, settings: Settings, survey: Survey, start: Start, batch: Batch
     ) -> None:
         subject: Any = build_subject(job)
         self._subject = replace(subject, module=None)  # so that the whole module can be freed
@@ -42,7 +43,7 @@ class ModuleCandidate:
         self._hooks = read_hooks(subject.hooks)
         self._unpoisoned: dict[int, Arrays] = {}
         self._mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        assign(subject.module, start)  # `parallelize` may read the original too
+        start.apply(subject.module)  # `parallelize` may read the original too
         module = copy.deepcopy(subject.module)
         if settings.dtype == "float64":
             module.double()
@@ -54,14 +55,10 @@ class ModuleCandidate:
         if not isinstance(self._module, torch.nn.Module):
             raise CaseError(f"parallelize returned {type(returned).__name__}, not a module")
 
-        self._mismatch = ""
-        try:
-            self._shards = Shards(self._module, survey, self._hooks.gather)
-            parameters = self._shards.parameters().items()
-            self._shards.whole({n: each for n, each in parameters if not isinstance(each, DTensor)})
-        except Mismatch as error:
-            self._mismatch = str(error)
-            return
+        self._shards = Shards(self._module, survey, self._hooks.gather)
+        # A parameter that can't be matched is named now, before it makes a pass raise.
+        parameters = self._shards.parameters().items()
+        self._shards.whole({n: each for n, each in parameters if not isinstance(each, DTensor)})
         survey.set_modes(self._module, self._shards.modules())
         self._run = torch.compile(self._module) if settings.compiled else self._module
         recipe = self._hooks.optimizer or subject.optimizer or settings.optimizer
@@ -76,10 +73,6 @@ class ModuleCandidate:
             )
         if self._hooks.gather:
             self._drop_idle_copies(batch)
-
-    def mismatch(self) -> str:
-        """Why its parameters can't be matched to the reference's, in which case it is unusable."""
-        return self._mismatch
 
     def state(self) -> State:
         survey = self._survey

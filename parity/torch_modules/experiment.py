@@ -1,7 +1,6 @@
 """Makes a `TorchModule` ready for one job."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,8 +19,10 @@ from parity.subjects import TorchModule
 from parity.torch_modules.candidate import ModuleCandidate
 from parity.torch_modules.hooks import read_hooks
 from parity.torch_modules.inputs import argument_names, given_inputs
+from parity.torch_modules.optimizers import visible_rate
 from parity.torch_modules.passes import Pass, Settings, buffers_kept, watching
 from parity.torch_modules.reference import ModuleReference, assign
+from parity.torch_modules.start import Start, start_of
 from parity.torch_modules.survey import Shape, parameters_of
 from parity.trace import Key, eps_of, is_float
 from parity.workers.process import RaisedError
@@ -67,10 +68,11 @@ class ModuleExperiment:
         compiled, seed = job.mode == "compiled", job.seed_for("draws")
         settings = Settings(job.dtype, compiled, seed, job.optimizer, names, self.inputs.nudged)
         self.reference = ModuleReference(subject, settings, parameters_of(subject.module))
-        self._start = self._starting_values()
+        self._values, self._start = self._starting_values()
         self._survey_forward()
         self._draw_targets()
         self._survey_step()
+        self._values = {}  # as large as the module, and the driver keeps a copy of its own
         self.resumes = not self._hooks.gather or bool(self._hooks.save)
         if not self.resumes:
             self.notes.append("Shards that are not DTensors need save and load hooks to be saved.")
@@ -78,15 +80,10 @@ class ModuleExperiment:
     def twin(self) -> ModuleReference:
         return ModuleReference(self._subject, self._in_float64(), self.reference.survey)
 
-    @contextlib.contextmanager
-    def candidate(self, world_size: int, float64: bool = False) -> Iterator[Any]:
+    def candidate(self, world_size: int, float64: bool = False) -> AbstractContextManager[Any]:
         settings = self._in_float64() if float64 else self.reference.settings
         facts = (settings, self.reference.survey, self._start, self.inputs.batch)
-        with on_ranks(world_size, ModuleCandidate, self._job, *facts) as candidate:
-            if not (mismatch := candidate.first("mismatch")):
-                yield candidate
-        if mismatch:  # raised only now, since an exception inside would cost the warm ranks
-            raise CaseError(mismatch)
+        return on_ranks(world_size, ModuleCandidate, self._job, *facts)
 
     @cached_property
     def resume_size(self) -> int | None:
@@ -126,14 +123,14 @@ class ModuleExperiment:
     def _in_float64(self) -> Settings:
         return replace(self.reference.settings, dtype="float64", compiled=False, loss_scale=1.0)
 
-    def _starting_values(self) -> Arrays:
+    def _starting_values(self) -> tuple[Arrays, Start]:
         module = self.reference.module
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-        start = {name: to_numpy(each) for name, each in tensors.items()}
-        weights = {name: start[name] for name in self.reference.survey.weights}
-        start |= revealing(weights, np.random.default_rng(self._job.seed_for("jitter")))
-        assign(module, start)
-        return start
+        built = {name: to_numpy(each) for name, each in tensors.items()}
+        survey, rng = self.reference.survey, np.random.default_rng(self._job.seed_for("jitter"))
+        values = built | revealing({name: built[name] for name in survey.weights}, rng)
+        assign(module, values)
+        return values, start_of(values, [n for n in survey.parameters if values[n] is built[n]])
 
     def _survey_forward(self) -> None:
         """Finds the layers, the moving buffers and any randomness, from one forward pass."""
@@ -194,8 +191,11 @@ class ModuleExperiment:
         if self._job.dtype == "mixed_float16":
             self._scale_loss()
         trace = reference.observe(batch).trace
-        weights = {name: self._start[name] for name in reference.survey.weights}
-        reference.settings = replace(reference.settings, rate=sgd_rate(weights, trace))
+        weights = {name: self._values[name] for name in reference.survey.weights}
+        rate = sgd_rate(weights, trace)
+        if self._job.steps <= 2:  # over more steps, a higher rate might diverge
+            rate = visible_rate(rate, weights, trace)
+        reference.settings = replace(reference.settings, rate=rate)
         self._landmarks = {
             key: value
             for key, value in trace.items()
@@ -212,7 +212,7 @@ class ModuleExperiment:
 
     def _moved_buffers(self) -> dict[str, Shape]:
         """Caches, which are not saved or change their shape, are no part of the state."""
-        module, start = self.reference.module, self._start
+        module, start = self.reference.module, self._values
         saved = module.state_dict().keys() & start.keys()
         return {
             name: start[name].shape

@@ -15,10 +15,6 @@ from parity.judge.verdict import listed
 from parity.torch_modules.survey import Shape, Survey
 
 
-class Mismatch(CaseError):
-    """A parameter can't be matched to the reference's. Every rank raises it together."""
-
-
 def from_every_rank(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -104,7 +100,7 @@ class Shards:
         if self._gather is None:
             if is_slot:
                 return parts[0]  # it fails on its shape
-            raise Mismatch(
+            raise CaseError(
                 f"can't match {name}: it is not a DTensor, and {held}. "
                 "Give hooks= a gather(name, shards)"
             )
@@ -113,7 +109,7 @@ class Shards:
         except Exception as error:
             if is_slot:
                 return parts[0]
-            raise Mismatch(f"can't match {name}: gather raised {error!r}; {held}") from error
+            raise CaseError(f"can't match {name}: gather raised {error!r}; {held}") from error
         if isinstance(joined, torch.Tensor):
             joined = to_numpy(joined)
         if isinstance(joined, np.ndarray) and joined.shape == shape:
@@ -121,7 +117,7 @@ class Shards:
         if is_slot:
             return parts[0]
         found = f"shape {joined.shape}" if isinstance(joined, np.ndarray) else repr(joined)
-        raise Mismatch(f"can't match {name}: gather returned {found}; {held}")
+        raise CaseError(f"can't match {name}: gather returned {found}; {held}")
 
     def _ranks(self, name: str) -> list[int]:
         return self.holders.get(weight_of(name)) or list(range(dist.get_world_size()))
@@ -140,7 +136,7 @@ class Shards:
         if missing or extra:
             lacks = [f"the sharded module has no {listed(missing)}"] if missing else []
             lacks += [f"the reference has no {listed(extra)}"] if extra else []
-            raise Mismatch(f"parameters are matched by name, but {', and '.join(lacks)}")
+            raise CaseError(f"parameters are matched by name, but {', and '.join(lacks)}")
         return {
             name: [rank for rank, each in enumerate(ranks) if each.get(name)]
             or [rank for rank, each in enumerate(ranks) if name in each]
