@@ -79,7 +79,8 @@ class CompiledSide(KerasSide):
 
     @contextlib.contextmanager
     def _watched(self, what: str) -> Iterator[list[set[int]]]:
-        self._runs = runs = []
+        self._runs = []
+        runs = self._runs
         try:
             with torch.compiler.set_stance(force_backend=self._compiler):
                 yield runs
