@@ -62,8 +62,8 @@ class Backend(Protocol):
     def trace_scope(self) -> object:
         """Differs inside a loop's or a branch's body, from which no tensor may be taken."""
 
-    def calibrating(self) -> AbstractContextManager[None]:
-        """Compile quickly. Never for the reference or the candidate."""
+    def calibrating(self, model: Any) -> AbstractContextManager[Any]:
+        """Compile quickly. Only for our own programs: never the candidate, nor a user's step."""
 
     def reseed(self) -> None:
         """Reset the random state that is in no variable."""

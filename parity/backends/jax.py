@@ -52,9 +52,11 @@ def trace_scope() -> object:
 
 
 @contextlib.contextmanager
-def calibrating() -> Iterator[None]:
+def calibrating(model: Any) -> Iterator[None]:
+    """Unoptimised machine code takes a fifth of the time to make, which pays on small models."""
+    small = sum(np.prod(each.shape) for each in model.weights) < 1_000_000
     before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", before or bool(small))
     try:
         yield
     finally:
@@ -70,7 +72,7 @@ def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
 
     def step(gradients: Sequence[Any]) -> None:
         weights, slots = model.trainable_variables, model.optimizer.variables
-        with calibrating():
+        with calibrating(model):
             new_weights, new_slots = apply(_values(slots), list(gradients), _values(weights))
         for variable, value in zip([*weights, *slots], [*new_weights, *new_slots], strict=True):
             variable.assign(value)

@@ -31,6 +31,8 @@ class Engine:
     """Whether it makes sparse gradients dense before the optimizer. The reference then does too."""
     checkpoints: bool = False
     """Whether its candidate can `save`, and `restore` at another world size."""
+    cannot_compile: tuple[str, ...] = ()
+    """The backends on which it has no compiled mode. A job that asks for one is a skip."""
     mode: str | None = None
     """The reference's mode, for an engine that is itself about modes."""
     splits_batch: bool = False

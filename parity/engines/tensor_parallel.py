@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from parity import backends
 from parity.engines.base import Engine
-from parity.errors import Skip
 from parity.judge.placement import CollectiveLog
 from parity.subjects import KerasModel
 
@@ -46,12 +45,7 @@ def wrapped(recipe: "Recipe") -> "Candidate":
     model = tensor_parallel_keras.TensorParallelKeras(
         model=subject.model, world_size=recipe.job.world_size, layout=subject.layout
     )
-    try:
-        recipe.compile(model, subject)
-    except ValueError as refusal:
-        if "jit_compile" in str(refusal):
-            raise Skip(str(refusal)) from None
-        raise
+    recipe.compile(model, subject)
     return Side(recipe, model, model.sharded_model, model.runtime)
 
 
@@ -64,5 +58,10 @@ def _candidate(recipe: "Recipe") -> AbstractContextManager["Candidate"]:
 
 
 ENGINE = Engine(
-    "tensor-parallel", _candidate, reproduces_draws=True, dense_gradients=True, checkpoints=True
+    "tensor-parallel",
+    _candidate,
+    reproduces_draws=True,
+    dense_gradients=True,
+    checkpoints=True,
+    cannot_compile=("tensorflow", "torch"),
 )

@@ -139,24 +139,23 @@ class Calibration:
             if key.check != "gradient" and not floor.zero:
                 continue
             eps, scale = self._eps_at(key), in_layer[key.check, key.layer]
-            zero = floor.zero or self._is_zero(key, eps * scale)
+            zero = floor.zero or self._is_zero(key, scale, eps, max(16 * eps, eps**0.5))
             # Where a whole layer is zero, such as the queries of a single token, the model gives
             # the scale. A gradient that has merely vanished is far above float64's rounding.
-            if not zero and self._is_zero(key, 1e-13 * in_check[key.check], scale_free=True):
+            if not zero and self._is_zero(key, in_check[key.check], 1e-13, 16 * eps):
                 zero, scale = True, in_check[key.check]
             if zero:
                 least = eps * scale
                 floors[key] = floor | Floor(least * self._reference[key].size ** 0.5, least, True)
         return floors
 
-    def _is_zero(self, key: Key, limit: float, scale_free: bool = False) -> bool:
+    def _is_zero(self, key: Key, scale: float, in_twin: float, without: float) -> bool:
+        """The last two are how small it must be, as shares of the scale."""
         if key in self._true_sizes:
-            return self._true_sizes[key] < limit
+            return self._true_sizes[key] < in_twin * scale
         # With no twin, a tensor is zero if it is tiny and a nudge changes it as much as it is.
         size = self._sizes[key]
-        if scale_free:
-            limit *= self._eps_at(key) / 1e-13
-        return size.largest < 16 * limit and size.two <= 2 * self._floors[key].two
+        return size.largest < without * scale and size.two <= 2 * self._floors[key].two
 
     def _eps_at(self, key: Key) -> float:
         return max(self._eps, eps_of(self._reference[key].dtype))

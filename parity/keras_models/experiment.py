@@ -36,6 +36,11 @@ class KerasExperiment:
         self._engine = engine = engine_named(job.engine)
         self.notes: list[str] = []
         self.resumes = engine.checkpoints
+        if self.resumes and any(
+            vars(each).get("lora_enabled") for each in private.all_layers(model)
+        ):
+            self.resumes = False
+            self.notes.append("No checkpoint check: Keras saves LoRA merged into the kernel.")
         self.resume_size = 4 if job.world_size == 2 else 2
         self.eps = max(
             eps_of(layer.compute_dtype)

@@ -27,6 +27,10 @@ class KerasReference(KerasSide):
         optimizer = self.model.optimizer
         return type(getattr(optimizer, "inner_optimizer", optimizer)) is not keras.optimizers.SGD
 
+    def run_pass(self, batch: Batch) -> backends.Pass:
+        with self._backend.calibrating(self.model):
+            return super().run_pass(batch)
+
     def load(self, state: State) -> None:
         assign({**self.weights, **self.buffers}, {**state.weights, **state.buffers})
         assign(self.slots, state.slots)
@@ -44,7 +48,7 @@ class KerasReference(KerasSide):
 class Twin(KerasSide):
     def __init__(self, recipe: Recipe, mode: str | None = None) -> None:
         """Where modes are what is compared, a twin in the candidate's would share its faults."""
-        with self._scope():
+        with floats_as("float64"):
             subject = recipe.build()
             recipe.compile(subject.model, subject, mode or backends.current().TWIN_MODE)
             super().__init__(recipe, subject.model)
@@ -66,5 +70,5 @@ class Twin(KerasSide):
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
-        with floats_as("float64"), backends.current().calibrating():
+        with floats_as("float64"), self._backend.calibrating(self.model):
             yield

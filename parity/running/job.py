@@ -42,6 +42,8 @@ def _settled(job: Job, subject: Subject) -> Job | None:
         engine = engine_named(job.engine)
         if not engine.applies(job.backend, job.reference_backend):
             return None
+        if job.mode == "compiled" and job.backend in engine.cannot_compile:
+            raise Skip(f"{engine.name} has no compiled mode on {job.backend}")
         optimizer = optimizer_name(subject) or job.optimizer
         return replace(job, optimizer=optimizer, world_size=job.world_size if engine.ranks else 1)
     if isinstance(subject, Derivatives):
