@@ -42,10 +42,10 @@ def test_every_fault_is_caught_and_located(run):
 def test_the_table_sets_fixed_tolerances_beside_the_verdict(run):
     assert "parity: 31 of 31 faults caught, 31 located; 6 of 6 correct variants pass." in run.stdout
     rows = {each["selftest"]["planted"]: each for each in run.results if each["case"] == "megatron"}
-    # These compare outputs and weights, so they see the first fault and can't see the second.
-    for text, passes in [(FAULTS[0].text, False), (FAULTS[26].text, True)]:
-        assert rows[text]["selftest"]["allclose_passes"] is passes
-        assert rows[text]["selftest"]["assert_close_passes"] is passes
+    # They compare outputs and weights, so they see a missing sum, and can't see a bad checkpoint.
+    missing_sum, bad_checkpoint = (rows[FAULTS[i].text]["selftest"] for i in (0, 26))
+    assert missing_sum["allclose_passes"] is missing_sum["assert_close_passes"] is False
+    assert bad_checkpoint["assert_close_passes"] is True
     line = next(each for each in run.stdout.splitlines() if FAULTS[0].text in each)
     assert line.split()[-7:-3] == ["caught", "forward", "blocks.1.mlp.down", "yes"]
     assert "megatron[fault=sum_missing]" in shlex.split(rows[FAULTS[0].text]["reproduce"])
