@@ -23,8 +23,8 @@ class Sharded(nn.Module):
 
     def __init__(self, layer: nn.Module, fault: str = "") -> None:
         super().__init__()
-        self.weight = getattr(layer, "weight", None)
-        self.bias = getattr(layer, "bias", None)
+        self.weight: Any = getattr(layer, "weight", None)
+        self.bias: Any = getattr(layer, "bias", None)
         self.fault = fault
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 

@@ -57,7 +57,7 @@ def _load_distributed(module: Any, optimizer: Any, folder: Path) -> None:
 
     stored = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
     parameters = dict(module.named_parameters())
-    slots = {}
+    slots: dict[str, Any] = {}
     for name in json.loads((folder / "slots.json").read_text()):
         entry, weight = stored[f"slots.{name}"], parameters[name.rpartition(":")[0]]
         if not isinstance(entry, checkpoint.TensorStorageMetadata):

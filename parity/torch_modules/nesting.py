@@ -31,9 +31,9 @@ def with_tensors(value: Any, name: str, new: Callable[[str, Any], Any]) -> Any:
         return getattr(value, "_make", type(value))(parts.values())
     if not isinstance(value, Mapping):
         return dataclasses.replace(value, **parts)
-    changed = copy.copy(value) if hasattr(value, "__setitem__") else {}
+    changed: Any = copy.copy(value) if hasattr(value, "__setitem__") else {}
     for key, part in parts.items():
-        changed[key] = part  # type: ignore[index]
+        changed[key] = part
     return changed
 
 
