@@ -18,7 +18,8 @@ from parity.keras_models.names import variable_names
 from parity.keras_models.recipe import Recipe, floats_as, random_layers
 from parity.keras_models.reference import KerasReference, Twin
 from parity.keras_models.signature import inputs_for
-from parity.running.sides import Candidate, Inputs, Reference, Side, revealing, sgd_rate
+from parity.running.sides import Candidate, Inputs, Reference, Side
+from parity.running.starting import revealing, sgd_rate
 from parity.subjects import KerasModel
 from parity.trace import eps_of
 
@@ -72,7 +73,7 @@ class KerasExperiment:
         self.reference: Reference = reference
         if own_optimizer is None and job.optimizer == "sgd":
             weights = {name: start[name] for name in reference.weights}
-            rate = sgd_rate(weights, reference.observe(inputs.draw(rng)).trace)
+            rate = sgd_rate(weights, reference.observe(inputs.draw(rng)).trace, job.steps)
             reference.model.optimizer.learning_rate = rate
             self._recipe = replace(self._recipe, rate=rate)
         self._twin: Callable[[Recipe], Side] = functools.partial(Twin, mode=engine.mode)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
@@ -68,6 +69,11 @@ def _join(rank: int, world_size: int, store: Path, context: hygiene.Context) -> 
         world_size=world_size,
         timeout=datetime.timedelta(days=1),  # the job's own timeout applies
     )
+    # gloo's socket thread spins, and where ranks share cores it takes them from those that compute.
+    with contextlib.suppress(OSError):
+        for task in Path("/proc/self/task").glob("*"):
+            if (task / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _leave() -> None:

@@ -11,9 +11,8 @@ from typing import Protocol
 
 import numpy as np
 
-from parity.judge.floors import distance
 from parity.judge.placement import CollectiveLog, Held
-from parity.trace import Key, Trace
+from parity.trace import Trace
 
 Arrays = dict[str, np.ndarray]
 Batch = Arrays
@@ -136,41 +135,3 @@ def backward_order(weights: Iterable[str], layers: Sequence[str]) -> list[str]:
         return -1
 
     return sorted(weights, key=owner)[::-1]
-
-
-def revealing(weights: Arrays, rng: np.random.Generator) -> Arrays:
-    """Jitter the weights whose entries are all equal: a zero bias or a unit gain hides faults.
-
-    The jitter is 0.1, or a tenth of what the layer's other weights make of a unit input if that is
-    less: a bias that drowned the signal would leave the layers before it with no gradient.
-    """
-    flat = [name for name, each in weights.items() if each.size and np.all(each == each.flat[0])]
-    norms: dict[str, float] = {}
-    for name in weights.keys() - flat:
-        layer = Key("update", name).layer
-        norms[layer] = max(norms.get(layer, 0.0), distance(weights[name]).two)
-    jittered = dict(weights)
-    for name in flat:
-        value = weights[name]
-        gain = norms.get(Key("update", name).layer, np.inf) / value.size**0.5
-        scale = 0.1 if value.any() else 0.1 * min(1.0, gain)
-        jittered[name] = np.asarray(value + scale * rng.standard_normal(value.shape), value.dtype)
-    return jittered
-
-
-def sgd_rate(weights: Arrays, trace: Trace) -> float:
-    """A rate at which one step stands well clear of the weights' rounding, yet stays stable.
-
-    It moves the weights by about 2%, but no further than would halve the loss if that were linear.
-    """
-
-    def square(values: Iterable[object]) -> float:
-        return sum(distance(each).two ** 2 for each in values if isinstance(each, np.ndarray))
-
-    size = square(weights.values())
-    gradient = square(trace.get(Key("gradient", name)) for name in weights)
-    loss = square(value for key, value in trace.items() if key.check == "loss") ** 0.5
-    if not all(0 < each < np.inf for each in (gradient, loss, size)):
-        return 0.125
-    rate = min(0.02 * (size / gradient) ** 0.5, 0.5 * loss / gradient)
-    return float(2.0 ** np.floor(np.log2(rate)))

@@ -14,12 +14,12 @@ from parity.errors import CaseError, UsageError
 from parity.jobs import Job
 from parity.judge.floors import distance
 from parity.running.ranks import on_ranks
-from parity.running.sides import Arrays, revealing, sgd_rate
+from parity.running.sides import Arrays
+from parity.running.starting import revealing, sgd_rate
 from parity.subjects import TorchModule
 from parity.torch_modules.candidate import ModuleCandidate
 from parity.torch_modules.hooks import read_hooks
 from parity.torch_modules.inputs import argument_names, given_inputs
-from parity.torch_modules.optimizers import visible_rate
 from parity.torch_modules.passes import Pass, Settings, buffers_kept, watching
 from parity.torch_modules.reference import ModuleReference, assign
 from parity.torch_modules.start import Start, start_of
@@ -192,9 +192,7 @@ class ModuleExperiment:
             self._scale_loss()
         trace = reference.observe(batch).trace
         weights = {name: self._values[name] for name in reference.survey.weights}
-        rate = sgd_rate(weights, trace)
-        if self._job.steps <= 2:  # over more steps, a higher rate might diverge
-            rate = visible_rate(rate, weights, trace)
+        rate = sgd_rate(weights, trace, self._job.steps)
         reference.settings = replace(reference.settings, rate=rate)
         self._landmarks = {
             key: value

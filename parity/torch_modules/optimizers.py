@@ -1,6 +1,5 @@
 """Builds an optimizer from whatever the subject or the job gave."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +7,7 @@ import torch
 
 from parity.axes import OPTIMIZERS, one_of
 from parity.errors import CaseError, Skip, UsageError
-from parity.judge.floors import K, distance
-from parity.running.sides import Arrays
 from parity.torch_modules.hooks import call
-from parity.trace import Key, Trace, eps_of, first_copy
 
 
 def class_named(name: str) -> Any:
@@ -60,20 +56,6 @@ def slots_of(optimizer: Any, parameters: Mapping[str, Any]) -> dict[str, Any]:
         for slot, value in state.get(parameter, {}).items()
         if isinstance(value, torch.Tensor | int | float)
     }
-
-
-def visible_rate(rate: float, weights: Arrays, trace: Trace) -> float:
-    """Up to 8 times the rate, if a 5% error in an update would be lost in its weight's rounding.
-
-    A trained module has weights whose gradients are thousands of times smaller than the others'.
-    """
-    needed = [rate]
-    for name, weight in weights.items():
-        gradient = first_copy(trace.get(Key("gradient", name)))
-        if gradient is not None and (slope := distance(gradient).two):
-            needed.append(K * eps_of(weight.dtype) * distance(weight).two / (0.05 * slope))
-    highest = max(each for each in needed if each <= 8 * rate)
-    return rate * 2.0 ** math.ceil(math.log2(highest / rate))
 
 
 def _rebound(optimizer: Any, parameters: Mapping[str, Any], original: Any) -> Any:

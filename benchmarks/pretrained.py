@@ -1,9 +1,13 @@
-"""SmolLM2-135M-Instruct from `transformers`, as a `TorchModule` at 3 ranks: time and memory.
+"""Pretrained models, judged whole: the time, and the peak memory over all processes.
 
-pip install transformers
-python benchmarks/pretrained_transformers.py
+    python benchmarks/pretrained.py distilgpt2 jax
+    python benchmarks/pretrained.py smollm2 torch
+    python benchmarks/pretrained.py smollm2-transformers torch    # needs `transformers`
+
+The first two go through keras-hub and our engine, and the last is a `TorchModule`.
 """
 
+import argparse
 import contextlib
 import threading
 import time
@@ -11,6 +15,8 @@ import time
 import psutil
 
 import parity
+from parity.jobs import Case, Job, Source
+from parity.workers.executor import Executor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -70,10 +76,23 @@ class Usage(threading.Thread):
             time.sleep(0.5)
 
 
+def judged(model, backend):
+    if model == "smollm2-transformers":
+        return parity.check(smollm2, backend=backend, world_size=3, timeout=3600)
+    name, ranks = {"distilgpt2": ("distilbert/distilgpt2", 2), "smollm2": (MODEL, 3)}[model]
+    case = Case("", name, name, name, Source("hub", f"hf://{name}"))
+    with contextlib.closing(Executor(timeout=3600)) as executor:
+        return executor.run(Job(case, backend, world_size=ranks))
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model", choices=["distilgpt2", "smollm2", "smollm2-transformers"])
+    parser.add_argument("backend", choices=["jax", "tensorflow", "torch"])
+    options = parser.parse_args()
     usage, started = Usage(), time.monotonic()
     usage.start()
-    result = parity.check(smollm2, backend="torch", world_size=3, timeout=3600)
+    result = judged(options.model, options.backend)
     print(result)
     print(f"{time.monotonic() - started:.0f} s, {sum(usage.cpu.values()):.0f} CPU-seconds")
     print(f"peak memory over all processes: {usage.peak / 1e9:.1f} GB")
