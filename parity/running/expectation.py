@@ -144,8 +144,12 @@ class Calibrator:
         if size:
             graded = abs(size) > self._eps  # a probe for ties
             floats = [name for name, each in state.buffers.items() if not is_whole(each)]
-            state = replace(
-                state,
+            # An optimizer rounds too, as Ftrl does in a difference of square roots of its slots.
+            slots = [
+                name for name, each in state.slots.items() if ":" in name and not is_whole(each)
+            ]
+            state = State(
+                slots=nudged(state.slots, slots, np.sign(size) * eps_of("float32"), seed + 3),
                 weights=nudged(state.weights, state.weights, size, seed, graded),
                 buffers=nudged(state.buffers, floats, size, seed + 1, graded),
             )
