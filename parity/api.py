@@ -99,7 +99,7 @@ def _case_for(subject: Any) -> Case:
         if inspect.isfunction(subject) and subject.__globals__.get(name) is subject:
             file = subject.__code__.co_filename
             if os.path.isfile(file) and subject.__module__ != "__main__":
-                source = Source("pickle", os.path.abspath(file), name)
+                source = Source("pickle", os.path.abspath(file), subject.__name__)
     else:
         raise UsageError(
             f"{type(subject).__name__} is no subject: pass a Keras model, a parity.KerasModel, "

@@ -92,7 +92,7 @@ class Gradients:
         self._watched, self._cotangents = watched, cotangents
         self._order: list[str] = []
         self._built = False
-        self._jitted = jax.jit(self._run)
+        self._jitted: Any = jax.jit(self._run)
         self._program = self._jitted if model.jit_compile and not model.run_eagerly else self._run
 
     def __call__(self, batch: Mapping[str, Any]) -> Pass:

@@ -55,7 +55,7 @@ def settings_from(flags: dict[str, Any]) -> "Settings":
     from parity.selection.settings import Settings, comma_list, whole_numbers
 
     lists = {"backend", "engine", "dtype", "optimizer", "mode"}
-    values = {name: comma_list(each) if name in lists else each for name, each in flags.items()}
+    values = flags | {name: comma_list(flags[name]) for name in lists & flags.keys()}
     values["world_size"] = whole_numbers(flags.get("world_size"))
     for name in ("data", "layout"):
         if values.get(name):

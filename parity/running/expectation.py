@@ -131,7 +131,7 @@ class Calibrator:
         for key in trace:
             reach = np.stack([np.asarray(each[key]) for each in replays])
             low, high = reach.min(axis=0), reach.max(axis=0)
-            if np.shape(found := stepped.get(key)) == low.shape and found is not None:
+            if (found := first_copy(stepped.get(key))) is not None and found.shape == low.shape:
                 trace[key] = np.asarray(np.fmin(np.fmax(found, low), high), low.dtype)
             # So that the sensitivity owns up to that freedom.
             if (widths := (high - low)[high > low]).size:

@@ -54,10 +54,13 @@ class Side(Protocol):
 
 
 class Reference(Side, Protocol):
-    adaptive: bool
-    """Whether the optimizer's step is anything but linear in the gradient."""
-    scales_loss: bool
-    """Whether the optimizer skips a step whose gradients overflow."""
+    @property
+    def adaptive(self) -> bool:
+        """Whether the optimizer's step is anything but linear in the gradient."""
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether the optimizer skips a step whose gradients overflow."""
 
     def load(self, state: State) -> None:
         """Floats are cast to each variable's dtype. A twin ignores the slots."""
@@ -90,10 +93,13 @@ class Candidate(Side, Protocol):
 
 
 class Inputs(Protocol):
-    nudged: frozenset[str]
-    """The keys of the float inputs that are neither ids nor masks."""
-    generated: bool
-    """Whether `draw` gives new inputs each time, rather than the user's own."""
+    @property
+    def nudged(self) -> frozenset[str]:
+        """The keys of the float inputs that are neither ids nor masks."""
+
+    @property
+    def generated(self) -> bool:
+        """Whether `draw` gives new inputs each time, rather than the user's own."""
 
     def draw(self, rng: np.random.Generator) -> Batch: ...
 
@@ -104,11 +110,15 @@ class Experiment(Protocol):
     eps: float
     """Of the compute dtype."""
     notes: list[str]
-    inputs: Inputs
-    reference: Reference
-    """Holds the state from which both sides start."""
     resumes: bool
     """Whether the `checkpoint` check applies."""
+
+    @property
+    def inputs(self) -> Inputs: ...
+
+    @property
+    def reference(self) -> Reference:
+        """Holds the state from which both sides start."""
 
     @property
     def resume_size(self) -> int | None:

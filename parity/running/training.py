@@ -172,7 +172,9 @@ class _Run:
             verdict.note(f"The checkpoint was not reloaded: {reason}.")
             return
         # Seed state is in no checkpoint, so a model that draws would take another step.
-        if any(not np.array_equal(saved.buffers[n], loaded.buffers.get(n)) for n in _seeds(saved)):
+        if any(
+            not np.array_equal(saved.buffers[n], loaded.buffers.get(n, ())) for n in _seeds(saved)
+        ):
             verdict.note(
                 "A checkpoint holds no seed state: the step after the reload is not compared."
             )

@@ -103,8 +103,8 @@ def _library_folders() -> tuple[str, ...]:
         *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
         *site.getsitepackages(),
         site.getusersitepackages(),
-        ours / "parity",
-        ours / "tensor_parallel_keras",
+        str(ours / "parity"),
+        str(ours / "tensor_parallel_keras"),
         # These may be editable installs.
         *(folder for name in ("keras", *_TOP_LEVEL) for folder in _folders_of(name)),
     ]
