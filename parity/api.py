@@ -96,10 +96,8 @@ def _case_for(subject: Any) -> Case:
         name = type(getattr(subject, "module", subject)).__name__
     elif callable(subject) and not hasattr(subject, "forward"):
         name = getattr(subject, "__name__", "subject")
-        if inspect.isfunction(subject) and subject.__globals__.get(name) is subject:
-            file = subject.__code__.co_filename
-            if os.path.isfile(file) and subject.__module__ != "__main__":
-                source = Source("pickle", os.path.abspath(file), subject.__name__)
+        if file := _file_of(subject):
+            source = Source("pickle", file, name)
     else:
         raise UsageError(
             f"{type(subject).__name__} is no subject: pass a Keras model, a parity.KerasModel, "
@@ -109,6 +107,15 @@ def _case_for(subject: Any) -> Case:
     file = os.path.basename(source.location)
     source = replace(source, payload=pack(subject))
     return Case(file, name, name, declared.op, source, declared.options)
+
+
+def _file_of(function: Any) -> str | None:
+    """The file from which `parity run` could import it, if there is one."""
+    if not inspect.isfunction(function) or function.__module__ == "__main__":
+        return None
+    file = function.__code__.co_filename
+    named = function.__globals__.get(function.__name__) is function
+    return os.path.abspath(file) if named and os.path.isfile(file) else None
 
 
 def _backend_for(subject: Any) -> str:

@@ -92,8 +92,8 @@ class Gradients:
         self._watched, self._cotangents = watched, cotangents
         self._order: list[str] = []
         self._built = False
-        self._jitted: Any = jax.jit(self._run)
-        self._program = self._jitted if model.jit_compile and not model.run_eagerly else self._run
+        self._compiled = model.jit_compile and not model.run_eagerly
+        self._program: Any = jax.jit(self._run) if self._compiled else self._run
 
     def __call__(self, batch: Mapping[str, Any]) -> Pass:
         (loss, outputs, layers), (weights, inputs, taps) = self._program(*self._arguments(batch))
@@ -101,7 +101,7 @@ class Gradients:
         return Pass(loss, outputs, layers, weights, inputs, taps)
 
     def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
-        if self._program is not self._jitted:
+        if not self._compiled:
             return None
         model = self._model
         named = {id(weight): name for weight, name in zip(model.weights, names, strict=True)}
@@ -114,7 +114,7 @@ class Gradients:
             for index, variable in enumerate(variables)
             if id(variable) in named
         }
-        text = self._jitted.lower(*self._arguments(batch)).compile().as_text()
+        text = self._program.lower(*self._arguments(batch)).compile().as_text()
         return hlo.collective_log(text, parameters)
 
     def _arguments(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -55,7 +55,8 @@ def settings_from(flags: dict[str, Any]) -> "Settings":
     from parity.selection.settings import Settings, comma_list, whole_numbers
 
     lists = {"backend", "engine", "dtype", "optimizer", "mode"}
-    values = flags | {name: comma_list(flags[name]) for name in lists & flags.keys()}
+    values = dict(flags)
+    values.update({name: comma_list(flags[name]) for name in lists & flags.keys()})
     values["world_size"] = whole_numbers(flags.get("world_size"))
     for name in ("data", "layout"):
         if values.get(name):
