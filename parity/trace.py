@@ -1,10 +1,12 @@
 """A trace: named NumPy arrays in execution order."""
 
+import zlib
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from parity import spill
 from parity.results import Check
 
 
@@ -52,6 +54,12 @@ def eps_of(dtype: object) -> float:
 
 def widened(array: np.ndarray) -> np.ndarray:
     return np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def checksum(array: np.ndarray) -> int:
+    found = zlib.crc32(np.ravel(array).view(np.uint8).data)
+    spill.release()
+    return found
 
 
 def first_copy(value: Value) -> np.ndarray | None:

@@ -75,6 +75,34 @@ def test_a_wrapper_that_runs_the_unsharded_model_fails_placement():
     assert (result.checks["forward"], result.split_fraction) == ("pass", 0)
 
 
+def test_a_wrapper_that_only_predicts_with_the_unsharded_model_fails_placement():
+    def plant(side, recipe):
+        vars(side.model)["predict_on_batch"] = recipe.build().model.predict_on_batch
+
+    assert failing(judged(mlp, plant)) == ["placement"]
+
+
+def test_a_weight_that_counts_only_in_training_is_proven_there():
+    def build():
+        import keras
+
+        class WithAuxiliaryHead(keras.Layer):
+            def __init__(self):
+                super().__init__()
+                self.main, self.auxiliary = keras.layers.Dense(8), keras.layers.Dense(8)
+
+            def build(self, shape):
+                self.main.build(shape)
+                self.auxiliary.build(shape)
+
+            def call(self, x, training=False):
+                return self.main(x) + self.auxiliary(x) if training else self.main(x)
+
+        return keras.Sequential([keras.Input((8,)), WithAuxiliaryHead()])
+
+    assert judged(build).status == "pass"
+
+
 def test_a_bias_added_on_every_rank_fails_forward_at_its_layer():
     def plant(side, recipe):
         down = side.inner.get_layer("down")

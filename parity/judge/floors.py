@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parity import spill
 from parity.trace import Key, Trace, Value, eps_of, is_float, widened
 
 K = 4.0
@@ -39,6 +40,7 @@ def chunks(*arrays: np.ndarray) -> Iterator[tuple[int, list[np.ndarray]]]:
     for start in range(0, flat[0].size, _CHUNK):
         parts = [each[start : start + _CHUNK] for each in flat]
         yield start, [np.asarray(each, np.float32) if floats else widened(each) for each in parts]
+    spill.release()
 
 
 def distance(a: np.ndarray, b: np.ndarray | None = None) -> Floor:
@@ -77,19 +79,17 @@ def nudged(
     to twice that, so that the nudges of a few equal terms can't cancel.
     """
     rng = np.random.default_rng(seed)
-    moved = dict(arrays)
-    for name, array in arrays.items():
-        if name in names:
-            draws = np.frombuffer(
-                rng.bytes(array.size if graded else array.size // 8 + 1), np.uint8
-            )
-            draws = draws if graded else np.unpackbits(draws)[: array.size]
-            factors = draws.astype(array.dtype if array.itemsize > 2 else np.float32)
-            factors *= size * (4 / 255 if graded else 2)
-            factors += 1 - size * (2 if graded else 1)
-            factors *= array.reshape(-1)
-            moved[name] = np.asarray(factors, array.dtype).reshape(array.shape)
-    return moved
+
+    def moved(array: np.ndarray) -> np.ndarray:
+        draws = np.frombuffer(rng.bytes(array.size if graded else array.size // 8 + 1), np.uint8)
+        draws = draws if graded else np.unpackbits(draws)[: array.size]
+        factors = draws.astype(array.dtype if array.itemsize > 2 else np.float32)
+        factors *= size * (4 / 255 if graded else 2)
+        factors += 1 - size * (2 if graded else 1)
+        factors *= array.reshape(-1)
+        return np.asarray(factors, array.dtype).reshape(array.shape)
+
+    return spill.stored((n, moved(each) if n in names else each) for n, each in arrays.items())
 
 
 class Calibration:
@@ -104,7 +104,13 @@ class Calibration:
         }
         self._sizes = {key: distance(value) for key, value in self._reference.items()}
         self._true_sizes: dict[Key, float] = {}
-        self._floors = {key: size * self._eps_at(key) for key, size in self._sizes.items()}
+        shapes = {
+            key.layer: v.shape for key, v in self._reference.items() if key.check == "forward"
+        }
+        self._floors = {
+            key: size * max(self._eps_at(key), self._of_any_order(key, shapes))
+            for key, size in self._sizes.items()
+        }
 
     def add(self, other: Trace) -> None:
         """Take in a nudged run."""
@@ -156,6 +162,21 @@ class Calibration:
         # With no twin, a tensor is zero if it is tiny and a nudge changes it as much as it is.
         size = self._sizes[key]
         return size.largest < without * scale and size.two <= 2 * self._floors[key].two
+
+    def _of_any_order(self, key: Key, shapes: Mapping[str, tuple[int, ...]]) -> float:
+        """The relative rounding of a loss or a weight's gradient whose terms are added one by one.
+
+        Nudges average out over a long sum, and the reference's own kernel may add in a better order
+        than the candidate's. Adding n terms in turn errs by about √n / 8 eps, and kernels
+        accumulate in 32 bits at least.
+        """
+        if key.check not in ("loss", "gradient") or key.name.startswith("input:"):
+            return 0.0
+        layer = key.layer if key.check == "gradient" else "output"
+        while layer not in shapes and (outer := Key(key.check, layer).layer) != layer:
+            layer = outer
+        terms = math.prod(shapes.get(layer, shapes.get("output", ()))[:-1])
+        return math.sqrt(terms) / 8 * min(self._eps_at(key), eps_of("float32"))
 
     def _eps_at(self, key: Key) -> float:
         return max(self._eps, eps_of(self._reference[key].dtype))

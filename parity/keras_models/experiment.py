@@ -20,6 +20,7 @@ from parity.keras_models.reference import KerasReference, Twin
 from parity.keras_models.signature import inputs_for
 from parity.running.sides import Candidate, Inputs, Reference, Side
 from parity.running.starting import revealing, sgd_rate
+from parity.spill import stored
 from parity.subjects import KerasModel
 from parity.trace import eps_of
 
@@ -51,7 +52,9 @@ class KerasExperiment:
         )
         rng = np.random.default_rng(job.seed_for("start"))
         names = variable_names(model)
-        start = {names[id(v)]: backends.current().to_numpy(v.value) for v in model.variables}
+        start = stored(
+            (names[id(v)], backends.current().to_numpy(v.value)) for v in model.variables
+        )
         start |= revealing(
             {names[id(v)]: start[names[id(v)]] for v in model.trainable_weights}, rng
         )

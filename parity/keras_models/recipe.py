@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from parity import spill
 from parity.errors import CaseError
 from parity.jobs import Job
 from parity.keras_models import private
@@ -100,6 +101,7 @@ def assign(variables: Mapping[str, keras.Variable], values: Mapping[str, np.ndar
         if name in values:
             # A copy, since a backend may keep the buffer and later write to it.
             variable.assign(np.array(values[name], dtype=variable.dtype))
+            spill.release()
 
 
 @contextlib.contextmanager

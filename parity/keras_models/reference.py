@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -48,9 +49,11 @@ class KerasReference(KerasSide):
 class Twin(KerasSide):
     def __init__(self, recipe: Recipe, mode: str | None = None) -> None:
         """Where modes are what is compared, a twin in the candidate's would share its faults."""
+        self._mode = mode or backends.current().TWIN_MODE
         with floats_as("float64"):
-            subject = recipe.build()
-            recipe.compile(subject.model, subject, mode or backends.current().TWIN_MODE)
+            self._subject = subject = recipe.build()
+            # A twin seldom steps, and until then needs no optimizer slots.
+            recipe.compile(subject.model, replace(subject, optimizer="sgd"), self._mode)
             super().__init__(recipe, subject.model)
 
     def load(self, state: State) -> None:
@@ -66,6 +69,10 @@ class Twin(KerasSide):
 
     def step(self, batch: Batch) -> Trace:
         with self._scope():
+            if self.model.optimizer is not self._subject.optimizer:
+                self.recipe.compile(self.model, self._subject, self._mode)
+                self.model.optimizer.build(self.model.trainable_variables)
+                vars(self).pop("_gradients", None)
             return super().step(batch)
 
     @contextlib.contextmanager

@@ -17,6 +17,7 @@ from parity.keras_models.capture import Capture, named_leaves
 from parity.keras_models.names import slot_names, variable_names
 from parity.keras_models.recipe import Recipe
 from parity.running.sides import Batch, Observation, State, backward_order
+from parity.spill import stored
 from parity.trace import Key, Trace, is_float
 
 
@@ -97,18 +98,19 @@ class KerasSide:
             value = None if tensor is None else self.mesh.fetch(tensor)
             return value if value is None or scale == 1 else np.asarray(value / scale, value.dtype)
 
-        trace: Trace = {Key("forward", n): self.mesh.fetch(v) for n, v in found.layers.items()}
+        fetch = self.mesh.fetch
+        trace: Trace = stored((Key("forward", n), fetch(v)) for n, v in found.layers.items())
         trace |= {Key("forward", name): value for name, value in self.predict(batch).items()}
         for name, leaf in named_leaves("output (training)", found.outputs):
             if leaf is not None:
-                trace[Key("forward", name)] = self.mesh.fetch(leaf)
-        trace[Key("loss", "loss")] = self.mesh.fetch(found.loss)
+                trace[Key("forward", name)] = fetch(leaf)
+        trace[Key("loss", "loss")] = fetch(found.loss)
         weights = dict(zip(self.weights, found.weights, strict=True))
-        for name in backward_order(weights, [Key("forward", n).layer for n in found.layers]):
-            trace[Key("gradient", name)] = gradient(weights[name])
+        order = backward_order(weights, [Key("forward", n).layer for n in found.layers])
+        trace |= stored((Key("gradient", name), gradient(weights[name])) for name in order)
         for name, tensor in found.inputs.items():
             trace[Key("gradient", f"input:{name}")] = gradient(tensor)
-        cotangents = {n: self.mesh.fetch(v) for n, v in found.cotangents.items() if v is not None}
+        cotangents = stored((n, fetch(v)) for n, v in found.cotangents.items() if v is not None)
         return Observation(trace, cotangents)
 
     def run_pass(self, batch: Batch) -> backends.Pass:
@@ -142,7 +144,7 @@ class KerasSide:
     def holdings(self) -> list[Held] | None:
         return None
 
-    def output_changes(self, batch: Batch, weight: str, rank: int) -> bool:
+    def output_changes(self, batch: Batch, weight: str, rank: int, training: bool) -> bool:
         return False
 
     def collectives(self, batch: Batch) -> CollectiveLog | None:
@@ -176,7 +178,7 @@ class KerasSide:
         )
 
     def _read(self, variables: Mapping[str, keras.Variable]) -> dict[str, np.ndarray]:
-        return {name: self.mesh.fetch(variable.value) for name, variable in variables.items()}
+        return stored((name, self.mesh.fetch(each.value)) for name, each in variables.items())
 
     @contextlib.contextmanager
     def _buffers_kept(self) -> Iterator[None]:
@@ -213,7 +215,7 @@ class ShardedSide(KerasSide):
             found.append(held(name, slot, slot_of=name.rpartition(":")[0]))
         return found
 
-    def output_changes(self, batch: Batch, weight: str, rank: int) -> bool:
+    def output_changes(self, batch: Batch, weight: str, rank: int, training: bool) -> bool:
         variable = {**self.weights, **self.buffers}[weight]
         shards = self.mesh.shards(variable.value)
         poisoned = [
@@ -221,19 +223,17 @@ class ShardedSide(KerasSide):
             for each, shard in zip(self.mesh.ranks, shards, strict=True)
         ]
 
-        def changes(run: Any) -> bool:
-            clean = run()
-            self.mesh.set_shards(variable, poisoned)
-            try:
-                after = run()
-            finally:
-                self.mesh.set_shards(variable, shards)
-            return any(a.tobytes() != b.tobytes() for a, b in zip(clean, after, strict=True))
+        def run() -> list[bytes]:
+            if training:
+                return [np.asarray(self.observe(batch).trace[Key("loss", "loss")]).tobytes()]
+            return [each.tobytes() for each in self.predict(batch).values()]
 
-        # A weight may count in training only, as an auxiliary head's does.
-        return changes(lambda: self.predict(batch).values()) or (
-            changes(lambda: [self.observe(batch).trace[Key("loss", "loss")]])
-        )
+        clean = run()
+        self.mesh.set_shards(variable, poisoned)
+        try:
+            return run() != clean
+        finally:
+            self.mesh.set_shards(variable, shards)
 
     def collectives(self, batch: Batch) -> CollectiveLog | None:
         with self._buffers_kept(), self.mesh.scope():

@@ -37,6 +37,9 @@ def inputs_for(job: Job, subject: KerasModel) -> tuple[Nest, KerasInputs]:
             return None
         arrays = as_arrays(nest)
         names = keys(prefix, arrays)
+        if prefix == "x" and not isinstance(arrays, dict):
+            with contextlib.suppress(CaseError, ValueError):  # it has no signature, or another
+                names = keras.tree.pack_sequence_as(arrays, _input_names(input_specs(model)))
         given.update(zip(keras.tree.flatten(names), keras.tree.flatten(arrays), strict=True))
         return names
 

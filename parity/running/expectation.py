@@ -10,6 +10,7 @@ from parity.errors import UsageError
 from parity.judge.floors import Calibration, Floor, K, distance, nudged
 from parity.running.sides import Batch, Experiment, Observation, State
 from parity.running.ties import untie
+from parity.spill import stored
 from parity.trace import Key, Trace, eps_of, first_copy, is_float, is_whole, widened
 
 
@@ -74,7 +75,7 @@ class Calibrator:
         del untied
         skipped = self._overflows(observed)
         reference.load(state)
-        stepped = reference.step(batch) | dict(changes(state, reference.state()))
+        stepped = reference.step(batch) | stored(changes(state, reference.state()))
         of_pass, of_step = Calibration(observed, self._eps), self._of_step(stepped, state)
 
         for size, seed in self._draws(observed):
@@ -140,6 +141,18 @@ class Calibrator:
         zeros = {key: floor for key, floor in plain.floors.items() if floor.zero}
         return Expected(plain.trace | trace, plain.floors | calibration.floors() | zeros)
 
+    def predicts_with(self, state: State, expectation: Expectation, weight: str) -> bool:
+        """Whether the output in inference depends on this weight. An auxiliary head's does not."""
+        group = "weights" if weight in state.weights else "buffers"
+        values = getattr(state, group)
+        poison = np.full_like(values[weight], np.nan if is_float(values[weight]) else 1)
+        self._reference.load(replace(state, **{group: values | {weight: poison}}))
+        return any(
+            not np.array_equal(value, expectation.observed.trace[key])  # type: ignore[arg-type]
+            for key, value in self._reference.observe(expectation.batch).trace.items()
+            if (key.check, key.layer) == ("forward", "output")
+        )
+
     def _load(self, state: State, batch: Batch, size: float, seed: int) -> tuple[State, Batch]:
         if size:
             graded = abs(size) > self._eps  # a probe for ties
@@ -185,7 +198,7 @@ class Calibrator:
     def _replay(self, state: State, gradients: Mapping[str, np.ndarray | None]) -> Trace:
         self._reference.load(state)
         self._reference.apply(gradients)
-        return dict(changes(state, replace(self._reference.state(), buffers={})))
+        return stored(changes(state, replace(self._reference.state(), buffers={})))
 
     def _carry_over(
         self,
@@ -213,14 +226,21 @@ class Calibrator:
         if not self._reference.adaptive:
             return
         exact = self._replay(state, gradients)
-        for name, gradient in gradients.items():
-            if gradient is not None and gradient.size:
-                floor = floors[Key("gradient", name)]
-                shift = min(floor.largest, 2 * floor.two / gradient.size**0.5)
-                toward_zero = np.where(gradient < 0, -1, 1) if floor.zero else np.sign(gradient)
-                gradients[name] = np.asarray(gradient - shift * toward_zero, gradient.dtype)
+        gradients |= stored(
+            (name, _toward_zero(each, floors[Key("gradient", name)]))
+            for name, each in gradients.items()
+            if each is not None and each.size
+        )
         for key, value in self._replay(state, gradients).items():
-            calibration.add_pair(key, exact.get(key), value)
+            if not isinstance(value, np.ndarray) or not is_float(value):
+                continue
+            moved = distance(value, first_copy(exact[key]))
+            # A slot's worst entry follows the gradient's worst, not its typical one.
+            floor = floors.get(Key("gradient", weight := key.name.rpartition(":")[0]))
+            if floor and floor.two and (gradient := gradients.get(weight)) is not None:
+                largest = moved.largest * floor.largest / _typical(floor, gradient.size)
+                moved = Floor(moved.two, largest)
+            calibration.raise_to(key, moved)
 
     def _twin_trace(
         self, state: State, batch: Batch, observed: Trace, nudges: Calibration
@@ -266,7 +286,18 @@ class Calibrator:
 
 
 def in_float64(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {name: widened(each) if is_float(each) else each for name, each in arrays.items()}
+    return stored((n, widened(each) if is_float(each) else each) for n, each in arrays.items())
+
+
+def _typical(floor: Floor, size: int) -> float:
+    """How far rounding may well move any one entry."""
+    return min(floor.largest, 2 * floor.two / size**0.5)
+
+
+def _toward_zero(gradient: np.ndarray, floor: Floor) -> np.ndarray:
+    shift = _typical(floor, gradient.size)
+    signs = np.where(gradient < 0, -1, 1) if floor.zero else np.sign(gradient)
+    return np.asarray(gradient - shift * signs, gradient.dtype)
 
 
 def _wide(value: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ from parity.judge.floors import distance
 from parity.results import TensorResult
 from parity.running.expectation import changes, in_float64
 from parity.running.sides import Batch, Experiment, Side, State
+from parity.spill import stored
 from parity.trace import Key, Value, first_copy
 
 _CHECKS = ("forward", "loss", "gradient", "update", "state")
@@ -54,4 +55,4 @@ def _value(side: Side, key: Key, batches: Sequence[Batch]) -> Value:
     if key in (trace := side.observe(last).trace):
         return trace[key]
     before = side.state()
-    return (side.step(last) | dict(changes(before, side.state())))[key]
+    return (side.step(last) | stored(changes(before, side.state())))[key]

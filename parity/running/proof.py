@@ -1,6 +1,6 @@
 """The `placement` check: proof that the candidate runs on shards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from parity.errors import Skip
@@ -16,9 +16,16 @@ _MOST_POISONED = 16
 
 
 def prove(
-    job: Job, candidate: Candidate, expectation: Expectation, verdict: Verdict
+    job: Job,
+    candidate: Candidate,
+    expectation: Expectation,
+    verdict: Verdict,
+    predicts_with: Callable[[str], bool],
 ) -> dict[str, Any]:
-    """Judge the placement before the first step. Returns its part of the `Result`."""
+    """Judge the placement before the first step. Returns its part of the `Result`.
+
+    `predicts_with` says whether the reference's output in inference depends on a weight.
+    """
     problems, notes = candidate.remarks()
     for problem in problems:
         verdict.fact("placement", "layout", 0, problem)
@@ -37,7 +44,7 @@ def prove(
         if not job.must_split:
             raise Skip(problem)
         verdict.fact("placement", "weights", 0, f"{problem}; if that is right, say split=False")
-    used = _poison(job, candidate, sharded, expectation, verdict)
+    used = _poison(job, candidate, sharded, expectation, verdict, predicts_with)
     if any(each.only_declared for each in plan):
         verdict.note("This runtime keeps no log of collectives, so `split` is only declared.")
     return {
@@ -67,7 +74,12 @@ def reread(
 
 
 def _poison(
-    job: Job, candidate: Candidate, sharded: list[str], expectation: Expectation, verdict: Verdict
+    job: Job,
+    candidate: Candidate,
+    sharded: list[str],
+    expectation: Expectation,
+    verdict: Verdict,
+    predicts_with: Callable[[str], bool],
 ) -> bool:
     """Whether the shards are what the model computes with."""
     observed = expectation.observed
@@ -76,10 +88,13 @@ def _poison(
         gradient = first_copy(observed.trace.get(key := Key("gradient", name)))
         return gradient is not None and bool(gradient.any()) and not observed.floors[key].zero
 
-    def used(name: str) -> bool:
+    def changes(name: str, training: bool) -> bool:
         # A rank's shard may rightly go unread, as when no id falls in it.
         ranks = reversed(range(job.world_size))
-        return any(candidate.output_changes(expectation.batch, name, rank) for rank in ranks)
+        return any(candidate.output_changes(expectation.batch, name, r, training) for r in ranks)
+
+    def used(name: str) -> bool:
+        return changes(name, False) or (not predicts_with(name) and changes(name, True))
 
     problem = "poisoning its shards left the output unchanged: the model does not run on them"
     if not (names := [name for name in sharded if counts(name)]):

@@ -1,6 +1,5 @@
 """A side that lives in other processes, such as one per rank."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from parity.judge.placement import CollectiveLog, Held
 from parity.running.sides import Batch, Observation, State
-from parity.trace import Key, Trace
+from parity.trace import Key, Trace, checksum
 from parity.workers.process import Worker, answers
 
 _here: dict[str, Any] = {}
@@ -76,8 +75,8 @@ class Remote:
                 shapes.setdefault(held.name, []).extend(held.local_shapes)
         return [replace(held, local_shapes=shapes[held.name]) for held in first]
 
-    def output_changes(self, batch: Batch, weight: str, rank: int) -> bool:
-        return any(self.each("output_changes", batch, weight, rank))
+    def output_changes(self, batch: Batch, weight: str, rank: int, training: bool) -> bool:
+        return any(self.each("output_changes", batch, weight, rank, training))
 
     def collectives(self, batch: Batch) -> CollectiveLog | None:
         return self.first("collectives", batch)
@@ -124,7 +123,7 @@ def _call_and_digest(method: str, args: tuple[Any, ...], send: bool) -> tuple[An
     if not send:
         _here["trace"] = trace
     digests = {
-        key: (value.shape, str(value.dtype), zlib.crc32(value.tobytes()))
+        key: (value.shape, str(value.dtype), checksum(value))
         for key, value in trace.items()
         if isinstance(value, np.ndarray)
     }

@@ -75,8 +75,8 @@ class Candidate(Side, Protocol):
     def holdings(self) -> list[Held] | None:
         """How each weight and slot is stored; None for an engine that does not shard weights."""
 
-    def output_changes(self, batch: Batch, weight: str, rank: int) -> bool:
-        """Whether the output changes while that rank's shard of that weight is NaN."""
+    def output_changes(self, batch: Batch, weight: str, rank: int, training: bool) -> bool:
+        """Whether the output, or in training the loss, changes while that rank's shard is NaN."""
 
     def collectives(self, batch: Batch) -> CollectiveLog | None:
         """The log of one forward and backward pass; None where the runtime keeps none."""

@@ -1,5 +1,6 @@
 """Steps a reference and a candidate side by side, and judges every step."""
 
+import functools
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,8 +18,10 @@ from parity.running import memory, proof
 from parity.running.expectation import Calibrator, Expectation, Expected, changes
 from parity.running.float64 import survival
 from parity.running.sides import Batch, Candidate, Experiment, State
+from parity.spill import stored
 from parity.torch_modules.partials import partial_sums
 from parity.trace import Key, Trace, eps_of, is_float
+from parity.workers.process import CrashError, WorkerError, summary_of
 
 _OUTPUTS = ("output", "output (training)")
 
@@ -65,12 +68,15 @@ class _Run:
         state = free = self._start
         expectation = self._calibrator.expect(state)
         with self._experiment.candidate(job.world_size) as candidate:
-            self._fields |= proof.prove(job, candidate, expectation, verdict)
+            predicts_with = functools.partial(self._calibrator.predicts_with, state, expectation)
+            self._fields |= proof.prove(job, candidate, expectation, verdict, predicts_with)
+            del predicts_with
             self._compare_copies(0, candidate, {})
             for step in range(1, job.steps + 1):
                 if folder and step == job.steps and not verdict.failed():
                     candidate.save(folder)
-                after = self._step(step, candidate, state, expectation)
+                if (after := self._step(step, candidate, state, expectation)) is None:
+                    break
                 if job.steps > 2:
                     free = self._drift(free, after, expectation.batch)
                 if step == job.steps or verdict.failed(besides=["placement"]):
@@ -83,7 +89,8 @@ class _Run:
 
     def _step(
         self, step: int, candidate: Candidate, state: State, expectation: Expectation
-    ) -> State:
+    ) -> State | None:
+        """The candidate's state after the step; None if it had already failed, and then raised."""
         verdict, experiment = self._verdict, self._experiment
         verdict.weights = {name: each for name, each in state.weights.items() if each.ndim == 1}
         self._batches.append(expectation.batch)
@@ -99,9 +106,17 @@ class _Run:
         replays &= not (expectation.skipped or verdict.failed(besides=["placement"]))
         gradients = trace if replays else {}
         del observation, trace
-        found = candidate.step(expectation.batch)
+        try:
+            found = candidate.step(expectation.batch)
+        except Exception as error:
+            # Such as Keras' "No gradients provided": what failed before it says more.
+            if not verdict.failed() or isinstance(error, CrashError):
+                raise
+            cause = error.summary if isinstance(error, WorkerError) else summary_of(error)
+            verdict.note(f"The candidate's training step then raised {cause}")
+            return None
         after = candidate.state()
-        found |= changes(state, after)
+        found |= stored(changes(state, after))
         stepped = expectation.stepped
         if replays:
             stepped = self._calibrator.replayed(state, expectation, gradients, found)
@@ -179,7 +194,7 @@ class _Run:
                 "A checkpoint holds no seed state: the step after the reload is not compared."
             )
             return
-        found = _after_reload(Expected(dict(changes(saved, after)), {})).trace
+        found = _after_reload(Expected(stored(changes(saved, after)), {})).trace
         expected = _after_reload(expectation.stepped)
         verdict.compare(step, {key: expected.trace[key] for key in found}, found, expected.floors)
 

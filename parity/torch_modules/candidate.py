@@ -137,7 +137,7 @@ class ModuleCandidate:
                 holdings[name] = Held(name, whole_shape, shapes, slot_of=weight.name)
         return list(holdings.values())
 
-    def output_changes(self, batch: Batch, weight: str, rank: int) -> bool:
+    def output_changes(self, batch: Batch, weight: str, rank: int, training: bool) -> bool:
         holders = self._shards.holders[weight]
         return self._matters(batch, weight, rank if rank in holders else holders[0], torch.nan)
 

@@ -16,6 +16,7 @@ from parity.judge.floors import distance
 from parity.running.ranks import on_ranks
 from parity.running.sides import Arrays
 from parity.running.starting import revealing, sgd_rate
+from parity.spill import stored
 from parity.subjects import TorchModule
 from parity.torch_modules.candidate import ModuleCandidate
 from parity.torch_modules.hooks import read_hooks
@@ -126,7 +127,7 @@ class ModuleExperiment:
     def _starting_values(self) -> tuple[Arrays, Start]:
         module = self.reference.module
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-        built = {name: to_numpy(each) for name, each in tensors.items()}
+        built = stored((name, to_numpy(each)) for name, each in tensors.items())
         survey, rng = self.reference.survey, np.random.default_rng(self._job.seed_for("jitter"))
         values = built | revealing({name: built[name] for name in survey.weights}, rng)
         assign(module, values)

@@ -11,6 +11,7 @@ import torch
 
 from parity.backends.torch import from_numpy, to_numpy
 from parity.running.sides import Arrays, Batch, Observation, State
+from parity.spill import release, stored
 from parity.subjects import TorchModule
 from parity.torch_modules import optimizers
 from parity.torch_modules.hooks import Hooks, call
@@ -49,9 +50,9 @@ class ModuleReference:
         slots = optimizers.slots_of(self.optimizer, self._parameters)
         self._numbers.update(name for name, each in slots.items() if not torch.is_tensor(each))
         return State(
-            {name: to_numpy(values[name]) for name in self.survey.weights},
-            {name: to_numpy(values[name]) for name in [*self.survey.frozen, *self.survey.buffers]},
-            {name: to_numpy(each) for name, each in slots.items()},
+            stored((name, to_numpy(values[name])) for name in self.survey.weights),
+            stored((n, to_numpy(values[n])) for n in [*self.survey.frozen, *self.survey.buffers]),
+            stored((name, to_numpy(each)) for name, each in slots.items()),
         )
 
     def load(self, state: State) -> None:
@@ -95,8 +96,10 @@ class ModuleReference:
         trace[Key("loss", "loss")] = to_numpy(loss)
         order = dict.fromkeys([*finished, *self.survey.weights])
         gradients = {name: self._parameters[name].grad for name in order} | run.input_gradients()
-        for name, each in gradients.items():
-            trace[Key("gradient", name)] = None if each is None else to_numpy(each)
+        trace |= stored(
+            (Key("gradient", name), None if each is None else to_numpy(each))
+            for name, each in gradients.items()
+        )
         self.module.zero_grad()
         return Observation(trace, cotangents)
 
@@ -136,3 +139,4 @@ def assign(module: Any, arrays: Arrays) -> None:
             value = from_numpy(array).to(tensors[name].dtype)
             if not torch.equal(tensors[name], value):  # an expanded buffer can't be written to
                 tensors[name].copy_(value)
+            release()

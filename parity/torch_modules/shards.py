@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from parity.backends.torch import from_numpy, to_numpy
 from parity.errors import CaseError
 from parity.judge.verdict import listed
+from parity.spill import stored
 from parity.torch_modules.survey import Shape, Survey
 
 
@@ -71,20 +72,21 @@ class Shards:
         """
         mine = {name: _layout(each) for name, each in tensors.items() if each is not None}
         layouts = from_every_rank(mine)
-        arrays: dict[str, np.ndarray | None] = {}
+        plain: dict[str, Any] = {}
         # The shape to gather each to, or None for copies that only some ranks hold.
         exchanged: dict[str, Shape | None] = {}
         for name in dict.fromkeys(name for each in layouts for name in each):
             kinds = [layouts[rank].get(name) for rank in self._ranks(name)]
             if None in kinds:
-                arrays[name] = None
+                plain[name] = None
                 continue
             shape = self._survey.shape_of(name, len(kinds[0]))
             copies = shape is None or set(kinds) == {shape}
             if set(kinds) == {"DTensor"} or (copies and len(kinds) == len(layouts)):
-                arrays[name] = to_numpy(tensors[name])
+                plain[name] = tensors[name]
             else:
                 exchanged[name] = None if copies else shape
+        arrays = stored((n, None if each is None else to_numpy(each)) for n, each in plain.items())
         if exchanged:
             sent = {name: to_numpy(tensors[name]) for name in exchanged if self.holds(name)}
             received = from_every_rank(sent)

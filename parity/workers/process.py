@@ -1,8 +1,8 @@
 """The parent's handle on one worker process, which runs the functions that it is sent."""
 
 import contextlib
+import errno
 import os
-import pickle
 import re
 import signal
 import socket
@@ -15,12 +15,13 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal
 
-import cloudpickle
 import psutil
+
+from parity.workers import messages
 
 LOGS_VARIABLE = "PARITY_WORKER_LOGS"
 _STARTUP_SECONDS = 600
-_IDLE = re.compile(r"in recv_bytes\n.*serve\.py.* in main\n")
+_IDLE = re.compile(r"in receive\n.*serve\.py.* in main\n")
 
 
 class WorkerError(Exception):
@@ -51,6 +52,11 @@ class HungError(WorkerError):
     """The time ran out."""
 
     status = "timeout"
+
+
+def summary_of(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return ": ".join([type(error).__name__, *lines[:1]])
 
 
 class Worker:
@@ -135,7 +141,7 @@ class Worker:
         os.truncate(self._log, 0)
         self._busy = True
         try:
-            self._connection.send_bytes(cloudpickle.dumps((function, args)))
+            messages.send(self._connection, (function, args))
         except OSError:
             raise self._crash() from None
 
@@ -169,9 +175,13 @@ class Worker:
 
     def _receive(self) -> tuple[str, Any]:
         try:
-            kind, value, self.spoiled = pickle.loads(self._connection.recv_bytes())
-        except (EOFError, OSError):
+            message = messages.receive(self._connection)
+        except (EOFError, OSError) as error:
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                self.stop()  # the rest of its answer is still on the way
+                raise
             raise self._crash() from None
+        kind, value, self.spoiled = messages.opened(message)
         self._busy = kind in ("clock", "announcement")
         if kind == "error":
             if isinstance(value, RaisedError) and self.label != "worker":

@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -14,7 +13,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from parity.errors import CaseError, Skip, UsageError
-from parity.workers.process import RaisedError, WorkerError
+from parity.workers import messages
+from parity.workers.process import RaisedError, WorkerError, summary_of
 
 _parent: Connection | None = None
 _spoiled = False
@@ -43,7 +43,7 @@ def clock_stopped() -> Iterator[None]:
 
 def _send(kind: str, value: Any) -> None:
     if _parent:
-        _parent.send_bytes(pickle.dumps((kind, value, _spoiled), pickle.HIGHEST_PROTOCOL))
+        messages.send(_parent, (kind, value, _spoiled))
 
 
 def _end_with(parent: int) -> None:
@@ -54,16 +54,14 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _answer(message: bytes) -> None:
+def _answer(message: messages.Message) -> None:
     try:
-        function, args = pickle.loads(message)
+        function, args = messages.opened(message)
         _send("answer", function(*args))
     except (CaseError, Skip, UsageError, WorkerError) as error:
         _send("error", error)
     except BaseException as error:  # a case may call sys.exit
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        summary = ": ".join([type(error).__name__, *lines[:1]])
-        _send("error", RaisedError(summary, traceback.format_exc()))
+        _send("error", RaisedError(summary_of(error), traceback.format_exc()))
 
 
 def main(backend: str, descriptor: int, parent: int) -> None:
@@ -80,7 +78,7 @@ def main(backend: str, descriptor: int, parent: int) -> None:
     _send("ready", None)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            _answer(_parent.recv_bytes())
+            _answer(messages.receive(_parent))
     _end_with(-1)
 
 
