@@ -1,9 +1,10 @@
 """Times a transformer's training step: our engine, the alternatives, and one core alone.
 
-    python benchmarks/engine_speed.py [--backend jax,torch] [--width 1024] [--steps 5]
+    python benchmarks/engine_speed.py [--backend jax,torch] [--width 1024] [--rounds 5]
 
 Each contender runs in fresh processes that are pinned to one core for each rank, so this needs
-Linux and two idle cores. A figure is the median step of Adam, after two steps of warming up.
+Linux and two idle cores. The contenders take turns, and a figure is the median over the rounds of
+the median step of Adam, after two steps of warming up.
 """
 
 import argparse
@@ -17,10 +18,11 @@ import time
 
 BLOCKS, HEADS, BATCH, LENGTH = 2, 8, 4, 64
 ALONE, OURS, KERAS, TORCH = "one core", "ours", "ModelParallel", "parallelize_module"
+TORCH_ALONE = "plain torch, one core"
 CONTENDERS = {
     "jax": [ALONE, OURS, KERAS],
     "tensorflow": [ALONE, OURS],
-    "torch": [ALONE, OURS, KERAS, TORCH],
+    "torch": [ALONE, OURS, KERAS, TORCH_ALONE, TORCH],
 }
 MEGATRON_LAYOUT = {
     ".*(query|key|value)/kernel": (None, "model", None),
@@ -96,13 +98,14 @@ def torch_step(width, x):
             x = x + self.out(h.transpose(1, 2).flatten(2))
             return x + self.down(nn.functional.gelu(self.up(self.second(x))))
 
-    mesh = torch.distributed.init_device_mesh("cpu", (2,))
     plan = {name: parallel.ColwiseParallel() for name in ("query", "key", "value", "up")}
     plan |= {name: parallel.RowwiseParallel() for name in ("out", "down")}
     torch.manual_seed(0)
-    model = nn.Sequential(
-        *(parallel.parallelize_module(Block(), mesh, plan) for _ in range(BLOCKS))
-    )
+    model = nn.Sequential(*(Block() for _ in range(BLOCKS)))
+    if "RANK" in os.environ:
+        mesh = torch.distributed.init_device_mesh("cpu", (2,))
+        for block in model:
+            parallel.parallelize_module(block, mesh, plan)
     optimizer, x = torch.optim.Adam(model.parameters()), torch.from_numpy(x)
 
     def step():
@@ -120,7 +123,7 @@ def time_here(options):
     import numpy as np
 
     x = np.random.default_rng(0).normal(size=(BATCH, LENGTH, options.width)).astype("float32")
-    if options.contender == TORCH:
+    if options.contender in (TORCH, TORCH_ALONE):
         step = torch_step(options.width, x)
     else:
         step = keras_step(options.backend, options.contender, options.width, x)
@@ -136,9 +139,10 @@ def time_here(options):
 
 
 def time_apart(backend, contender, options):
-    cores = sorted(os.sched_getaffinity(0))[: 1 if contender == ALONE else 2]
+    alone = contender in (ALONE, TORCH_ALONE)
+    cores = sorted(os.sched_getaffinity(0))[: 1 if alone else 2]
     launches = [(cores, {})]
-    if backend == "torch" and contender != ALONE:
+    if backend == "torch" and not alone:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
         group |= {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
@@ -151,25 +155,27 @@ def time_apart(backend, contender, options):
             [*command, *map(str, own)],
             env={**os.environ, **env, "OMP_NUM_THREADS": str(len(own)), "CUDA_VISIBLE_DEVICES": ""},
             stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
         )
         for own, env in launches
     ]
     try:
-        outputs = [process.communicate(timeout=600)[0] for process in processes]
+        outputs = [process.communicate(timeout=600) for process in processes]
     finally:
         for process in processes:
             process.kill()
     if any(process.returncode for process in processes):
-        sys.exit(f"{contender} failed on {backend}")
-    return max(float(output.split()[-1]) for output in outputs)
+        sys.exit(f"{contender} failed on {backend}:\n{outputs[0][1][-3000:]}")
+    return max(float(output.split()[-1]) for output, _ in outputs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend", default=",".join(filter(importlib.util.find_spec, CONTENDERS)))
     parser.add_argument("--width", type=int, default=1024)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--cores", type=int, nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -184,9 +190,14 @@ def main():
     print("| Backend | Contender | Step (ms) | Speed-up over one core | Our time ÷ its time |")
     print("|---|---|---|---|---|")
     for backend in options.backend.split(","):
-        times = {name: time_apart(backend, name, options) for name in CONTENDERS[backend]}
+        names = CONTENDERS[backend]
+        rounds = [
+            {n: time_apart(backend, n, options) for n in names} for _ in range(options.rounds)
+        ]
+        times = {name: statistics.median(each[name] for each in rounds) for name in names}
         for name, seconds in times.items():
-            ratios = f"{times[ALONE] / seconds:.2f} | {times[OURS] / seconds:.2f}"
+            alone = times[TORCH_ALONE if name in (TORCH, TORCH_ALONE) else ALONE]
+            ratios = f"{alone / seconds:.2f} | {times[OURS] / seconds:.2f}"
             print(f"| {backend} | {name} | {1000 * seconds:.0f} | {ratios} |", flush=True)
 
 

@@ -34,12 +34,13 @@ def by_hand():
     layout[r".*(query|key|value)/kernel"] = (None, "model", None)
     layout[r".*attention_output/kernel"] = ("model", None, None)
     layout[r".*embeddings"] = (None, "model")
-    parallel = keras.distribution.ModelParallel(layout_map=layout, batch_dim_name="batch")
-    # Keeps Keras from wrapping the unsharded model in DistributedDataParallel.
-    unsharded = keras.distribution.ModelParallel(layout_map=keras.distribution.LayoutMap(mesh))
+    # The empty layout keeps Keras from wrapping the whole model in DistributedDataParallel.
+    parallel, unsharded = (
+        keras.distribution.ModelParallel(layout_map=each, auto_shard_dataset=False)
+        for each in (layout, keras.distribution.LayoutMap(mesh))
+    )
 
     sys.path.append(str(CASES))
-    rng = np.random.default_rng(0)
     for build in runpy.run_path(str(CASES / "founding.py")).values():
         if not hasattr(build, "parity_case"):
             continue
@@ -49,15 +50,12 @@ def by_hand():
             keras.utils.set_random_seed(0)
             subject = build()
             model, size = getattr(subject, "model", subject), getattr(subject, "batch_size", 8)
-            if not seen:
-                x = rng.uniform(0, 9, (size, *model.inputs[0].shape[1:])).astype(
-                    model.inputs[0].dtype
-                )
-                y = rng.random((size, *model.outputs[0].shape[1:]), np.float32)
+            rng, spec = np.random.default_rng(0), model.inputs[0]
+            x = rng.uniform(0, 9, (size, *spec.shape[1:])).astype(spec.dtype)
             model.compile("sgd", getattr(subject, "loss", None) or "mse")
-            seen.append(
-                [model.predict(x, verbose=0), model.train_on_batch(x, y), *model.get_weights()]
-            )
+            output = model.predict(x, verbose=0)
+            loss = model.train_on_batch(x, rng.random(output.shape, np.float32))
+            seen.append([output, loss, *model.get_weights()])
         print(build.__name__, all(np.allclose(a, b, atol=1e-5) for a, b in zip(*seen, strict=True)))
 
 

@@ -1,10 +1,12 @@
 """The ranks, real or simulated, and the two collectives between them."""
 
+import contextlib
 import os
 import random
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,7 @@ class ProcessMesh(Mesh):
         self.ranks = (dist.get_rank(),)
         self.device = device
         self.device_mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+        _keep_gloo_from_preempting()
 
     def all_gather(self, shards: Tensors, axis: int, sizes: Sequence[int]) -> torch.Tensor:
         (shard,) = shards
@@ -165,6 +168,15 @@ def open_mesh(world_size: int, device_ids: Sequence[Any] | None) -> Mesh:
     if not dist.is_initialized():
         dist.init_process_group(dist.get_default_backend_for_device(device))
     return ProcessMesh(device)
+
+
+def _keep_gloo_from_preempting() -> None:
+    """Its socket thread spins on a lock. Where it shares a core with the thread that holds that
+    lock, each collective waits for a whole time slice."""
+    for thread in Path("/proc/self/task").glob("*"):  # Linux only
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _device(name: Any) -> torch.device:
