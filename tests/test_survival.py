@@ -108,7 +108,7 @@ def never_does():
         assert run.poll() is None
         time.sleep(0.1)
     family = psutil.Process(run.pid).children(recursive=True)
-    assert len(family) == 2
+    assert len(family) >= 2
     os.kill(run.pid, sent)
     run.communicate()
     _, left = psutil.wait_procs(family, timeout=10)

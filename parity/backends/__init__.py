@@ -48,6 +48,9 @@ class Backend(Protocol):
     def configure(self) -> None:
         """Set up a new worker."""
 
+    def can_fork(self) -> bool:
+        """Whether a copy of a new worker can serve as a rank."""
+
     def settings(self) -> dict[str, Any]:
         """The global settings that a case might change."""
 

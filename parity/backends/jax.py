@@ -28,6 +28,10 @@ def configure() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def can_fork() -> bool:
+    return False
+
+
 def settings() -> dict[str, Any]:
     names = ["enable_x64", "default_matmul_precision", "disable_jit", "debug_nans"]
     names += ["default_prng_impl", "threefry_partitionable", "numpy_rank_promotion"]

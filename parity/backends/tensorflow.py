@@ -24,6 +24,10 @@ def configure() -> None:
     tensorflow_private.keep_strategies_apart()
 
 
+def can_fork() -> bool:
+    return False
+
+
 def settings() -> dict[str, Any]:
     return {
         "eager": tf.config.functions_run_eagerly(),

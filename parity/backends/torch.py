@@ -25,6 +25,11 @@ def configure() -> None:
     """Nothing to set."""
 
 
+def can_fork() -> bool:
+    """A rank has one thread and no accelerator, and both are settled by the import."""
+    return torch.get_num_threads() == 1 and not torch.accelerator.is_available()
+
+
 def settings() -> dict[str, Any]:
     return {
         "dtype": torch.get_default_dtype(),

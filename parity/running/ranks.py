@@ -52,7 +52,8 @@ def _warm(world_size: int) -> list[Worker]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     env = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     with clock_stopped():
-        _pool.extend(Worker("torch", f"rank {i}", env) for i in range(len(_pool), world_size))
+        for rank in range(len(_pool), world_size):
+            _pool.append(Worker("torch", f"rank {rank}", env, fork=True))
         for worker in _pool:
             worker.wait_until_ready()
     return _pool[:world_size]

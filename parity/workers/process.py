@@ -17,11 +17,11 @@ from typing import Any, Literal
 
 import psutil
 
-from parity.workers import messages
+from parity.workers import forking, messages
 
 LOGS_VARIABLE = "PARITY_WORKER_LOGS"
 _STARTUP_SECONDS = 600
-_IDLE = re.compile(r"in receive\n.*serve\.py.* in main\n")
+_IDLE = re.compile(r"in receive\n.*serve\.py.* in _serve\n")
 
 
 class WorkerError(Exception):
@@ -63,11 +63,16 @@ class Worker:
     """A process with Keras imported on one backend.
 
     A worker that another worker starts, such as a rank, joins that one's process group and log
-    folder, so that the outermost parent can question and end them all.
+    folder, so that the outermost parent can question and end them all. With `fork`, it is a copy of
+    that worker as it was at its start, where there is one to be had.
     """
 
     def __init__(
-        self, backend: str, label: str = "worker", env: Mapping[str, str] | None = None
+        self,
+        backend: str,
+        label: str = "worker",
+        env: Mapping[str, str] | None = None,
+        fork: bool = False,
     ) -> None:
         self.backend = backend
         self.label = label
@@ -81,16 +86,20 @@ class Worker:
         self._logs = Path(self._own_logs.name if self._own_logs else str(inherited))
         ours, theirs = socket.socketpair()
         arguments = [backend, str(theirs.fileno()), str(os.getpid())]
+        self._process: forking.Forked | subprocess.Popen[bytes]
         with theirs, tempfile.NamedTemporaryFile("ab", dir=self._logs, delete=False) as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "parity.workers.serve", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **(env or {}), LOGS_VARIABLE: str(self._logs)},
-                start_new_session=not inherited,
-            )
+            if fork and forking.has_template():
+                self._process = forking.Forked(theirs.fileno(), log.fileno(), env or {})
+            else:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-u", "-m", "parity.workers.serve", *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[theirs.fileno()],
+                    env={**os.environ, **(env or {}), LOGS_VARIABLE: str(self._logs)},
+                    start_new_session=not inherited,
+                )
         self._log = Path(log.name).rename(self._logs / f"{self._process.pid}.{label}")
         self._connection = Connection(ours.detach())
 

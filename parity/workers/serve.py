@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import os
 import signal
 import sys
@@ -10,10 +11,11 @@ import time
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
+from parity import backends
 from parity.errors import CaseError, Skip, UsageError
-from parity.workers import messages
+from parity.workers import forking, messages
 from parity.workers.process import RaisedError, WorkerError, summary_of
 
 _parent: Connection | None = None
@@ -46,7 +48,7 @@ def _send(kind: str, value: Any) -> None:
         messages.send(_parent, (kind, value, _spoiled))
 
 
-def _end_with(parent: int) -> None:
+def _end_with(parent: int) -> NoReturn:
     while os.getppid() == parent:
         time.sleep(0.5)
     if os.getpgid(0) == os.getpid():
@@ -65,20 +67,32 @@ def _answer(message: messages.Message) -> None:
 
 
 def main(backend: str, descriptor: int, parent: int) -> None:
+    connection = _attach(descriptor, parent)
+
+    from parity.workers.startup import start
+
+    start(backend)
+    if sys.platform == "linux" and os.getpgid(0) == os.getpid() and backends.current().can_fork():
+        importlib.import_module("parity.running.job")
+        forking.keep_template(connection, lambda *ends: _serve(_attach(*ends)))
+    _serve(connection)
+
+
+def _attach(descriptor: int, parent: int) -> Connection:
     global _parent
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     os.set_inheritable(descriptor, False)
     _parent = Connection(descriptor)
+    return _parent
 
-    from parity.workers.startup import start
 
-    start(backend)
+def _serve(parent: Connection) -> NoReturn:
     _send("ready", None)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            _answer(messages.receive(_parent))
+            _answer(messages.receive(parent))
     _end_with(-1)
 
 
