@@ -1,5 +1,6 @@
 """Convolutions: plain, grouped, transposed, depthwise and separable."""
 
+import keras
 from _catalogue_parts import WIDTH, behind_dense, chain, sizes
 from hypothesis import strategies as st
 from keras import layers
@@ -110,4 +111,6 @@ def channels_first_conv2d(filters=WIDTH):
 )
 def stft_spectrogram(channels=8, mode="psd"):
     """A convolution whose trainable kernels start as the Fourier basis."""
-    return behind_dense(channels, layers.STFTSpectrogram(mode, 8, 4), outer=(16,))
+    refused = keras.config.dtype_policy().compute_dtype == "bfloat16"  # by the layer
+    layer = layers.STFTSpectrogram(mode, 8, 4, dtype="float32" if refused else None)
+    return behind_dense(channels, layer, outer=(16,))

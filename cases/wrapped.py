@@ -11,7 +11,9 @@ def torch_module_wrapper(units=WIDTH):
     import torch
 
     linear = torch.nn.Linear(units, WIDTH)
-    return behind_dense(units, layers.TorchModuleWrapper(linear, output_shape=(None, WIDTH)))
+    # Under a mixed policy Keras would cast the input, but not the module.
+    wrapper = layers.TorchModuleWrapper(linear, output_shape=(None, WIDTH), dtype="float32")
+    return behind_dense(units, wrapper)
 
 
 @parity.case(op="JaxLayer", backend="jax", examples=[{"units": 13}], units=sizes)

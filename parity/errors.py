@@ -1,5 +1,11 @@
 """The errors that carry a message for the user, and so need no traceback."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
+_IN_REFERENCE = "This was raised by the reference, with no sharding."
+
 
 class UsageError(ValueError):
     """Bad usage or a bad input file: exit status 2."""
@@ -11,3 +17,25 @@ class CaseError(Exception):
 
 class Skip(Exception):
     """This machine can't run the job: its status is `skip`."""
+
+
+@contextlib.contextmanager
+def in_reference() -> Iterator[None]:
+    """So that nobody looks for the cause of an exception in the sharded model."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(_IN_REFERENCE)
+        raise
+
+
+def summary_of(error: BaseException) -> str:
+    """Any exception in one line."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    # Keras puts the layer on the first line, and the cause on the next.
+    first = " ".join(lines[: 2 if text.startswith("Exception encountered when calling") else 1])
+    summary = f"{type(error).__name__}: {first}" if first else type(error).__name__
+    if _IN_REFERENCE in getattr(error, "__notes__", ()):
+        return f"{summary.rstrip('.')}. {_IN_REFERENCE}"
+    return summary

@@ -218,3 +218,14 @@ def test_a_step_that_loss_scaling_skips_is_judged_by_the_skip():
     assert result.status == "pass", str(result)
     assert (result.checks["gradient"], result.checks["state"]) == ("not-run", "pass")
     assert "Loss scaling skips step 1" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_weight_that_the_forward_pass_assigns_to_raises_no_false_alarm(optimizer):
+    def build():
+        import keras
+
+        layer = keras.layers.SpectralNormalization(keras.layers.Dense(16))
+        return keras.Sequential([keras.Input((16,)), layer])
+
+    assert failing(judged(build, dtype="mixed_bfloat16", optimizer=optimizer)) == []

@@ -66,7 +66,7 @@ class Backend(Protocol):
         """Differs inside a loop's or a branch's body, from which no tensor may be taken."""
 
     def calibrating(self, model: Any) -> AbstractContextManager[Any]:
-        """Compile quickly. Only for our own programs: never the candidate, nor a user's step."""
+        """Compile quickly. Sums then round worse, so it is not for a pass that is compared."""
 
     def reseed(self) -> None:
         """Reset the random state that is in no variable."""

@@ -55,7 +55,7 @@ class DistributedSide(KerasSide):
 class ShardedDistributedSide(DistributedSide, ShardedSide):
     def collectives(self, batch: Batch) -> CollectiveLog | None:
         tensors = {name: self.mesh.put(each) for name, each in batch.items()}
-        with self._buffers_kept(), runtime().around_log(self.mesh.scope):
+        with self._state_kept(training=True), runtime().around_log(self.mesh.scope):
             return self._gradients.collectives(tensors, self.weight_names)
 
     @functools.cached_property

@@ -143,7 +143,7 @@ class StrategySide(KerasSide):
         )
         dataset = tf.data.Dataset.from_tensor_slices(batch).batch(batch_size(self.recipe, batch))
         shared = next(iter(strategy.experimental_distribute_dataset(dataset.with_options(options))))
-        with self._buffers_kept():
+        with self._state_kept(training=True):
             per_replica, loss, weights = self._pass(shared)
 
         def gradient(tensor: Any) -> np.ndarray | None:
@@ -164,7 +164,7 @@ class StrategySide(KerasSide):
 
     def predict(self, batch: Batch) -> dict[str, np.ndarray]:
         x = self.recipe.nest.unpack(batch)[0]
-        with self._buffers_kept():
+        with self._state_kept(training=False):
             outputs = self.model.predict(x, batch_size(self.recipe, batch), verbose=0)
         return {n: np.array(v) for n, v in named_leaves("output", outputs) if v is not None}
 

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from parity import backends
+from parity.errors import in_reference
 from parity.keras_models.recipe import Recipe, assign, floats_as
 from parity.keras_models.side import KerasSide
 from parity.running.sides import Batch, Observation, State
@@ -26,11 +27,16 @@ class KerasReference(KerasSide):
     @property
     def adaptive(self) -> bool:
         optimizer = self.model.optimizer
-        return type(getattr(optimizer, "inner_optimizer", optimizer)) is not keras.optimizers.SGD
+        kind = type(getattr(optimizer, "inner_optimizer", optimizer))
+        return kind is not type(keras.optimizers.SGD())  # on torch, that makes another class
 
-    def run_pass(self, batch: Batch) -> backends.Pass:
-        with self._backend.calibrating(self.model):
-            return super().run_pass(batch)
+    def observe(self, batch: Batch) -> Observation:
+        with in_reference():
+            return super().observe(batch)
+
+    def step(self, batch: Batch) -> Trace:
+        with in_reference():
+            return super().step(batch)
 
     def load(self, state: State) -> None:
         assign({**self.weights, **self.buffers}, {**state.weights, **state.buffers})

@@ -17,7 +17,7 @@ from parity.keras_models.capture import Capture, named_leaves
 from parity.keras_models.names import slot_names, variable_names
 from parity.keras_models.recipe import Recipe
 from parity.running.sides import Batch, Observation, State, backward_order
-from parity.spill import stored
+from parity.spill import release, stored
 from parity.trace import Key, Trace, is_float
 
 
@@ -111,14 +111,14 @@ class KerasSide:
         for name, tensor in found.inputs.items():
             trace[Key("gradient", f"input:{name}")] = gradient(tensor)
         cotangents = stored((n, fetch(v)) for n, v in found.cotangents.items() if v is not None)
-        return Observation(trace, cotangents)
+        return Observation(trace, cotangents, assigned=self._assigned or frozenset())
 
     def run_pass(self, batch: Batch) -> backends.Pass:
-        with self._buffers_kept(), self.mesh.scope():
+        with self._state_kept(training=True), self.mesh.scope():
             return self._gradients({name: self.mesh.put(each) for name, each in batch.items()})
 
     def predict(self, batch: Batch) -> dict[str, np.ndarray]:
-        with self._buffers_kept():
+        with self._state_kept(training=False):
             outputs = self.model.predict_on_batch(self.recipe.nest.unpack(batch)[0])
         return {
             n: np.array(leaf) for n, leaf in named_leaves("output", outputs) if leaf is not None
@@ -168,6 +168,7 @@ class KerasSide:
         self.model.load_weights(folder / "model.weights.h5")
 
     _wants_cotangents = False
+    _assigned: frozenset[str] | None = None
 
     @functools.cached_property
     def _gradients(self) -> backends.Gradients:
@@ -181,15 +182,31 @@ class KerasSide:
         return stored((name, self.mesh.fetch(each.value)) for name, each in variables.items())
 
     @contextlib.contextmanager
-    def _buffers_kept(self) -> Iterator[None]:
-        """A forward pass may advance seeds and moving statistics: put them back."""
+    def _state_kept(self, training: bool) -> Iterator[None]:
+        """A forward pass may advance seeds and moving statistics: put them back.
+
+        It seldom assigns to a trainable weight, so only the first pass in training watches all.
+        """
         self._backend.reseed()
-        before = {name: self.mesh.shards(each.value) for name, each in self.buffers.items()}
+        first = training and self._assigned is None
+        watched = self.weights if first else {n: self.weights[n] for n in self._assigned or ()}
+        variables = self.buffers | watched
+        before = stored(
+            ((name, index), shard)
+            for name, variable in variables.items()
+            for index, shard in enumerate(self.mesh.shards(variable.value))
+        )
         yield
-        for name, variable in self.buffers.items():
+        changed = set()
+        for name, variable in variables.items():
             now = self.mesh.shards(variable.value)
-            if not all(map(np.array_equal, now, before[name])):
-                self.mesh.set_shards(variable, before[name])
+            old = [before[name, index] for index in range(len(now))]
+            if any(a.tobytes() != b.tobytes() for a, b in zip(now, old, strict=True)):
+                self.mesh.set_shards(variable, [np.array(each) for each in old])
+                changed.add(name)
+            release()
+        if first:
+            self._assigned = frozenset(changed & watched.keys())
 
 
 class ShardedSide(KerasSide):
@@ -236,6 +253,6 @@ class ShardedSide(KerasSide):
             self.mesh.set_shards(variable, shards)
 
     def collectives(self, batch: Batch) -> CollectiveLog | None:
-        with self._buffers_kept(), self.mesh.scope():
+        with self._state_kept(training=True), self.mesh.scope():
             tensors = {name: self.mesh.put(each) for name, each in batch.items()}
             return self._gradients.collectives(tensors, self.weight_names)

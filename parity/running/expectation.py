@@ -29,6 +29,8 @@ class Expectation:
     """The reported `loss`, `update` and `state`."""
     skipped: bool
     """Loss scaling skips this step, so its gradients mean nothing."""
+    assigned: frozenset[str]
+    """The weights whose update is not the optimizer's work alone."""
 
 
 def changes(before: State, after: State) -> Iterator[tuple[Key, np.ndarray]]:
@@ -72,6 +74,7 @@ class Calibrator:
         self.moved += untied.moved
         self.still_tied += untied.left
         batch, observed = untied.batch, untied.observation.trace
+        assigned = untied.observation.assigned
         del untied
         skipped = self._overflows(observed)
         reference.load(state)
@@ -102,9 +105,8 @@ class Calibrator:
             for key in stepped:
                 if key.check == "loss":
                     of_step.raise_to(key, loss)
-        return Expectation(
-            batch, Expected(observed, floors), Expected(stepped, of_step.floors()), skipped
-        )
+        after = Expected(stepped, of_step.floors())
+        return Expectation(batch, Expected(observed, floors), after, skipped, assigned)
 
     def replayed(
         self, state: State, expectation: Expectation, gradients: Trace, stepped: Trace
@@ -127,7 +129,11 @@ class Calibrator:
             return self._replay(state, shifted)
 
         replays = [moved(sign) for sign in (0, -1, 1)]
-        trace = {key: value for key, value in replays[0].items() if key.check == "update"}
+        trace = {
+            key: value
+            for key, value in replays[0].items()
+            if key.check == "update" and key.name not in expectation.assigned
+        }
         calibration = self._of_step(trace, state)
         for key in trace:
             reach = np.stack([np.asarray(each[key]) for each in replays])

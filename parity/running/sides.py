@@ -41,6 +41,8 @@ class Observation:
     """Of a reference: gradients whose first axis is the sample, in which ties are looked for."""
     left_out: Mapping[str, str] = field(default_factory=dict)
     """Of a candidate: the tensors that it could not capture, by name, each with the reason."""
+    assigned: frozenset[str] = frozenset()
+    """The trainable weights that the pass itself changes, as spectral normalisation does."""
 
 
 class Side(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parity.errors import Skip
+from parity.errors import Skip, summary_of
 from parity.jobs import Job
 from parity.judge.floors import Floor, distance
 from parity.judge.tensors import Tolerance
@@ -21,7 +21,7 @@ from parity.running.sides import Batch, Candidate, Experiment, State
 from parity.spill import stored
 from parity.torch_modules.partials import partial_sums
 from parity.trace import Key, Trace, eps_of, is_float
-from parity.workers.process import CrashError, WorkerError, summary_of
+from parity.workers.process import CrashError, WorkerError
 
 _OUTPUTS = ("output", "output (training)")
 

@@ -54,11 +54,6 @@ class HungError(WorkerError):
     status = "timeout"
 
 
-def summary_of(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return ": ".join([type(error).__name__, *lines[:1]])
-
-
 class Worker:
     """A process with Keras imported on one backend.
 

@@ -14,9 +14,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from parity import backends
-from parity.errors import CaseError, Skip, UsageError
+from parity.errors import CaseError, Skip, UsageError, summary_of
 from parity.workers import forking, messages
-from parity.workers.process import RaisedError, WorkerError, summary_of
+from parity.workers.process import RaisedError, WorkerError
 
 _parent: Connection | None = None
 _spoiled = False

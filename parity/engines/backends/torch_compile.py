@@ -32,7 +32,7 @@ class CompiledSide(KerasSide):
         self._on_cuda = any(each.value.is_cuda for each in model.weights)
 
     def remarks(self) -> tuple[list[str], list[str]]:
-        with self._buffers_kept(), self._watched("the forward pass") as runs:
+        with self._state_kept(training=True), self._watched("the forward pass") as runs:
             self._pass({name: self.mesh.put(each) for name, each in self.recipe.sample.items()})
         read = set().union(*runs)
         eager = [name for name, each in self.weights.items() if id(each.value) not in read]
@@ -109,7 +109,7 @@ class CompiledSide(KerasSide):
         static = {name: self.mesh.put(each) for name, each in self.recipe.sample.items()}
         x = self.recipe.nest.unpack(static)[0]
         graph, warm_up = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        with self._buffers_kept(), torch.no_grad():
+        with self._state_kept(training=False), torch.no_grad():
             warm_up.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(warm_up):
                 self.model.predict_step((x,))
