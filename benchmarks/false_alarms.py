@@ -1,6 +1,6 @@
 """How often does the judge fail, or fail to see, a model that is right? This is what fixes k.
 
-    python benchmarks/false_alarms.py --runs torch=1800,jax=100,tensorflow=100
+    python benchmarks/false_alarms.py --runs torch=1850,jax=100,tensorflow=100
 
 Each run has its own seed, and a world size, dtype and optimizer drawn at random. One in five is a
 model from hard_cases.py, and the rest go round the catalogue's Keras cases. Results are appended to
@@ -70,7 +70,7 @@ def summarise(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--runs", default="torch=1800,jax=100,tensorflow=100")
+    parser.add_argument("--runs", default="torch=1850,jax=100,tensorflow=100")
     parser.add_argument("--log", type=Path, default=Path("reports/false-alarms.jsonl"))
     parser.add_argument("-n", type=int, default=affordable_executors(), help="workers")
     options = parser.parse_args()

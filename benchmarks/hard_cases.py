@@ -21,6 +21,13 @@ def wide_max_pooling(width=1024):
     return parity.KerasModel(keras.Sequential([keras.Input((16, 24)), *stack]), batch_size=16)
 
 
+@parity.case(op="Long sums")
+def batch_statistics_of_images(size=64):
+    stack = [layers.Conv2D(12, 3, activation="tanh"), layers.BatchNormalization()]
+    stack += [layers.GlobalAveragePooling2D(), layers.Dense(12)]
+    return keras.Sequential([keras.Input((size, size, 3)), *stack])
+
+
 @parity.case(op="24 layers")
 def deep_relu(width=48):
     stack = [layers.Dense(width, "relu", kernel_initializer="he_normal") for _ in range(23)]

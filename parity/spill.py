@@ -1,6 +1,7 @@
 """Keeps a large model's arrays in temporary files, so that they are in memory only while in use."""
 
 import contextlib
+import ctypes
 import mmap
 import tempfile
 import weakref
@@ -45,6 +46,7 @@ def stored(pairs: Iterable[tuple[K, V]]) -> dict[K, V]:
             _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             for key, (shape, dtype, offset) in places.items():
                 found[key] = np.ndarray(shape, dtype, mapped, offset)
+            _trim_heap()
     return found
 
 
@@ -52,6 +54,12 @@ def release() -> None:
     """Give back the pages that have been read. The arrays stay valid."""
     for mapped in _maps:
         mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def _trim_heap() -> None:
+    """glibc keeps what frameworks have freed, which comes to several copies of the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _is_mapped(array: Any) -> bool:

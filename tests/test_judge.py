@@ -240,14 +240,15 @@ def test_the_judge_the_command_line_and_the_plugin_import_no_framework():
 
 
 @pytest.mark.parametrize("rows", [320, 8192])
-def test_a_long_sum_may_be_added_in_any_order_but_not_be_off_by_1e_4(rows):
-    terms, bias = normal(rows, 16) + 1, Key("gradient", "block/dense/bias")
+@pytest.mark.parametrize("key", [Key("forward", "pool"), KERNEL, Key("state", "norm/mean")])
+def test_a_long_sum_may_be_added_in_any_order_but_not_be_off_by_1e_4(rows, key):
+    terms = normal(rows, 16) + 1
     exact = terms.sum(axis=0, dtype=np.float64).astype(np.float32)
     one_by_one = np.cumsum(terms, axis=0, dtype=np.float32)[-1]
     assert distance(one_by_one, exact).two > 1.5 * EPS * distance(exact).two
 
-    def status(gradient):
+    def status(found):
         output = {Key("forward", "block"): terms}
-        return verdict_on(output | {bias: exact}, output | {bias: gradient})["status"]
+        return verdict_on(output | {key: exact}, output | {key: found})["status"]
 
     assert (status(one_by_one), status(exact * np.float32(1.0001))) == ("pass", "fail")

@@ -8,7 +8,7 @@ import numpy as np
 from parity.functions.calling import Caller, brief, cast
 from parity.functions.noise import Noise, floors, scale_of
 from parity.jobs import Job
-from parity.judge.floors import Floor, distance, nudged
+from parity.judge.floors import Floor, distance, in_any_order, nudged
 from parity.judge.verdict import listed
 from parity.running.sides import Arrays
 from parity.trace import eps_of, is_float, widened
@@ -86,7 +86,11 @@ def calibrate(job: Job, reference: Caller, arrays: Arrays, names: Collection[str
                 "The inputs hold only whole numbers and are not nudged, so only the dtypes of its "
                 "outputs show that the twin is float64."
             )
-    return Calibrated(arrays, outputs, floors(noise, scale), twin, notes)
+    found = floors(noise, scale)
+    order = max((in_any_order(each.shape) for each in arrays.values()), default=0.0)
+    for name, each in noise.items():
+        found[name] |= each.size * (order * min(each.eps, eps_of("float32")))
+    return Calibrated(arrays, outputs, found, twin, notes)
 
 
 @dataclass(frozen=True)

@@ -92,10 +92,30 @@ def nudged(
     return spill.stored((n, moved(each) if n in names else each) for n, each in arrays.items())
 
 
+def in_any_order(shape: tuple[int, ...]) -> float:
+    """In eps, the rounding of a sum over a tensor's rows, or along them, taken term by term.
+
+    Nudges average out over a long sum, and the reference's kernel may add in a better order than
+    the candidate's. n terms added in turn err by about √n / 8 eps. The eps is float32's at most,
+    since kernels accumulate in that.
+    """
+    return math.sqrt(max(math.prod(shape[:-1]), *shape[-1:], 0)) / 8
+
+
+def _of_any_order(trace: Trace) -> dict[Key, float]:
+    """For each layer's output, the longest sum that it may have been through."""
+    found, longest = {}, 0.0
+    for key, value in trace.items():
+        if key.check == "forward" and isinstance(value, np.ndarray):
+            found[key] = longest = max(longest, in_any_order(value.shape))
+    return found
+
+
 class Calibration:
     """Collects the floors of one reference trace, from other runs of the reference's own code."""
 
-    def __init__(self, reference: Trace, eps: float) -> None:
+    def __init__(self, reference: Trace, eps: float, forward: Trace | None = None) -> None:
+        """`forward` has the layers' outputs, if `reference` does not."""
         self._eps = eps
         self._reference = {
             key: value
@@ -104,13 +124,12 @@ class Calibration:
         }
         self._sizes = {key: distance(value) for key, value in self._reference.items()}
         self._true_sizes: dict[Key, float] = {}
-        shapes = {
-            key.layer: v.shape for key, v in self._reference.items() if key.check == "forward"
-        }
-        self._floors = {
-            key: size * max(self._eps_at(key), self._of_any_order(key, shapes))
-            for key, size in self._sizes.items()
-        }
+        orders = _of_any_order(forward or reference)
+        worst = max(orders.values(), default=0.0)
+        self._floors = {}
+        for key, size in self._sizes.items():
+            order = orders.get(key, worst) * min(self._eps_at(key), eps_of("float32"))
+            self._floors[key] = size * max(self._eps_at(key), order)
 
     def add(self, other: Trace) -> None:
         """Take in a nudged run."""
@@ -162,21 +181,6 @@ class Calibration:
         # With no twin, a tensor is zero if it is tiny and a nudge changes it as much as it is.
         size = self._sizes[key]
         return size.largest < without * scale and size.two <= 2 * self._floors[key].two
-
-    def _of_any_order(self, key: Key, shapes: Mapping[str, tuple[int, ...]]) -> float:
-        """The relative rounding of a loss or a weight's gradient whose terms are added one by one.
-
-        Nudges average out over a long sum, and the reference's own kernel may add in a better order
-        than the candidate's. Adding n terms in turn errs by about √n / 8 eps, and kernels
-        accumulate in 32 bits at least.
-        """
-        if key.check not in ("loss", "gradient") or key.name.startswith("input:"):
-            return 0.0
-        layer = key.layer if key.check == "gradient" else "output"
-        while layer not in shapes and (outer := Key(key.check, layer).layer) != layer:
-            layer = outer
-        terms = math.prod(shapes.get(layer, shapes.get("output", ()))[:-1])
-        return math.sqrt(terms) / 8 * min(self._eps_at(key), eps_of("float32"))
 
     def _eps_at(self, key: Key) -> float:
         return max(self._eps, eps_of(self._reference[key].dtype))

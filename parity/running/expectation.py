@@ -79,7 +79,7 @@ class Calibrator:
         skipped = self._overflows(observed)
         reference.load(state)
         stepped = reference.step(batch) | stored(changes(state, reference.state()))
-        of_pass, of_step = Calibration(observed, self._eps), self._of_step(stepped, state)
+        of_pass, of_step = Calibration(observed, self._eps), self._of_step(stepped, state, observed)
 
         for size, seed in self._draws(observed):
             start, moved_batch = self._load(state, batch, size, seed)
@@ -192,8 +192,8 @@ class Calibrator:
             if key.check == "gradient" and value is not None and not key.name.startswith("input:")
         )
 
-    def _of_step(self, trace: Trace, before: State) -> Calibration:
-        calibration = Calibration(trace, self._eps)
+    def _of_step(self, trace: Trace, before: State, observed: Trace | None = None) -> Calibration:
+        calibration = Calibration(trace, self._eps, observed)
         # A change is no finer than the stored value that it is read from.
         for check, group in (("update", before.weights), ("state", before.buffers)):
             for name, value in group.items():
