@@ -9,10 +9,8 @@ The first two go through keras-hub and our engine, and the last is a `TorchModul
 
 import argparse
 import contextlib
-import threading
-import time
 
-import psutil
+from usage import Usage
 
 import parity
 from parity.jobs import Case, Job, Source
@@ -57,25 +55,6 @@ def smollm2():
     )
 
 
-class Usage(threading.Thread):
-    """Samples this process and all that it starts. Pages that they share count each time."""
-
-    def __init__(self):
-        super().__init__(daemon=True)
-        self.peak, self.cpu = 0, {}
-
-    def run(self):
-        me = psutil.Process()
-        while True:
-            total = 0
-            for process in [me, *me.children(recursive=True)]:
-                with contextlib.suppress(psutil.Error):
-                    total += process.memory_info().rss
-                    self.cpu[process.pid] = sum(process.cpu_times()[:2])
-            self.peak = max(self.peak, total)
-            time.sleep(0.5)
-
-
 def judged(model, backend):
     if model == "smollm2-transformers":
         return parity.check(smollm2, backend=backend, world_size=3, timeout=3600)
@@ -90,12 +69,10 @@ def main():
     parser.add_argument("model", choices=["distilgpt2", "smollm2", "smollm2-transformers"])
     parser.add_argument("backend", choices=["jax", "tensorflow", "torch"])
     options = parser.parse_args()
-    usage, started = Usage(), time.monotonic()
-    usage.start()
-    result = judged(options.model, options.backend)
+    with Usage() as usage:
+        result = judged(options.model, options.backend)
     print(result)
-    print(f"{time.monotonic() - started:.0f} s, {sum(usage.cpu.values()):.0f} CPU-seconds")
-    print(f"peak memory over all processes: {usage.peak / 1e9:.1f} GB")
+    print(f"{usage.seconds:.0f} s, and at most {usage.peak / 1e9:.1f} GB over all processes")
     raise SystemExit(result.status != "pass")
 
 

@@ -86,11 +86,8 @@ def calibrate(job: Job, reference: Caller, arrays: Arrays, names: Collection[str
                 "The inputs hold only whole numbers and are not nudged, so only the dtypes of its "
                 "outputs show that the twin is float64."
             )
-    found = floors(noise, scale)
     order = max((in_any_order(each.shape) for each in arrays.values()), default=0.0)
-    for name, each in noise.items():
-        found[name] |= each.size * (order * min(each.eps, eps_of("float32")))
-    return Calibrated(arrays, outputs, found, twin, notes)
+    return Calibrated(arrays, outputs, floors(noise, scale, order), twin, notes)
 
 
 @dataclass(frozen=True)

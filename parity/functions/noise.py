@@ -47,12 +47,15 @@ def scale_of(tensors: Iterable[Noise], otherwise: float) -> float:
     return max(signals, default=otherwise)
 
 
-def floors(tensors: Mapping[Name, Noise], scale: float = 0.0) -> dict[Name, Floor]:
-    """Each tensor's floor. `scale` is for true zeros, where no other tensor gives one."""
+def floors(tensors: Mapping[Name, Noise], scale: float, order: float) -> dict[Name, Floor]:
+    """Each tensor's floor.
+
+    `scale` is for true zeros, where no other tensor gives one. `order` is from `in_any_order`.
+    """
     scale = scale_of(tensors.values(), scale)
     found = {}
     for name, noise in tensors.items():
-        found[name] = noise.floor
+        found[name] = noise.floor | noise.size * (order * min(noise.eps, eps_of("float32")))
         if noise.is_zero(scale):
             # Where the reference shows rounding of its own, a large neighbour can't inflate that.
             shown = (noise.size | noise.nudges).largest

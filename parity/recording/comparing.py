@@ -15,7 +15,7 @@ from parity.errors import CaseError, UsageError
 from parity.functions import backends
 from parity.functions.judging import compare_replicas
 from parity.functions.noise import Noise, floors
-from parity.judge.floors import Floor
+from parity.judge.floors import Floor, in_any_order
 from parity.judge.tensors import Tolerance, judge
 from parity.judge.verdict import Verdict, listed
 from parity.recording.files import File, open_trace
@@ -150,8 +150,10 @@ def _floors(files: Sequence[File], verdict: Verdict) -> dict[Name, Floor]:
                 group[name] = noise
     peaks = [each.size.largest for group in groups.values() for each in group.values()]
     found: dict[Name, Floor] = {}
+    outputs = [e for e in files[0].entries.values() if e.check in ("forward", "outputs")]
+    order = max((in_any_order(files[0].shape(entry)) for entry in outputs), default=0.0)
     for group in groups.values():
-        found |= floors(group, max(peaks))
+        found |= floors(group, max(peaks), order)
 
     draws = min(file.index.draws for file in files if file.index.draws)
     verdict.note(

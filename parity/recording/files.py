@@ -105,6 +105,12 @@ class File:
         except (SafetensorError, TypeError) as error:
             raise self.error(f"{entry.name} can't be read ({error})") from None
 
+    def shape(self, entry: Entry) -> tuple[int, ...]:
+        try:
+            return tuple(self._file.get_slice(entry.key()).get_shape()) if entry.copies else ()
+        except SafetensorError as error:
+            raise self.error(f"{entry.name} can't be read ({error})") from None
+
     def error(self, cause: str) -> UsageError:
         return UsageError(f"{self.path}: {cause}")
 
