@@ -113,6 +113,9 @@ class _Elsewhere:
     def observe(self, batch: Batch) -> Observation:
         return self._ask("observe", batch)
 
+    def probe(self, batch: Batch) -> Observation:
+        return self._ask("probe", batch)
+
     def step(self, batch: Batch) -> Trace:
         return self._ask("step", batch)
 

@@ -48,7 +48,7 @@ def read_known_failures(path: Path) -> list[KnownFailure]:
     try:
         for key in table:
             axes.one_of("key", key, ("version", "failure"))
-        if table.get("version", VERSION) != VERSION:
+        if str(table.get("version", VERSION)) != str(VERSION):
             raise UsageError(f"it has version {table['version']!r}; this release reads {VERSION}")
         entries = table.get("failure", [])
         if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):

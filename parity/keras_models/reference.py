@@ -65,9 +65,9 @@ class Twin(KerasSide):
     def load(self, state: State) -> None:
         assign({**self.weights, **self.buffers}, {**state.weights, **state.buffers})
 
-    def observe(self, batch: Batch) -> Observation:
+    def run_pass(self, batch: Batch) -> backends.Pass:
         with self._scope():
-            return super().observe(batch)
+            return super().run_pass(batch)
 
     def predict(self, batch: Batch) -> dict[str, np.ndarray]:
         """Not worth another program: the output in training shows the same rounding."""

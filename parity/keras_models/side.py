@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -92,6 +93,13 @@ class KerasSide:
     def observe(self, batch: Batch) -> Observation:
         """Layer outputs and gradients come from our own pass; `output` from plain `predict`."""
         found = self.run_pass(batch)
+        return self._fetched(found, self.predict(batch))
+
+    def probe(self, batch: Batch) -> Observation:
+        found = self.run_pass(batch)
+        return self._fetched(replace(found, layers={}, weights=[None] * len(self.weights)), {})
+
+    def _fetched(self, found: backends.Pass, predicted: Mapping[str, np.ndarray]) -> Observation:
         scale = self.loss_scale()
 
         def gradient(tensor: Any) -> np.ndarray | None:
@@ -100,7 +108,7 @@ class KerasSide:
 
         fetch = self.mesh.fetch
         trace: Trace = stored((Key("forward", n), fetch(v)) for n, v in found.layers.items())
-        trace |= {Key("forward", name): value for name, value in self.predict(batch).items()}
+        trace |= {Key("forward", name): value for name, value in predicted.items()}
         for name, leaf in named_leaves("output (training)", found.outputs):
             if leaf is not None:
                 trace[Key("forward", name)] = fetch(leaf)

@@ -13,6 +13,11 @@ from parity.running.ties import untie
 from parity.spill import stored
 from parity.trace import Key, Trace, eps_of, first_copy, is_float, is_whole, widened
 
+_PARTLY = (
+    "The twin is not float64 throughout, so it is not taken for the truth: it counts as one more "
+    "nudged run."
+)
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -59,7 +64,7 @@ class Calibrator:
         self._eps = experiment.eps
         self._rng = np.random.default_rng(seed)
         self._twin: Any = None
-        self._twin_tried = False
+        self._twin_tried = self._twin_is_exact = False
         self.notes: list[str] = []
         self.moved = self.still_tied = 0
 
@@ -68,7 +73,8 @@ class Calibrator:
         inputs, reference = self._experiment.inputs, self._reference
 
         def observe(batch: Batch, size: float, seed: int) -> Observation:
-            return reference.observe(self._load(state, batch, size, seed)[1])
+            run = reference.probe if size else reference.observe
+            return run(self._load(state, batch, size, seed)[1])
 
         untied = untie(observe, inputs.draw(self._rng), inputs, self._eps, self._rng)
         self.moved += untied.moved
@@ -91,7 +97,8 @@ class Calibrator:
                 for key, value in changes(start, reference.state()):
                     of_step.add({key: value})
         if (twin := self._twin_trace(state, batch, observed, of_pass)) is not None:
-            of_pass.add_twin(twin)
+            # One that is only partly float64 shows real rounding, but not what is truly zero.
+            (of_pass.add_twin if self._twin_is_exact else of_pass.add)(twin)
             for key in observed.keys() - twin.keys():
                 in_training = key._replace(name=key.name.replace("output", "output (training)", 1))
                 of_pass.add_pair(key, observed.get(in_training), twin.get(in_training))
@@ -252,7 +259,6 @@ class Calibrator:
         self, state: State, batch: Batch, observed: Trace, nudges: Calibration
     ) -> Trace | None:
         first, self._twin_tried = not self._twin_tried, True
-        why = ""
         try:
             if first:
                 self._twin = self._experiment.twin()
@@ -261,12 +267,12 @@ class Calibrator:
             batch = in_float64(batch)
             self._twin.load(state)
             trace: Trace = self._twin.observe(batch).trace
-            if _draws_differ(observed, trace, nudges.floors()):
-                why = "it draws other random numbers, or computes something else"
-            elif first and not self._is_float64(state, batch, trace):
-                why = "part of it still computes in a narrower type"
-            else:
+            if not _draws_differ(observed, trace, nudges.floors()):
+                if first:
+                    self._twin_is_exact = self._is_float64(state, batch, trace)
+                    self.notes += [] if self._twin_is_exact else [_PARTLY]
                 return trace
+            why = "it draws other random numbers, or computes something else"
         except UsageError:
             raise
         except Exception as error:
@@ -283,7 +289,7 @@ class Calibrator:
             weights = nudged(in_float64(state.weights), state.weights, size, 0)
             self._twin.load(replace(state, weights=weights))
             del weights
-            trace = self._twin.observe(nudged(batch, self._experiment.inputs.nudged, size, 1)).trace
+            trace = self._twin.probe(nudged(batch, self._experiment.inputs.nudged, size, 1)).trace
             slopes.append([(_wide(trace[key]) - _wide(base[key])) / size for key in keys])
             del trace
         return all(

@@ -67,6 +67,9 @@ class Reference(Side, Protocol):
     def load(self, state: State) -> None:
         """Floats are cast to each variable's dtype. A twin ignores the slots."""
 
+    def probe(self, batch: Batch) -> Observation:
+        """As `observe`, but only the model's outputs, inputs' gradients and cotangents."""
+
     def apply(self, gradients: Mapping[str, np.ndarray | None]) -> None:
         """Have the optimizer take one step on these (unscaled) gradients."""
 
@@ -127,7 +130,7 @@ class Experiment(Protocol):
         """The world size at which to reload, if there is one. Read while no candidate is open."""
 
     def twin(self) -> Side | None:
-        """The reference in float64. It also has `load`. Its claim to be float64 is tested."""
+        """The reference in float64. It also has `load` and `probe`. Its precision is tested."""
 
     def candidate(
         self, world_size: int, float64: bool = False

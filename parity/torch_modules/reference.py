@@ -65,7 +65,10 @@ class ModuleReference:
             value = array.item() if name in self._numbers else from_numpy(array)
             self.optimizer.state[self._parameters[weight]][slot] = value
 
-    def observe(self, batch: Batch) -> Observation:
+    def probe(self, batch: Batch) -> Observation:
+        return self.observe(batch, with_weights=False)
+
+    def observe(self, batch: Batch, with_weights: bool = True) -> Observation:
         trace: Trace = {}
         cotangents: Arrays = {}
         finished: list[str] = []
@@ -94,7 +97,7 @@ class ModuleReference:
 
         trace |= {Key("forward", name): to_numpy(each) for name, each in run.outputs.items()}
         trace[Key("loss", "loss")] = to_numpy(loss)
-        order = dict.fromkeys([*finished, *self.survey.weights])
+        order = dict.fromkeys([*finished, *self.survey.weights] if with_weights else [])
         gradients = {name: self._parameters[name].grad for name in order} | run.input_gradients()
         trace |= stored(
             (Key("gradient", name), None if each is None else to_numpy(each))
