@@ -253,12 +253,18 @@ class ShardedSide(KerasSide):
                 return [np.asarray(self.observe(batch).trace[Key("loss", "loss")]).tobytes()]
             return [each.tobytes() for each in self.predict(batch).values()]
 
-        clean = run()
+        # The proof asks about one batch, and all before the first step.
+        if training not in self._unpoisoned:
+            self._unpoisoned[training] = run()
         self.mesh.set_shards(variable, poisoned)
         try:
-            return run() != clean
+            return run() != self._unpoisoned[training]
         finally:
             self.mesh.set_shards(variable, shards)
+
+    @functools.cached_property
+    def _unpoisoned(self) -> dict[bool, list[bytes]]:
+        return {}
 
     def collectives(self, batch: Batch) -> CollectiveLog | None:
         with self._state_kept(training=True), self.mesh.scope():
