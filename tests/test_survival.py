@@ -116,3 +116,31 @@ def never_does():
     if sent == signal.SIGTERM:
         data, results = report(tmp_path)
         assert (run.returncode, data["partial"], list(results)) == (143, True, ["finishes"])
+
+
+def test_a_killed_xdist_worker_leaves_a_partial_report_and_no_process(tmp_path):
+    cases = """
+@parity.case(backend="torch", world_size=1)
+def finishes():
+    return pair(right)
+
+@parity.case(backend="torch", world_size=1)
+def loses_its_pytest_worker():
+    import psutil
+    family = psutil.Process().parent().children(recursive=True)
+    open("family", "w").write(" ".join(str(each.pid) for each in family))
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(1000)
+"""
+    (tmp_path / "cases.py").write_text(CASES.replace("WORLD", "1") + cases)
+    command = [sys.executable, "-m", "pytest", "-n", "1", "--parity-backend", "torch"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 1
+    data, results = report(tmp_path)
+    statuses = {name: result["status"] for name, result in results.items()}
+    assert (data["partial"], statuses) == (
+        True,
+        {"finishes": "pass", "loses_its_pytest_worker": "crash"},
+    )
+    pids = set(map(int, (tmp_path / "family").read_text().split()))
+    _, left = psutil.wait_procs([p for p in psutil.process_iter() if p.pid in pids], timeout=10)
+    assert [each for each in left if each.status() != psutil.STATUS_ZOMBIE] == []
