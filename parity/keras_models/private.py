@@ -28,6 +28,16 @@ def own_seeds(layer: keras.Layer) -> list[keras.Variable]:
     return [generator.state for generator in layer._seed_generators]
 
 
+def untracked_slots(optimizer: keras.Optimizer) -> dict[str, keras.Variable]:
+    """Inside a LossScaleOptimizer, Keras loses track of a bare variable, such as Nadam's."""
+    tracked = set(map(id, optimizer.variables))
+    return {
+        f"optimizer/{name.lstrip('_')}": value
+        for name, value in vars(getattr(optimizer, "inner_optimizer", optimizer)).items()
+        if isinstance(value, keras.Variable) and id(value) not in tracked
+    }
+
+
 def consumers(tensor: keras.KerasTensor) -> list[Any]:
     """The operations that take a functional model's input."""
     history = getattr(tensor, "_keras_history", None)

@@ -85,7 +85,8 @@ class KerasSide:
 
     @property
     def slots(self) -> dict[str, keras.Variable]:
-        return slot_names(self.model.optimizer.variables, self.weights)
+        optimizer = self.model.optimizer
+        return slot_names(optimizer.variables, self.weights) | private.untracked_slots(optimizer)
 
     def state(self) -> State:
         return State(*map(self._read, (self.weights, self.buffers, self.slots)))
