@@ -220,6 +220,10 @@ def test_a_step_that_loss_scaling_skips_is_judged_by_the_skip():
     assert "Loss scaling skips step 1" in " ".join(result.notes)
 
 
+def test_nadams_untracked_variable_is_put_back_between_the_references_runs():
+    assert failing(judged(mlp, dtype="mixed_float16", optimizer="nadam")) == []
+
+
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_a_weight_that_the_forward_pass_assigns_to_raises_no_false_alarm(optimizer):
     def build():

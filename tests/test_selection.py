@@ -168,6 +168,16 @@ def test_a_known_failure_excuses_that_failure_and_nothing_else(tmp_path, encodin
     assert "matches no case" in known_failures.stale(known, [case()], [])[0]
 
 
+def test_each_case_in_an_entrys_list_has_to_match(tmp_path):
+    entry = f'[[failure]]\ncase = ["{case().name}", "gone"]\ncheck = "error"\nreason = "theirs"'
+    (path := tmp_path / "known.toml").write_text(entry)
+    known = known_failures.read_known_failures(path)
+    result = known_failures.applied(known, case(), Job(case(), "jax").result("error"))
+    assert result.status == "known-failure"
+    (problem,) = known_failures.stale(known, [case()], [])
+    assert "'gone' matches no case" in problem
+
+
 def test_layouts_read_alike_from_json_and_toml(tmp_path):
     layout = {".*up/kernel": [None, "model"]}
     (tmp_path / "a.json").write_text(json.dumps(layout), "utf-8-sig")

@@ -53,7 +53,11 @@ def read_known_failures(path: Path) -> list[KnownFailure]:
         entries = table.get("failure", [])
         if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
             raise UsageError("each entry begins with [[failure]]")
-        return [_entry(entry, number, path) for number, entry in enumerate(entries, 1)]
+        return [
+            _entry({**entry, "case": case}, number, path)
+            for number, entry in enumerate(entries, 1)
+            for case in _listed(entry.get("case") or None)
+        ]
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -85,6 +89,10 @@ def stale(known: Sequence[KnownFailure], cases: Sequence[Case], ids: Sequence[st
     ]
 
 
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _names(case: Case) -> tuple[str, ...]:
     return case.name, case.label, case.id
 
@@ -101,7 +109,7 @@ def _entry(entry: dict[str, Any], number: int, path: Path) -> KnownFailure:
     limits = {}
     for axis, valid in _AXES.items():
         if axis in entry:
-            limits[axis] = entry[axis] if isinstance(entry[axis], list) else [entry[axis]]
+            limits[axis] = _listed(entry[axis])
             for value in limits[axis]:
                 if axis == "world_size":
                     axes.within(axis, value, 1, axes.MAX_WORLD_SIZE)
