@@ -48,7 +48,7 @@ def smollm2():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     ids = tokenizer(TEXTS, max_length=16, truncation=True, return_tensors="pt").input_ids
     return parity.TorchModule(
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_kernels=False),
         parallelize,
         inputs={"input_ids": ids, "labels": ids, "use_cache": False},
         loss=lambda output: output.loss,

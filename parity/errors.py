@@ -34,7 +34,8 @@ def summary_of(error: BaseException) -> str:
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     # Keras puts the layer on the first line, and the cause on the next.
-    first = " ".join(lines[: 2 if text.startswith("Exception encountered when calling") else 1])
+    wrapped = text.startswith("Exception encountered when calling")
+    first = " ".join(line for line in lines[: 1 + wrapped] if not line.startswith("Arguments rec"))
     summary = f"{type(error).__name__}: {first}" if first else type(error).__name__
     if _IN_REFERENCE in getattr(error, "__notes__", ()):
         return f"{summary.rstrip('.')}. {_IN_REFERENCE}"

@@ -10,7 +10,7 @@ import safetensors.numpy
 import parity
 from parity import axes
 from parity.cases import Options
-from parity.errors import UsageError
+from parity.errors import UsageError, in_reference, summary_of
 from parity.files import known_failures
 from parity.files.data import read_data
 from parity.files.layout import read_layout
@@ -219,3 +219,12 @@ def test_a_bad_file_gets_one_line_that_names_it(tmp_path, read, name, content):
 def test_a_projects_targets_are_relative_to_its_file(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.parity]\ntargets = ["checks", "hf://a/b"]')
     assert project_at(tmp_path / "below").targets == (str(tmp_path / "checks"), "hf://a/b")
+
+
+@pytest.mark.parametrize("cause", ["Bad dtype.", ""])
+def test_an_errors_summary_has_keras_cause_and_says_if_the_reference_raised(cause):
+    layer = "Exception encountered when calling Dense.call()."
+    with pytest.raises(TypeError) as raised, in_reference():
+        raise TypeError(f"{layer}\n\n\x1b[1m{cause}\x1b[0m\n\nArguments received by Dense.call():")
+    expected = f"TypeError: {layer} {cause} This was raised by the reference, with no sharding."
+    assert summary_of(raised.value) == " ".join(expected.split())
