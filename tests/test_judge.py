@@ -252,3 +252,12 @@ def test_a_long_sum_may_be_added_in_any_order_but_not_be_off_by_1e_4(rows, key):
         return verdict_on(output | {key: exact}, output | {key: found})["status"]
 
     assert (status(one_by_one), status(exact * np.float32(1.0001))) == ("pass", "fail")
+
+
+def test_equal_terms_round_alike_and_only_they_widen_the_floor():
+    terms = np.tile(normal(16), (2000, 1))
+    exact = {KERNEL: terms.sum(axis=0, dtype=np.float64).astype(np.float32)}
+    one_by_one = {KERNEL: np.cumsum(terms, axis=0, dtype=np.float32)[-1]}
+    for rows, status in ((terms, "pass"), (normal(2000, 16), "fail")):
+        output = {Key("forward", "output"): rows}
+        assert verdict_on(output | exact, output | one_by_one)["status"] == status

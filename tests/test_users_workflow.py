@@ -72,6 +72,11 @@ def test_pytest_finds_cases_with_no_conftest_and_a_failure_says_how_to_rerun_it(
     assert (rerun.returncode, statuses(tmp_path)) == (1, {failing: "fail"})
 
 
+def test_the_search_imports_no_framework_outside_its_workers():
+    code = "import sys, parity.search.session; sys.exit('keras' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_the_search_shrinks_a_fault_of_uneven_widths_to_its_smallest_case(tmp_path):
     (tmp_path / "sums.py").write_text(PAIRS.replace("st.integers(1, 500)", "st.integers(12, 500)"))
     search = command(tmp_path, "search", "sums.py", "--backend", "jax", "--world-size", "2")

@@ -96,10 +96,10 @@ def in_any_order(shape: tuple[int, ...]) -> float:
     """In eps, the rounding of a sum over a tensor's rows, or along them, taken term by term.
 
     Nudges average out over a long sum, and the reference's kernel may add in a better order than
-    the candidate's. n terms added in turn err by about √n / 8 eps. The eps is float32's at most,
-    since kernels accumulate in that.
+    the candidate's. n terms added in turn typically err by √n / 4 eps in the max norm. The eps is
+    float32's at most, since kernels accumulate in that.
     """
-    return math.sqrt(max(math.prod(shape[:-1]), *shape[-1:], 0)) / 8
+    return math.sqrt(max(math.prod(shape[:-1]), *shape[-1:], 0)) / 4
 
 
 def _of_any_order(trace: Trace) -> dict[Key, float]:
@@ -109,6 +109,19 @@ def _of_any_order(trace: Trace) -> dict[Key, float]:
         if key.check == "forward" and isinstance(value, np.ndarray):
             found[key] = longest = max(longest, in_any_order(value.shape))
     return found
+
+
+def _of_equal_terms(trace: Trace) -> float:
+    """Where m rows of the output are equal, as behind dead ReLUs, so are the terms that they add to
+    a sum over the batch. Their roundings then add up rather than cancel, to about m / 16 eps."""
+    most = 0
+    for key, value in trace.items():
+        is_output = (key.check, key.layer) == ("forward", "output")
+        if is_output and isinstance(value, np.ndarray) and value.ndim and value.size:
+            with np.errstate(all="ignore"):
+                marks = (widened(value) * np.arange(1, value.shape[-1] + 1)).sum(axis=-1)
+            most = max(most, np.unique(marks, return_counts=True)[1].max())
+    return most / 16
 
 
 class Calibration:
@@ -125,7 +138,7 @@ class Calibration:
         self._sizes = {key: distance(value) for key, value in self._reference.items()}
         self._true_sizes: dict[Key, float] = {}
         orders = _of_any_order(forward or reference)
-        worst = max(orders.values(), default=0.0)
+        worst = max([*orders.values(), _of_equal_terms(forward or reference)])
         self._floors = {}
         for key, size in self._sizes.items():
             order = orders.get(key, worst) * min(self._eps_at(key), eps_of("float32"))

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 from parity.jobs import Case, Job
 from parity.results import FAILING, Result
-from parity.running.loading import import_file
 from parity.selection.targets import label
 from parity.workers import hygiene
 from parity.workers.executor import Executor
@@ -48,6 +47,8 @@ def hunt(
 
 
 def _hunt(jobs: Sequence[Job], seconds: float, examples: int, executor: Executor) -> Haul:
+    from parity.running.loading import import_file  # the parent imports this module for `Haul`
+
     haul = Haul()
     by_case: dict[str, list[Job]] = {}
     for job in jobs:

@@ -1,6 +1,7 @@
 """A search as the terminal sees it."""
 
 import contextlib
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from parity.errors import UsageError
 from parity.jobs import Case, Job, Source
 from parity.outcome import environment, exit_status
 from parity.results import FAILING, Result, Results
+from parity.search.hunt import hunt
 from parity.search.pinning import case_file
 from parity.selection.choose import Request, choose
 from parity.selection.expand import jobs_for, matching
@@ -53,9 +55,10 @@ def search(request: Request, seconds: float, examples: int, timeout: float, out:
         for backend in backends:
             own = [job for job in jobs if job.backend == backend]
             arguments = (own, seconds / len(backends), examples, timeout, hygiene.context())
+            os.environ.setdefault("KERAS_BACKEND", backend)  # a drawn argument may be Keras' own
             worker = Worker(backend)
             try:
-                haul = worker.call(_hunt, *arguments, listener=hear)
+                haul = worker.call(hunt, *arguments, listener=hear)
             except WorkerError as error:
                 raise UsageError(f"the search failed on {backend}: {error.summary}") from None
             finally:
@@ -71,12 +74,6 @@ def search(request: Request, seconds: float, examples: int, timeout: float, out:
     if interruption:
         raise interruption
     return exit_status(results)
-
-
-def _hunt(*arguments: object) -> object:
-    from parity.search.hunt import hunt  # imports Keras, so only in the worker
-
-    return hunt(*arguments)  # type: ignore[arg-type]
 
 
 def _file_for(job: Job, out: Path) -> Path:
