@@ -1,4 +1,4 @@
-"""The harness goes red, at the right check, when our own engine is broken on purpose."""
+"""The harness goes red at the right check when our engine is broken on purpose, and only then."""
 
 import contextlib
 
@@ -233,3 +233,15 @@ def test_a_weight_that_the_forward_pass_assigns_to_raises_no_false_alarm(optimiz
         return keras.Sequential([keras.Input((16,)), layer])
 
     assert failing(judged(build, dtype="mixed_bfloat16", optimizer=optimizer)) == []
+
+
+def test_batch_statistics_of_narrow_shards_raise_no_false_alarm():
+    def build():
+        import keras
+        from keras import layers
+
+        stack = [layers.Conv2D(12, 3, activation="tanh"), layers.BatchNormalization()]
+        stack += [layers.GlobalAveragePooling2D(), layers.Dense(12)]
+        return keras.Sequential([keras.Input((64, 64, 3)), *stack])
+
+    assert failing(judged(build, world_size=3, steps=2)) == []

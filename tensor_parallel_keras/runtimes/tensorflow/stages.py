@@ -56,6 +56,16 @@ def tensor_of(value: Value, tensors: Tensors) -> Any:
     return tensors[value] if value.constant is None else tf.constant(value.constant)
 
 
+def _is_long_sum_of_shards(task: Task) -> bool:
+    """On a CPU, a shard that is narrower than a vector register is added up term by term, and
+    rounds several times worse than the whole tensor would. Such sums are taken in float64."""
+    node = task.node
+    if node.op not in ("Sum", "Mean", "BiasAddGrad") or node.outputs[0].axis is None:
+        return False
+    terms = node.inputs[0].shape.num_elements() // node.outputs[0].shape.num_elements()
+    return node.outputs[0].dtype == tf.float32 and terms > 1024
+
+
 def _move(stage: Stage, mesh: Mesh, tensors: Tensors) -> None:
     """Reading and writing variables is not worth a compilation."""
     for task in stage.tasks:
@@ -134,7 +144,13 @@ class _OnMesh(_Function):
         if layouts:
             listed = AttrValue.ListValue(s=[layout.encode() for layout in layouts])
             attrs[private.LAYOUT_ATTR] = AttrValue(list=listed)
-        return graph.create_op(node.op, inputs, attrs=attrs)
+        if not _is_long_sum_of_shards(task) or not self.mesh.devices[0].startswith("CPU"):
+            return graph.create_op(node.op, inputs, attrs=attrs)
+        layout = self.mesh.layout(node.inputs[0].shape.rank, task.wants[0])
+        wide = dtensor.relayout(tf.cast(inputs[0], tf.float64), layout)
+        attrs["T"] = AttrValue(type=tf.float64.as_datatype_enum)
+        total = graph.create_op(node.op, [wide, *inputs[1:]], attrs=attrs).outputs[0]
+        return tf.cast(total, tf.float32).op
 
     def __call__(self, tensors: Tensors) -> None:
         inputs = [
