@@ -268,6 +268,9 @@ class ShardedSide(KerasSide):
         return {}
 
     def collectives(self, batch: Batch) -> CollectiveLog | None:
+        known = self._assigned
         with self._state_kept(training=True), self.mesh.scope():
             tensors = {name: self.mesh.put(each) for name, each in batch.items()}
-            return self._gradients.collectives(tensors, self.weight_names)
+            log = self._gradients.collectives(tensors, self.weight_names)
+        self._assigned = known  # a backend may answer without running the pass
+        return log

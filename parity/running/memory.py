@@ -5,9 +5,9 @@ import psutil
 from parity.errors import UsageError
 from parity.jobs import Job
 
-# Weights, gradients and updates of the reference, a nudged run, the twin and the candidate. This is
-# below the measured peak (docs/performance.md), so that nothing that would fit is refused.
-_COPIES = 12
+# The reference, the twin and the candidate, with their gradients. This is below the measured peak
+# (docs/performance.md), so that nothing that would fit is refused.
+_COPIES = 10
 
 
 def refuse_if_too_large(job: Job, weight_bytes: int) -> None:
