@@ -154,6 +154,10 @@ class Calibrator:
         zeros = {key: floor for key, floor in plain.floors.items() if floor.zero}
         return Expected(plain.trace | trace, plain.floors | calibration.floors() | zeros)
 
+    def drop_twin(self) -> None:
+        """After the last step."""
+        self._twin = None
+
     def predicts_with(self, state: State, expectation: Expectation, weight: str) -> bool:
         """Whether the output in inference depends on this weight. An auxiliary head's does not."""
         group = "weights" if weight in state.weights else "buffers"

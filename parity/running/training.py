@@ -1,6 +1,7 @@
 """Steps a reference and a candidate side by side, and judges every step."""
 
 import functools
+import gc
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -52,7 +53,9 @@ class _Run:
         resumes = experiment.resumes and job.checkpoint and job.steps > 1
         with tempfile.TemporaryDirectory(prefix="parity-checkpoint-") as folder:
             state, expectation = self._train(Path(folder) if resumes else None)
+            self._calibrator.drop_twin()
             if resumes and not verdict.failed():
+                gc.collect()
                 self._resume(Path(folder), state, expectation)
         del state, expectation
         if (first := verdict.first_failure()) and (
@@ -75,6 +78,7 @@ class _Run:
             for step in range(1, job.steps + 1):
                 if folder and step == job.steps and not verdict.failed():
                     candidate.save(folder)
+                    gc.collect()  # a model is full of cycles, and saving may have copied one
                 if (after := self._step(step, candidate, state, expectation)) is None:
                     break
                 if job.steps > 2:
@@ -175,6 +179,7 @@ class _Run:
         try:
             with self._experiment.candidate(size) as candidate:
                 candidate.restore(folder)
+                gc.collect()
                 loaded = candidate.state()
                 when = f"after a load at world size {size}: "
                 proof.reread(candidate.holdings(), size, step, verdict, when=when)
