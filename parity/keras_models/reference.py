@@ -24,7 +24,7 @@ class KerasReference(KerasSide):
     def scales_loss(self) -> bool:
         return isinstance(self.model.optimizer, keras.optimizers.LossScaleOptimizer)
 
-    @property
+    @functools.cached_property
     def adaptive(self) -> bool:
         optimizer = self.model.optimizer
         kind = type(getattr(optimizer, "inner_optimizer", optimizer))
