@@ -22,6 +22,29 @@ def test_models_train_as_on_one_device(world_size):
         check_training(build, world_size)
 
 
+@pytest.mark.parametrize("kind", ["conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_shard_of_one_channel_trains_outside_float32(kind, axis):
+    import keras
+    import torch
+    from torch_models import stack, wrap
+
+    from tensor_parallel_keras.runtimes.torch.moves import pack, shards_of, whole
+    from tensor_parallel_keras.runtimes.torch.tensor import Cut
+
+    cut = Cut.even(wrap(stack((2,), keras.layers.Dense(2)), 2).runtime.mesh, axis, 3)
+    rank, convolve = int(kind[-2]), getattr(torch.nn.functional, kind)
+    x, kernel = (
+        torch.randn(3, *[size] * rank, 3, dtype=torch.float64).movedim(-1, 1).requires_grad_()
+        for size in (4, 2)
+    )
+    found, expected = (
+        torch.autograd.grad(whole(convolve(x, each)).square().sum(), [x, kernel])
+        for each in (pack(shards_of(kernel, cut), cut), kernel)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def test_every_optimizer_keeps_its_slots_split():
     from functools import partial
 
