@@ -118,6 +118,14 @@ def test_float64_weights_stay_float64():
     assert_close(wrap(model).get_weights(), thirds, 0)
 
 
+def test_reading_a_split_weight_leaves_no_whole_copy_behind():
+    from engine_models import mlp, wrap
+
+    tp = wrap(mlp())
+    tp.get_weights()
+    assert tp.weights[0].value._npy_value is None
+
+
 def test_shards_can_be_set_apart_and_devices_named():
     from engine_models import assert_close, mlp, wrap
 

@@ -89,9 +89,16 @@ class Runtime(base.Runtime):
     def fetch(self, tensor: Any) -> np.ndarray:
         if isinstance(tensor, keras.Variable):
             tensor = tensor.value
-        if isinstance(tensor, jax.Array) and not tensor.is_fully_addressable:
-            tensor = multihost_utils.process_allgather(tensor, tiled=True)
-        return np.array(tensor)
+        if not isinstance(tensor, jax.Array):
+            return np.array(tensor)
+        if not tensor.is_fully_addressable:
+            return np.array(multihost_utils.process_allgather(tensor, tiled=True))
+        # `np.array` would leave a whole copy attached to the split array.
+        whole = np.empty(tensor.shape, tensor.dtype)
+        for shard in tensor.addressable_shards:
+            if shard.replica_id == 0:
+                whole[shard.index] = shard.data
+        return whole
 
     def shards(self, tensor: Any) -> list[np.ndarray]:
         held = {shard.device: shard.data for shard in tensor.addressable_shards}
