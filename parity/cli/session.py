@@ -74,8 +74,10 @@ def with_progress(
 
 
 def progress_line(console: Console, result: Result, prefix: str = "") -> None:
-    name = "".join(filter(str.isprintable, result.id))
-    console.print(f"{prefix}{result.status:<7} {name}", soft_wrap=True)
+    """A long run should not keep the cause of a failure until its end."""
+    cause = f": {result.message.partition(os.linesep)[0]}" if result.status in FAILING else ""
+    text = "".join(filter(str.isprintable, result.id + cause))
+    console.print(f"{prefix}{result.status:<7} {text}", soft_wrap=True)
 
 
 def publish(results: Results, out: Path, console: Console) -> None:
