@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import os
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
@@ -62,6 +61,8 @@ def _warm(world_size: int) -> list[Worker]:
 def _join(rank: int, world_size: int, store: Path, context: hygiene.Context) -> None:
     import torch.distributed as dist
 
+    from tensor_parallel_keras.runtimes.torch.mesh import keep_gloo_from_preempting
+
     hygiene.begin(context)
     dist.init_process_group(
         "gloo",
@@ -70,11 +71,7 @@ def _join(rank: int, world_size: int, store: Path, context: hygiene.Context) -> 
         world_size=world_size,
         timeout=datetime.timedelta(days=1),  # the job's own timeout applies
     )
-    # gloo's socket thread spins, and where ranks share cores it takes them from those that compute.
-    with contextlib.suppress(OSError):
-        for task in Path("/proc/self/task").glob("*"):
-            if (task / "comm").read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
+    keep_gloo_from_preempting()
 
 
 def _leave() -> None:

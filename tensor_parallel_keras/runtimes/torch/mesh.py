@@ -58,7 +58,7 @@ class ProcessMesh(Mesh):
         self.ranks = (dist.get_rank(),)
         self.device = device
         self.device_mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
-        _keep_gloo_from_preempting()
+        keep_gloo_from_preempting()
 
     def all_gather(self, shards: Tensors, axis: int, sizes: Sequence[int]) -> torch.Tensor:
         (shard,) = shards
@@ -170,7 +170,7 @@ def open_mesh(world_size: int, device_ids: Sequence[Any] | None) -> Mesh:
     return ProcessMesh(device)
 
 
-def _keep_gloo_from_preempting() -> None:
+def keep_gloo_from_preempting() -> None:
     """Its socket thread spins on a lock. Where it shares a core with the thread that holds that
     lock, each collective waits for a whole time slice."""
     for thread in Path("/proc/self/task").glob("*"):  # Linux only

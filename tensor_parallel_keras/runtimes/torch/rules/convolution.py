@@ -27,7 +27,7 @@ def _convolution(call: Call) -> Any:
 
 def _convolve(call: Call, x: torch.Tensor, kernel: torch.Tensor, groups: int) -> torch.Tensor:
     if kernel.shape[0] == 1:
-        # Outside float32, torch's backward pass on a CPU refuses such a kernel if channels are last.
+        # Outside float32, the CPU's backward pass refuses such a kernel if channels are last.
         kernel = kernel.contiguous()
     return call.func(x, kernel, **{**call.kwargs, "groups": groups})
 
