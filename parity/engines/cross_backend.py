@@ -23,8 +23,6 @@ from parity.workers import hygiene
 from parity.workers.process import RaisedError, Worker, WorkerError
 from parity.workers.serve import clock_stopped
 
-_MOST_GROWTH = 768 * 2**20
-
 
 class _Portable(KerasSide):
     """Leaves out the differences between backends that are none in what is computed."""
@@ -122,6 +120,9 @@ class _Elsewhere:
     def load(self, state: State) -> None:
         self._ask("load", state)
 
+    def unload(self) -> None:
+        self._ask("unload")
+
     def apply(self, gradients: Mapping[str, np.ndarray | None]) -> None:
         self._ask("apply", gradients)
 
@@ -136,7 +137,6 @@ class _Host:
 
     def __init__(self) -> None:
         self._worker: Worker | None = None
-        self._first_size = 0
 
     def open(self, recipe: Recipe) -> None:
         backend = recipe.job.reference_backend
@@ -145,7 +145,7 @@ class _Host:
             self._worker = None
         if self._worker is None:
             with clock_stopped():
-                self._worker, self._first_size = Worker(backend, f"{backend} reference"), 0
+                self._worker = Worker(backend, f"{backend} reference")
                 self._worker.wait_until_ready()
         self._worker.call(hygiene.begin, hygiene.context())
         self.remote = Remote([self._worker], _Sides, recipe)
@@ -156,8 +156,7 @@ class _Host:
             worker.call(hygiene.end)
         except WorkerError:
             return False
-        self._first_size = self._first_size or worker.memory()
-        return not worker.spoiled and worker.memory() - self._first_size < _MOST_GROWTH
+        return not worker.worn_out()
 
 
 _host = _Host()

@@ -12,8 +12,6 @@ from parity.workers import hygiene
 from parity.workers.process import Worker, WorkerError
 
 DEFAULT_TIMEOUT = 300.0
-# Frameworks keep every program that they have compiled, so a worker is replaced once it has grown.
-_MOST_GROWTH = 768 * 2**20
 
 
 class Executor:
@@ -22,7 +20,6 @@ class Executor:
     def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.timeout = timeout
         self._worker: Worker | None = None
-        self._first_size = 0
 
     @property
     def backend(self) -> str | None:
@@ -59,7 +56,7 @@ class Executor:
             worker.spoiled = True
             raise
         finally:
-            if worker.spoiled or not worker.alive or self._has_grown(worker):
+            if worker.worn_out():
                 self.close()
 
     def kill(self) -> None:
@@ -75,13 +72,8 @@ class Executor:
     def _warm(self, backend: str) -> Worker:
         if self._worker is None or self._worker.backend != backend or not self._worker.alive:
             self.close()
-            self._worker, self._first_size = Worker(backend), 0
+            self._worker = Worker(backend)
         return self._worker
-
-    def _has_grown(self, worker: Worker) -> bool:
-        size = worker.memory()
-        self._first_size = self._first_size or size
-        return size - self._first_size > _MOST_GROWTH
 
 
 def _run_job(job: Job, caller: hygiene.Context) -> Result | None:

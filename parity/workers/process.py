@@ -21,6 +21,10 @@ from parity.workers import forking, messages
 
 LOGS_VARIABLE = "PARITY_WORKER_LOGS"
 _STARTUP_SECONDS = 600
+# Frameworks keep every program that they have compiled, so a worker is replaced once it has grown.
+_MOST_GROWTH = 768 * 2**20
+# With huge pages, glibc hands out a large tensor's memory several times as fast.
+_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _IDLE = re.compile(r"in receive\n.*serve\.py.* in _serve\n")
 
 
@@ -76,6 +80,7 @@ class Worker:
         self.announcement: Any = None
         """What the latest call announced."""
         self._ready = self._busy = False
+        self._first_size = 0
         inherited = os.environ.get(LOGS_VARIABLE)
         self._own_logs = None if inherited else tempfile.TemporaryDirectory(prefix="parity-")
         self._logs = Path(self._own_logs.name if self._own_logs else str(inherited))
@@ -92,7 +97,7 @@ class Worker:
                     stdout=log,
                     stderr=log,
                     pass_fds=[theirs.fileno()],
-                    env={**os.environ, **(env or {}), LOGS_VARIABLE: str(self._logs)},
+                    env={**_MALLOC, **os.environ, **(env or {}), LOGS_VARIABLE: str(self._logs)},
                     start_new_session=not inherited,
                 )
         self._log = Path(log.name).rename(self._logs / f"{self._process.pid}.{label}")
@@ -106,6 +111,12 @@ class Worker:
         with contextlib.suppress(psutil.Error):
             return psutil.Process(self._process.pid).memory_info().rss
         return 0
+
+    def worn_out(self) -> bool:
+        """Ask after each case: growth counts from the first time."""
+        size = self.memory()
+        self._first_size = self._first_size or size
+        return self.spoiled or not self.alive or size - self._first_size > _MOST_GROWTH
 
     def call(
         self,
