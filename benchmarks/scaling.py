@@ -6,6 +6,8 @@ python benchmarks/scaling.py parameters jax
 
 import argparse
 import contextlib
+import gc
+import tempfile
 import time
 
 from usage import Usage, resident
@@ -13,6 +15,8 @@ from usage import Usage, resident
 from parity.axes import BACKENDS
 from parity.jobs import Case, Job, Source
 from parity.workers.executor import Executor
+
+WIDE = 4096
 
 
 def mlp(width, depth):
@@ -42,16 +46,43 @@ def cases(backend):
     print(f"time {seconds[499] / seconds[49]:.1f} times, memory {max(sizes) / max(sizes[:50]):.2f}")
 
 
-def train_alone(width, dtype):
-    import keras
+def train(model, dtype):
     import numpy as np
 
-    keras.config.set_floatx(dtype)
-    keras.config.set_dtype_policy(dtype)
-    model, x = mlp(width, 4), np.ones((8, width), dtype)
+    x = np.ones((8, WIDE), dtype)
     model.compile("adam", "mse")
     for _ in range(2):
         model.train_on_batch(x, x)
+
+
+def on_one_device(dtype):
+    import keras
+
+    keras.config.set_floatx(dtype)
+    keras.config.set_dtype_policy(dtype)
+    train(mlp(WIDE, 4), dtype)
+
+
+def split(path):
+    """What a job asks of its candidate: two steps, a checkpoint and a reload."""
+    from tensor_parallel_keras import TensorParallelKeras
+
+    model = TensorParallelKeras(mlp(WIDE, 4), world_size=2)
+    train(model, "float32")
+    model.save_weights(path)
+    gc.collect()
+    model.load_weights(path)
+
+
+def candidate():
+    from parity import backends
+    from parity.running.ranks import on_ranks
+
+    with tempfile.TemporaryDirectory() as folder:
+        if not backends.current().RANKS_ARE_PROCESSES:
+            return split(f"{folder}/model.weights.h5")
+        with on_ranks(2, split, f"{folder}/model.weights.h5"):
+            return None
 
 
 def parameters(backend):
@@ -64,16 +95,19 @@ def parameters(backend):
 
     small, large = (
         used(lambda executor, width=width: judge(executor, backend, "adam", width=width, depth=4))
-        for width in (1296, 4096)
+        for width in (1296, WIDE)
     )
     for name, usage in (("6.7M", small), ("67M", large)):
         print(f"{name} parameters: {usage.seconds:.0f} s, {usage.peak / 1e9:.1f} GB")
-    alone = max(
-        used(lambda executor, dtype=dtype: executor.call(backend, train_alone, 4096, dtype)).peak
-        for dtype in ("float32", "float64")
-    )
-    print(f"the hungrier of reference and twin, training alone: {alone / 1e9:.1f} GB")
-    print(f"time {large.seconds / small.seconds:.1f} times, memory {large.peak / alone:.2f}")
+    alone = []
+    for name, *call in [
+        ("reference", on_one_device, "float32"),
+        ("twin", on_one_device, "float64"),
+        ("candidate", candidate),
+    ]:
+        alone.append(used(lambda executor, call=call: executor.call(backend, *call)).peak)
+        print(f"the {name} alone: {alone[-1] / 1e9:.1f} GB")
+    print(f"time {large.seconds / small.seconds:.1f} times, memory {large.peak / max(alone):.2f}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ import ctypes
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,19 +36,51 @@ def stored(pairs: Iterable[tuple[K, V]]) -> dict[K, V]:
             if kept + value.nbytes <= IN_MEMORY:
                 kept += value.nbytes
                 continue
-            file = file or stack.enter_context(tempfile.TemporaryFile(prefix="parity-"))
-            places[key], found[key] = (value.shape, value.dtype, file.tell()), None
-            file.write(np.ravel(value).view(np.uint8).data)
-            file.write(bytes(-value.nbytes % 64))
+            file = file or _File(stack)
+            places[key], found[key] = (value.shape, value.dtype, file.append(value)), None
             del value
             release()
         if file:
-            file.flush()
-            _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            _maps.add(mapped := file.mapped())
             for key, (shape, dtype, offset) in places.items():
                 found[key] = np.ndarray(shape, dtype, mapped, offset)
-            _trim_heap()
+            trim_heap()
     return found
+
+
+class _File:
+    """Writes each array in a thread, while the caller makes the next."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._file = stack.enter_context(tempfile.TemporaryFile(prefix="parity-"))  # noqa: SIM115
+        self._thread = stack.enter_context(ThreadPoolExecutor(1))
+        self._writing: Future[None] | None = None
+
+    def append(self, array: np.ndarray) -> int:
+        """Returns its offset."""
+        self._wait()
+        offset = self._file.tell()
+        self._writing = self._thread.submit(self._write, array)
+        return offset
+
+    def mapped(self) -> mmap.mmap:
+        self._wait()
+        self._file.flush()
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _write(self, array: np.ndarray) -> None:
+        self._file.write(np.ravel(array).view(np.uint8).data)
+        self._file.write(bytes(-array.nbytes % 64))
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+
+def worth_freeing(sizes: Mapping[K, int]) -> list[K]:
+    """The large arrays of a large group. Sizes are in bytes."""
+    small = sum(sizes.values()) <= IN_MEMORY
+    return [] if small else [key for key, size in sizes.items() if size >= _SMALLEST]
 
 
 def release() -> None:
@@ -56,9 +89,9 @@ def release() -> None:
         mapped.madvise(mmap.MADV_DONTNEED)
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """glibc keeps what frameworks have freed, which comes to several copies of the model."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if _maps and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 

@@ -43,7 +43,12 @@ def is_float(array: np.ndarray) -> bool:
 
 def is_whole(array: np.ndarray) -> bool:
     """Ids and masks hold only whole numbers, whatever their dtype."""
-    return not is_float(array) or bool(np.all(array == np.round(array)))
+    if not is_float(array):
+        return True
+    flat = array.reshape(-1)
+    whole = all(np.array_equal(part, np.round(part)) for part in (flat[:64], flat))
+    spill.release()
+    return whole
 
 
 def eps_of(dtype: object) -> float:

@@ -61,3 +61,9 @@ def test_large_arrays_travel_whole(all_on_disk):
     sender.start()
     assert_same(messages.opened(messages.receive(ours)), awkward_values())
     sender.join()
+
+
+def test_a_full_disk_is_an_error_and_not_a_short_array(all_on_disk, monkeypatch):
+    monkeypatch.setattr(spill.tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb", 0))  # noqa: SIM115
+    with pytest.raises(OSError, match="No space"):
+        spill.stored([("last", np.ones(2**16))])

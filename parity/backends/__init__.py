@@ -59,6 +59,11 @@ class Backend(Protocol):
 
     def from_numpy(self, array: "np.ndarray") -> Any: ...
 
+    def free(self, variable: Any) -> None:
+        """Give up the memory of a variable on one device. Only `refill` may then touch it."""
+
+    def refill(self, variable: Any, array: "np.ndarray") -> None: ...
+
     def output_shapes(self, model: Any, x: Any) -> Any:
         """Things with a `shape`, nested as the model's outputs are."""
 
@@ -67,6 +72,9 @@ class Backend(Protocol):
 
     def calibrating(self, model: Any) -> AbstractContextManager[Any]:
         """Compile quickly. Sums then round worse, so it is not for a pass that is compared."""
+
+    def rebuilding(self) -> AbstractContextManager[Any]:
+        """Around the building of a job's later models: keep what was compiled for the earlier."""
 
     def reseed(self) -> None:
         """Reset the random state that is in no variable."""

@@ -20,6 +20,8 @@ from parity.keras_models.inputs import Nest
 RANKS_ARE_PROCESSES = False
 TWIN_MODE = "compiled"  # eager compiles each operation by itself
 
+rebuilding = contextlib.nullcontext
+
 
 def configure() -> None:
     if not jax.config.jax_compilation_cache_dir:
@@ -46,9 +48,18 @@ def from_numpy(array: np.ndarray) -> Any:
     return jax.numpy.asarray(array, dtype=array.dtype if array.dtype == np.float64 else None)
 
 
+def free(variable: Any) -> None:
+    refill(variable, np.zeros(0, variable.dtype))
+
+
+def refill(variable: Any, array: np.ndarray) -> None:
+    private.assign_unchecked(variable, from_numpy(np.array(array)).block_until_ready())
+
+
 def output_shapes(model: Any, x: Any) -> Any:
     with keras.StatelessScope():
-        return jax.eval_shape(model, x)
+        # Given the model itself, jax would keep the trace, and these weights, for as long as it.
+        return jax.eval_shape(lambda x: model(x), x)
 
 
 def trace_scope() -> object:
@@ -72,7 +83,7 @@ def reseed() -> None:
 
 
 def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
-    apply = jax.jit(model.optimizer.stateless_apply)
+    apply = jax.jit(model.optimizer.stateless_apply, donate_argnums=(0, 2))
 
     def step(gradients: Sequence[Any]) -> None:
         weights, slots = model.trainable_variables, model.optimizer.variables

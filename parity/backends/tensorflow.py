@@ -17,6 +17,7 @@ RANKS_ARE_PROCESSES = False
 TWIN_MODE = "eager"
 
 calibrating = contextlib.nullcontext
+rebuilding = tensorflow_private.keeping_kernels
 
 
 def configure() -> None:
@@ -43,11 +44,20 @@ def to_numpy(tensor: Any) -> np.ndarray:
         layout = dtensor.fetch_layout(tensor)
         whole = dtensor.Layout.replicated(layout.mesh, layout.rank)
         tensor = dtensor.unpack(dtensor.relayout(tensor, whole))[0]
-    return np.array(tensor.numpy())
+    return np.asarray(tensor.numpy())  # `numpy` copies
 
 
 def from_numpy(array: np.ndarray) -> Any:
     return tf.constant(array)
+
+
+def free(variable: Any) -> None:
+    refill(variable, np.zeros(0, variable.dtype))
+
+
+def refill(variable: Any, array: np.ndarray) -> None:
+    # A copy, since TensorFlow may keep the buffer and later write to it.
+    tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=from_numpy(np.array(array)))
 
 
 def output_shapes(model: Any, x: Any) -> Any:

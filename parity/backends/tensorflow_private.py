@@ -1,8 +1,34 @@
 """Every use of TensorFlow's private names by the harness."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.framework import random_seed
+
+
+@contextlib.contextmanager
+def keeping_kernels() -> Iterator[None]:
+    """Put off emptying the kernel cache until a random op needs that, to start its stream anew.
+
+    Setting the seed empties it, and every function that has run must then be optimised again.
+    """
+    clear, get_seed = pywrap_tfe.TFE_ContextClearCaches, random_seed.get_seed
+    owed: set[Any] = set()
+
+    def clear_and_get_seed(*args: Any, **kwargs: Any) -> Any:
+        while owed:
+            clear(owed.pop())
+        return get_seed(*args, **kwargs)
+
+    pywrap_tfe.TFE_ContextClearCaches, random_seed.get_seed = owed.add, clear_and_get_seed
+    try:
+        yield
+    finally:
+        pywrap_tfe.TFE_ContextClearCaches, random_seed.get_seed = clear, get_seed
 
 
 def keep_strategies_apart() -> None:

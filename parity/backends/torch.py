@@ -10,6 +10,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from parity.backends import Pass, torch_private
+from parity.functions.backends import unwrapped
+from parity.functions.backends.torch import from_numpy as from_numpy
 from parity.judge.placement import CollectiveLog
 from parity.keras_models import private
 from parity.keras_models.capture import Capture
@@ -18,7 +20,7 @@ from parity.keras_models.inputs import Nest
 RANKS_ARE_PROCESSES = True
 TWIN_MODE = "eager"
 
-calibrating = contextlib.nullcontext
+calibrating = rebuilding = contextlib.nullcontext
 
 
 def configure() -> None:
@@ -48,13 +50,22 @@ def to_numpy(tensor: Any) -> np.ndarray:
     tensor = (tensor.to_dense() if tensor.is_sparse else tensor).cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.float().numpy().astype(ml_dtypes.bfloat16)
-    return np.array(tensor.numpy())
+    return tensor.clone().numpy()  # a storage that NumPy has seen can't be freed
 
 
-def from_numpy(array: np.ndarray) -> Any:
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.tensor(array.astype(np.float32)).bfloat16()
-    return torch.from_numpy(np.array(array, order="C"))
+def free(variable: Any) -> None:
+    """The storage itself is emptied, so that a view of it stays one. It takes a tensor too."""
+    tensor = unwrapped(variable)
+    tensor.grad = None
+    if (storage := tensor.untyped_storage()).resizable() and storage.nbytes() == tensor.nbytes:
+        storage.resize_(0)
+
+
+def refill(variable: Any, array: np.ndarray) -> None:
+    tensor = unwrapped(variable).detach()
+    if not (storage := tensor.untyped_storage()).nbytes():
+        storage.resize_(tensor.nbytes)
+    tensor.copy_(from_numpy(array))
 
 
 def output_shapes(model: Any, x: Any) -> Any:

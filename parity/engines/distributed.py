@@ -11,7 +11,6 @@ import numpy as np
 
 from parity import backends
 from parity.engines.backends import runtime
-from parity.judge.placement import CollectiveLog
 from parity.keras_models.capture import Capture
 from parity.keras_models.side import KerasSide, OneDevice, ShardedSide
 from parity.running.sides import Batch
@@ -53,10 +52,8 @@ class DistributedSide(KerasSide):
 
 
 class ShardedDistributedSide(DistributedSide, ShardedSide):
-    def collectives(self, batch: Batch) -> CollectiveLog | None:
-        tensors = {name: self.mesh.put(each) for name, each in batch.items()}
-        with self._state_kept(training=True), runtime().around_log(self.mesh.scope):
-            return self._gradients.collectives(tensors, self.weight_names)
+    def _around_log(self) -> AbstractContextManager[Any]:
+        return runtime().around_log(self.mesh.scope)
 
     @functools.cached_property
     def _gradients(self) -> backends.Gradients:

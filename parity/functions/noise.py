@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from parity.judge.floors import Floor, distance
+from parity.judge.floors import Floor, distance, least_rounding
 from parity.trace import eps_of
 
 Name = TypeVar("Name", bound=Hashable)
@@ -55,7 +55,7 @@ def floors(tensors: Mapping[Name, Noise], scale: float, order: float) -> dict[Na
     scale = scale_of(tensors.values(), scale)
     found = {}
     for name, noise in tensors.items():
-        found[name] = noise.floor | noise.size * (order * min(noise.eps, eps_of("float32")))
+        found[name] = noise.floor | noise.size * least_rounding(noise.eps, order)
         if noise.is_zero(scale):
             # Where the reference shows rounding of its own, a large neighbour can't inflate that.
             shown = (noise.size | noise.nudges).largest

@@ -72,6 +72,7 @@ def nudged(
     size: float,
     seed: int,
     graded: bool = False,
+    in_float64: bool = False,
 ) -> dict[str, np.ndarray]:
     """The arrays, with each entry of the named ones multiplied by 1 ± size.
 
@@ -81,6 +82,7 @@ def nudged(
     rng = np.random.default_rng(seed)
 
     def moved(array: np.ndarray) -> np.ndarray:
+        array = widened(array) if in_float64 else array
         draws = np.frombuffer(rng.bytes(array.size if graded else array.size // 8 + 1), np.uint8)
         draws = draws if graded else np.unpackbits(draws)[: array.size]
         factors = draws.astype(array.dtype if array.itemsize > 2 else np.float32)
@@ -96,10 +98,14 @@ def in_any_order(shape: tuple[int, ...]) -> float:
     """In eps, the rounding of a sum over a tensor's rows, or along them, taken term by term.
 
     Nudges average out over a long sum, and the reference's kernel may add in a better order than
-    the candidate's. n terms added in turn typically err by √n / 4 eps in the max norm. The eps is
-    float32's at most, since kernels accumulate in that.
+    the candidate's. n terms added in turn typically err by √n / 4 eps in the max norm.
     """
     return math.sqrt(max(math.prod(shape[:-1]), *shape[-1:], 0)) / 4
+
+
+def least_rounding(eps: float, order: float) -> float:
+    """Relative, for a sum that errs by `order` eps. Kernels accumulate in float32 or wider."""
+    return max(eps, order * min(eps, eps_of("float32")))
 
 
 def _of_any_order(trace: Trace) -> dict[Key, float]:
@@ -141,8 +147,7 @@ class Calibration:
         worst = max([*orders.values(), _of_equal_terms(forward or reference)])
         self._floors = {}
         for key, size in self._sizes.items():
-            order = orders.get(key, worst) * min(self._eps_at(key), eps_of("float32"))
-            self._floors[key] = size * max(self._eps_at(key), order)
+            self._floors[key] = size * least_rounding(self._eps_at(key), orders.get(key, worst))
 
     def add(self, other: Trace) -> None:
         """Take in a nudged run."""

@@ -85,6 +85,16 @@ def recast(variable: keras.Variable, dtype: str) -> None:
     variable._initialize(value)
 
 
+def assign_unchecked(variable: keras.Variable, tensor: Any) -> None:
+    variable._direct_assign(tensor)
+
+
+def forget_last_step(model: keras.Model) -> None:
+    """On jax, a model keeps the arrays that its last step returned."""
+    if getattr(model, "_jax_state", None):
+        model._jax_state = None
+
+
 class _NumpyDraws:
     """Stands in for `keras.random` in the initialisers."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from parity import spill
+from parity import backends, spill
 from parity.errors import CaseError
 from parity.jobs import Job
 from parity.keras_models import private
@@ -42,7 +42,8 @@ class Recipe:
 
     def build(self) -> KerasModel:
         """A new subject, its model in the starting state and not yet compiled."""
-        subject = build_subject(self.job, "float64" if self.float64 else None)
+        with backends.current().rebuilding():
+            subject = build_subject(self.job, "float64" if self.float64 else None)
         assert isinstance(subject, KerasModel)
         return self.start_from(subject)
 

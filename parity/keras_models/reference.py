@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,15 +10,46 @@ from typing import Any
 import keras
 import numpy as np
 
-from parity import backends
+from parity import backends, spill
 from parity.errors import in_reference
+from parity.keras_models import private
 from parity.keras_models.recipe import Recipe, assign, floats_as
 from parity.keras_models.side import KerasSide
-from parity.running.sides import Batch, Observation, State
+from parity.running.sides import Arrays, Batch, Observation, State
 from parity.trace import Trace
 
 
-class KerasReference(KerasSide):
+class _Loaded(KerasSide):
+    """A side that is given its state before each use, and so need not keep it in between."""
+
+    @functools.cached_property
+    def _unloaded(self) -> dict[str, keras.Variable]:
+        return {}
+
+    def unload(self) -> None:
+        variables = {**self.weights, **self.buffers, **self.slots}
+        sizes = {
+            name: math.prod(each.shape) * np.dtype(each.dtype).itemsize
+            for name, each in variables.items()
+            if keras.backend.is_float_dtype(each.dtype)
+        }
+        for name in spill.worth_freeing(sizes):
+            self._unloaded[name] = variable = variables[name]
+            self._backend.free(variable)
+        private.forget_last_step(self.model)
+        spill.trim_heap()
+
+    def _load(self, variables: Mapping[str, keras.Variable], values: Arrays) -> None:
+        kept = {name: each for name, each in variables.items() if name not in self._unloaded}
+        while self._unloaded:
+            name, variable = self._unloaded.popitem()
+            value = values[name] if name in values else np.zeros(tuple(variable.shape))
+            self._backend.refill(variable, np.asarray(value, variable.dtype))
+            spill.release()
+        assign(kept, values)
+
+
+class KerasReference(_Loaded):
     _wants_cotangents = True
 
     @property
@@ -39,20 +71,22 @@ class KerasReference(KerasSide):
             return super().step(batch)
 
     def load(self, state: State) -> None:
-        assign({**self.weights, **self.buffers}, {**state.weights, **state.buffers})
-        assign(self.slots, state.slots)
+        variables = {**self.weights, **self.buffers, **self.slots}
+        self._load(variables, state.weights | state.buffers | state.slots)
 
     def apply(self, gradients: Mapping[str, np.ndarray | None]) -> None:
         scale = self.loss_scale()
         values = [gradients.get(name) for name in self.weights]
-        self._optimizer_step([None if v is None else self.mesh.put(v * scale) for v in values])
+        tensors = [None if each is None else self.mesh.put(each * scale) for each in values]
+        spill.release()
+        self._optimizer_step(tensors)
 
     @functools.cached_property
     def _optimizer_step(self) -> Callable[[Sequence[Any]], None]:
         return self._backend.optimizer_step(self.model)
 
 
-class Twin(KerasSide):
+class Twin(_Loaded):
     def __init__(self, recipe: Recipe, mode: str | None = None) -> None:
         """Where modes are what is compared, a twin in the candidate's would share its faults."""
         self._mode = mode or backends.current().TWIN_MODE
@@ -63,7 +97,7 @@ class Twin(KerasSide):
             super().__init__(recipe, subject.model)
 
     def load(self, state: State) -> None:
-        assign({**self.weights, **self.buffers}, {**state.weights, **state.buffers})
+        self._load(self.weights | self.buffers, state.weights | state.buffers)
 
     def run_pass(self, batch: Batch) -> backends.Pass:
         with self._scope():

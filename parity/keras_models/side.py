@@ -191,10 +191,11 @@ class KerasSide:
         return stored((name, self.mesh.fetch(each.value)) for name, each in variables.items())
 
     @contextlib.contextmanager
-    def _state_kept(self, training: bool) -> Iterator[None]:
+    def _state_kept(self, training: bool, runs: bool = True) -> Iterator[None]:
         """A forward pass may advance seeds and moving statistics: put them back.
 
-        It seldom assigns to a trainable weight, so only the first pass in training watches all.
+        It seldom assigns to a trainable weight, so all are watched only until a pass in training
+        has shown which. One that is merely asked for its log may not have run.
         """
         self._backend.reseed()
         first = training and self._assigned is None
@@ -214,7 +215,7 @@ class KerasSide:
                 self.mesh.set_shards(variable, [np.array(each) for each in old])
                 changed.add(name)
             release()
-        if first:
+        if first and runs:
             self._assigned = frozenset(changed & watched.keys())
 
 
@@ -268,9 +269,10 @@ class ShardedSide(KerasSide):
         return {}
 
     def collectives(self, batch: Batch) -> CollectiveLog | None:
-        known = self._assigned
-        with self._state_kept(training=True), self.mesh.scope():
+        with self.mesh.scope():
             tensors = {name: self.mesh.put(each) for name, each in batch.items()}
-            log = self._gradients.collectives(tensors, self.weight_names)
-        self._assigned = known  # a backend may answer without running the pass
-        return log
+        with self._state_kept(training=True, runs=False), self._around_log():
+            return self._gradients.collectives(tensors, self.weight_names)
+
+    def _around_log(self) -> AbstractContextManager[Any]:
+        return self.mesh.scope()

@@ -2,21 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from parity.errors import UsageError
 from parity.judge.floors import Calibration, Floor, K, distance, nudged
 from parity.running.sides import Batch, Experiment, Observation, State
 from parity.running.ties import untie
+from parity.running.twin import TwinRuns
 from parity.spill import stored
-from parity.trace import Key, Trace, eps_of, first_copy, is_float, is_whole, widened
-
-_PARTLY = (
-    "The twin is not float64 throughout, so it is not taken for the truth: it counts as one more "
-    "nudged run."
-)
+from parity.trace import Key, Trace, eps_of, first_copy, is_float, is_whole
 
 
 @dataclass(frozen=True)
@@ -63,9 +57,7 @@ class Calibrator:
         self._reference = experiment.reference
         self._eps = experiment.eps
         self._rng = np.random.default_rng(seed)
-        self._twin: Any = None
-        self._twin_tried = self._twin_is_exact = False
-        self.notes: list[str] = []
+        self.twin = TwinRuns(experiment)
         self.moved = self.still_tied = 0
 
     def expect(self, state: State) -> Expectation:
@@ -96,13 +88,8 @@ class Calibrator:
                 of_step.add(reference.step(moved_batch))
                 for key, value in changes(start, reference.state()):
                     of_step.add({key: value})
-        if (twin := self._twin_trace(state, batch, observed, of_pass)) is not None:
-            # One that is only partly float64 shows real rounding, but not what is truly zero.
-            (of_pass.add_twin if self._twin_is_exact else of_pass.add)(twin)
-            for key in observed.keys() - twin.keys():
-                in_training = key._replace(name=key.name.replace("output", "output (training)", 1))
-                of_pass.add_pair(key, observed.get(in_training), twin.get(in_training))
-            del twin
+        reference.unload()
+        self.twin.calibrate(of_pass, state, batch, observed)
         floors = of_pass.floors()
         if skipped:
             observed = {key: value for key, value in observed.items() if key.check != "gradient"}
@@ -154,19 +141,17 @@ class Calibrator:
         zeros = {key: floor for key, floor in plain.floors.items() if floor.zero}
         return Expected(plain.trace | trace, plain.floors | calibration.floors() | zeros)
 
-    def drop_twin(self) -> None:
-        """After the last step."""
-        self._twin = None
-
     def predicts_with(self, state: State, expectation: Expectation, weight: str) -> bool:
         """Whether the output in inference depends on this weight. An auxiliary head's does not."""
         group = "weights" if weight in state.weights else "buffers"
         values = getattr(state, group)
         poison = np.full_like(values[weight], np.nan if is_float(values[weight]) else 1)
         self._reference.load(replace(state, **{group: values | {weight: poison}}))
+        trace = self._reference.observe(expectation.batch).trace
+        self._reference.unload()
         return any(
             not np.array_equal(value, expectation.observed.trace[key])  # type: ignore[arg-type]
-            for key, value in self._reference.observe(expectation.batch).trace.items()
+            for key, value in trace.items()
             if (key.check, key.layer) == ("forward", "output")
         )
 
@@ -215,7 +200,9 @@ class Calibrator:
     def _replay(self, state: State, gradients: Mapping[str, np.ndarray | None]) -> Trace:
         self._reference.load(state)
         self._reference.apply(gradients)
-        return stored(changes(state, replace(self._reference.state(), buffers={})))
+        after = replace(self._reference.state(), buffers={})
+        self._reference.unload()
+        return stored(changes(state, after))
 
     def _carry_over(
         self,
@@ -259,51 +246,6 @@ class Calibrator:
                 moved = Floor(moved.two, largest)
             calibration.raise_to(key, moved)
 
-    def _twin_trace(
-        self, state: State, batch: Batch, observed: Trace, nudges: Calibration
-    ) -> Trace | None:
-        first, self._twin_tried = not self._twin_tried, True
-        try:
-            if first:
-                self._twin = self._experiment.twin()
-            if self._twin is None:
-                return None
-            batch = in_float64(batch)
-            self._twin.load(state)
-            trace: Trace = self._twin.observe(batch).trace
-            if not _draws_differ(observed, trace, nudges.floors()):
-                if first:
-                    self._twin_is_exact = self._is_float64(state, batch, trace)
-                    self.notes += [] if self._twin_is_exact else [_PARTLY]
-                return trace
-            why = "it draws other random numbers, or computes something else"
-        except UsageError:
-            raise
-        except Exception as error:
-            why = f"it raised {type(error).__name__}"
-        self._twin = None
-        self.notes.append(f"The float64 twin was not used ({why}); the nudges set the floors.")
-        return None
-
-    def _is_float64(self, state: State, batch: Batch, base: Trace) -> bool:
-        """A nudge of 1e-10 moves the outputs in proportion only if nothing rounds it away."""
-        keys = [key for key in base if key.check == "forward" and key.name.startswith("output")]
-        slopes = []
-        for size in (1e-10, 1e-7):
-            weights = nudged(in_float64(state.weights), state.weights, size, 0)
-            self._twin.load(replace(state, weights=weights))
-            del weights
-            trace = self._twin.probe(nudged(batch, self._experiment.inputs.nudged, size, 1)).trace
-            slopes.append([(_wide(trace[key]) - _wide(base[key])) / size for key in keys])
-            del trace
-        return all(
-            distance(a, b).two <= 0.01 * distance(b).two for a, b in zip(*slopes, strict=True)
-        )
-
-
-def in_float64(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return stored((n, widened(each) if is_float(each) else each) for n, each in arrays.items())
-
 
 def _typical(floor: Floor, size: int) -> float:
     """How far rounding may well move any one entry."""
@@ -314,18 +256,3 @@ def _toward_zero(gradient: np.ndarray, floor: Floor) -> np.ndarray:
     shift = _typical(floor, gradient.size)
     signs = np.where(gradient < 0, -1, 1) if floor.zero else np.sign(gradient)
     return np.asarray(gradient - shift * signs, gradient.dtype)
-
-
-def _wide(value: Any) -> np.ndarray:
-    return widened(np.asarray(value))
-
-
-def _draws_differ(reference: Trace, twin: Trace, floors: Mapping[Key, Floor]) -> bool:
-    for key, floor in floors.items():
-        ours, theirs = first_copy(reference[key]), first_copy(twin.get(key))
-        if key.check == "forward" and ours is not None and theirs is not None:
-            if ours.shape != theirs.shape:
-                return True
-            if distance(ours, theirs).two > max(4 * floor.two, 1e-3 * distance(ours).two):
-                return True
-    return False

@@ -8,8 +8,9 @@ import numpy as np
 from parity.jobs import Job
 from parity.judge.floors import distance
 from parity.results import TensorResult
-from parity.running.expectation import changes, in_float64
+from parity.running.expectation import changes
 from parity.running.sides import Batch, Experiment, Side, State
+from parity.running.twin import in_float64
 from parity.spill import stored
 from parity.trace import Key, Value, first_copy
 

@@ -67,6 +67,9 @@ class Reference(Side, Protocol):
     def load(self, state: State) -> None:
         """Floats are cast to each variable's dtype. A twin ignores the slots."""
 
+    def unload(self) -> None:
+        """Free the large variables' memory while another side runs. Only `load` may follow."""
+
     def probe(self, batch: Batch) -> Observation:
         """As `observe`, but only the model's outputs, inputs' gradients and cotangents."""
 
@@ -130,7 +133,7 @@ class Experiment(Protocol):
         """The world size at which to reload, if there is one. Read while no candidate is open."""
 
     def twin(self) -> Side | None:
-        """The reference in float64. It also has `load` and `probe`. Its precision is tested."""
+        """The reference in float64. It also has `load`, `unload` and `probe`."""
 
     def candidate(
         self, world_size: int, float64: bool = False

@@ -53,7 +53,7 @@ class _Run:
         resumes = experiment.resumes and job.checkpoint and job.steps > 1
         with tempfile.TemporaryDirectory(prefix="parity-checkpoint-") as folder:
             state, expectation = self._train(Path(folder) if resumes else None)
-            self._calibrator.drop_twin()
+            self._calibrator.twin.drop()
             if resumes and not verdict.failed():
                 gc.collect()
                 self._resume(Path(folder), state, expectation)
@@ -165,6 +165,7 @@ class _Run:
         reference.load(free)
         reference.step(batch)
         free = reference.state()
+        reference.unload()
         pairs = [(each, candidate.weights.get(name)) for name, each in free.weights.items()]
         gaps = [distance(a, b).two for a, b in pairs if b is not None and a.shape == b.shape]
         size = np.linalg.norm([distance(each).two for each in free.weights.values()])
@@ -205,7 +206,7 @@ class _Run:
 
     def _add_notes(self) -> None:
         calibrator, verdict = self._calibrator, self._verdict
-        for note in [*self._experiment.notes, *calibrator.notes]:
+        for note in [*self._experiment.notes, *calibrator.twin.notes]:
             verdict.note(note)
         if calibrator.moved:
             how = "redrawn" if self._experiment.inputs.generated else "shifted or replaced"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from parity.backends.torch import from_numpy, to_numpy
+from parity.backends.torch import free, from_numpy, refill, to_numpy
 from parity.running.sides import Arrays, Batch, Observation, State
-from parity.spill import release, stored
+from parity.spill import release, stored, trim_heap, worth_freeing
 from parity.subjects import TorchModule
 from parity.torch_modules import optimizers
 from parity.torch_modules.hooks import Hooks, call
@@ -34,6 +34,7 @@ class ModuleReference:
         self._run = torch.compile(self.module) if settings.compiled else self.module
         self._numbers: set[str] = set()
         """The slots that the optimizer keeps as Python numbers."""
+        self._unloaded: set[str] = set()
 
     @cached_property
     def optimizer(self) -> Any:
@@ -55,8 +56,21 @@ class ModuleReference:
             stored((name, to_numpy(each)) for name, each in slots.items()),
         )
 
+    def unload(self) -> None:
+        for name in worth_freeing({name: each.nbytes for name, each in self._parameters.items()}):
+            self._unloaded.add(name)
+            free(self._parameters[name])
+        if self._unloaded and hasattr(vars(self).get("optimizer"), "state"):
+            self.optimizer.state.clear()
+        trim_heap()
+
     def load(self, state: State) -> None:
-        assign(self.module, state.weights | state.buffers)
+        values = state.weights | state.buffers
+        while self._unloaded:
+            name = self._unloaded.pop()
+            refill(self._parameters[name], values.pop(name))
+            release()
+        assign(self.module, values)
         if self.settings.dtype == "float64" or not hasattr(self.optimizer, "state"):
             return
         self.optimizer.state.clear()

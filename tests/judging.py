@@ -1,0 +1,51 @@
+"""Runs one job through our engine in this worker, with a fault planted in it or none."""
+
+import contextlib
+
+
+def judged(build, plant=None, **axes):
+    """The result of one job, on the ranks of this process (simulated ones on torch)."""
+    import warnings
+    from dataclasses import replace
+    from unittest import mock
+
+    import cloudpickle
+    import keras
+
+    from parity.engines import built_in, tensor_parallel
+    from parity.jobs import Case, Job, Source
+    from parity.running.job import run_job
+    from parity.workers import hygiene
+
+    def candidate(recipe):
+        with warnings.catch_warnings(action="ignore"):
+            side = tensor_parallel.wrapped(recipe)
+        if plant:
+            plant(side, recipe)
+        return contextlib.nullcontext(side)
+
+    case = Case("", "case", "case", "case", Source("pickle", payload=cloudpickle.dumps(build)))
+    job = Job(case, keras.backend.backend(), **{"steps": 1, "checkpoint": False, **axes})
+    engine = replace(tensor_parallel.ENGINE, candidate=candidate)
+    with (
+        mock.patch.dict(built_in.ENGINES, {engine.name: engine}),
+        mock.patch("parity.running.training.survival", return_value=""),
+        mock.patch.object(hygiene, "end"),
+    ):
+        return run_job(job, hygiene.context())
+
+
+def mlp():
+    import keras
+
+    layers = [keras.layers.Dense(16, "tanh", name="up"), keras.layers.Dense(8, name="down")]
+    return keras.Sequential([keras.Input((8,)), *layers])
+
+
+def around(layer, change):
+    call = layer.call
+    vars(layer)["call"] = lambda *args, **kwargs: change(call(*args, **kwargs))
+
+
+def failing(result):
+    return [check for check, status in result.checks.items() if status == "fail"]

@@ -1,0 +1,94 @@
+"""A large model's arrays go to disk, and its sides give up their memory in turn.
+
+Small models are made to count as large here, and must get the very same figures.
+"""
+
+import contextlib
+from unittest import mock
+
+import pytest
+from judging import judged, mlp
+
+from parity import spill
+
+
+@contextlib.contextmanager
+def everything_large():
+    with mock.patch.multiple(spill, IN_MEMORY=0, _SMALLEST=32):
+        yield
+
+
+def figures(result):
+    assert result.status == "pass", str(result)
+    return {(row.check, row.name, row.step): (row.gap, row.floor) for row in result.tensors}
+
+
+@pytest.mark.on_backends
+def test_a_keras_model_gets_the_same_figures():
+    axes = {"optimizer": "adam", "steps": 3}
+    expected = judged(mlp, **axes)
+    with everything_large():
+        found = judged(mlp, **axes)
+    assert (figures(found), found.drift) == (figures(expected), expected.drift)
+
+
+@pytest.mark.on_backends("jax")
+def test_only_the_candidate_holds_its_weights_while_it_steps():
+    import gc
+
+    import jax
+
+    gc.collect()
+    earlier, held = jax.live_arrays(), []
+
+    def plant(side, recipe):
+        train = side.model.train_on_batch
+
+        def count_and_train(*args, **kwargs):
+            new = [each for each in jax.live_arrays() if all(each is not old for old in earlier)]
+            whole = [each for each in new if each.shape == (8, 16) and len(each.devices()) == 1]
+            held.append(len({each.unsafe_buffer_pointer() for each in whole}))
+            return train(*args, **kwargs)
+
+        vars(side.model)["train_on_batch"] = count_and_train
+
+    with everything_large():
+        assert judged(mlp, plant, optimizer="adam", steps=2).status == "pass"
+    assert held == [1, 1]  # the first kernel of the model that the candidate copied
+
+
+@pytest.mark.on_backends("torch")
+def test_a_torch_module_gets_the_same_figures_and_keeps_its_views():
+    import cloudpickle
+    import torch
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    import parity
+    from parity.jobs import Case, Job, Source
+    from parity.running.job import run_job
+    from parity.workers import hygiene
+
+    class WithView(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = torch.nn.Linear(8, 16), torch.nn.Linear(16, 8)
+            self.mix = torch.nn.Parameter(torch.randn(8, 8))
+            self.register_buffer("view", self.mix.detach().T, persistent=False)
+
+        def forward(self, x):
+            return self.down(self.up(x).tanh()) @ self.mix + x @ self.view
+
+    def parallelize(copy, mesh):
+        plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        return torch.distributed.tensor.parallel.parallelize_module(copy, mesh, plan)
+
+    def build():
+        return parity.TorchModule(WithView(), parallelize, {"x": torch.randn(4, 8)})
+
+    case = Case("", "case", "case", "case", Source("pickle", payload=cloudpickle.dumps(build)))
+    job = Job(case, "torch", optimizer="adam")
+    with mock.patch.object(hygiene, "end"):
+        expected = run_job(job, hygiene.context())
+        with everything_large():
+            found = run_job(job, hygiene.context())
+    assert figures(found) == figures(expected)
