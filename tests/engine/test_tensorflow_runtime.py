@@ -208,3 +208,18 @@ def test_a_late_import_succeeds_and_the_constructor_gives_the_line_to_add():
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert re.search(r"ValueError: .* no device \wPU:1", done.stderr), done.stderr
+
+
+@on_tensorflow
+def test_a_new_variable_can_be_read_and_written_at_once():
+    import tensorflow as tf
+    from engine_models import mlp, wrap
+
+    from tensor_parallel_keras.runtimes.tensorflow.mesh import Store
+
+    mesh, ones = wrap(mlp(), 4).runtime.mesh, tf.ones((4, 3))
+    for _ in range(300):  # DTensor fills it in the background
+        store = Store("new", ones, mesh, None, split=False)
+        assert [part.shape for part in store.read_parts()] == [ones.shape] * 4
+        store.write(ones, "AssignAddVariableOp")
+        assert float(tf.reduce_min(store.read_parts())) == 2

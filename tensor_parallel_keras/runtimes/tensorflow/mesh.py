@@ -9,6 +9,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from tensor_parallel_keras.runtimes.tensorflow import private
+
 MARK = "_tensor_parallel_home"
 """The attribute that holds the `Home` of an eager tensor or variable handle that is on a mesh."""
 
@@ -78,6 +80,7 @@ class Store:
         """Whether the plan promises that it is never made whole for computing."""
         parts = mesh.cut(value, axis)
         self.variable = dtensor.DVariable(dtensor.pack(parts, mesh.layout(len(value.shape), axis)))
+        private.wait()  # DTensor assigns in the background, and its parts are used behind its back
         self._handles = dtensor.unpack(self.variable.handle)
 
     def read_parts(self) -> list[Any]:
