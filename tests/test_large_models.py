@@ -32,6 +32,25 @@ def test_a_keras_model_gets_the_same_figures():
     assert (figures(found), found.drift) == (figures(expected), expected.drift)
 
 
+@pytest.mark.on_backends
+def test_training_changes_no_array_that_a_variable_was_given_or_read_into():
+    import keras
+    import numpy as np
+
+    from parity import backends
+
+    backend, variable = backends.current(), keras.Variable(np.zeros((64, 64), "float32"))
+    with everything_large():
+        (given,) = spill.stored([("given", np.ones((64, 64), "float32"))]).values()
+    backend.free(variable)
+    backend.refill(variable, given)
+    optimizer, read = keras.optimizers.SGD(1.0), []
+    for _ in range(3):
+        optimizer.apply([keras.ops.ones((64, 64))], [variable])
+        read.append(backend.to_numpy(variable.value))
+    assert [set(each.flat) for each in (given, *read)] == [{1}, {0}, {-1}, {-2}]
+
+
 @pytest.mark.on_backends("jax")
 def test_only_the_candidate_holds_its_weights_while_it_steps():
     import gc

@@ -55,14 +55,15 @@ class Backend(Protocol):
         """The global settings that a case might change."""
 
     def to_numpy(self, tensor: Any) -> "np.ndarray":
-        """A copy of the whole value."""
+        """The whole value as it is now. It may be read-only."""
 
     def from_numpy(self, array: "np.ndarray") -> Any: ...
 
     def free(self, variable: Any) -> None:
         """Give up the memory of a variable on one device. Only `refill` may then touch it."""
 
-    def refill(self, variable: Any, array: "np.ndarray") -> None: ...
+    def refill(self, variable: Any, array: "np.ndarray") -> None:
+        """Give a variable on one device its value, whether or not it has been freed."""
 
     def output_shapes(self, model: Any, x: Any) -> Any:
         """Things with a `shape`, nested as the model's outputs are."""

@@ -44,7 +44,9 @@ def to_numpy(tensor: Any) -> np.ndarray:
         layout = dtensor.fetch_layout(tensor)
         whole = dtensor.Layout.replicated(layout.mesh, layout.rank)
         tensor = dtensor.unpack(dtensor.relayout(tensor, whole))[0]
-    return np.asarray(tensor.numpy())  # `numpy` copies
+    if tensor.dtype in (tf.float32, tf.float64) and "CPU" in tensor.backing_device:
+        return np.asarray(memoryview(tensor))  # a variable copies a shared buffer before it writes
+    return np.asarray(tensor.numpy())
 
 
 def from_numpy(array: np.ndarray) -> Any:
@@ -56,8 +58,7 @@ def free(variable: Any) -> None:
 
 
 def refill(variable: Any, array: np.ndarray) -> None:
-    # A copy, since TensorFlow may keep the buffer and later write to it.
-    tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=from_numpy(np.array(array)))
+    tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=from_numpy(array))
 
 
 def output_shapes(model: Any, x: Any) -> Any:

@@ -30,18 +30,20 @@ def import_keras_hub() -> ModuleType:
         return importlib.import_module("keras_hub")
 
 
-def load(location: str) -> "keras.Model":
-    """The backbone at `hf://owner/name` with its weights, under the global dtype policy."""
+def load(location: str, weights: bool = True) -> "keras.Model":
+    """The backbone at `hf://owner/name`, under the global dtype policy."""
     if not re.fullmatch(r"hf://[\w.-]+/[\w.-]+", location):
         raise UsageError(f"{location} is not of the form hf://owner/name")
     keras_hub = import_keras_hub()
     import keras
 
+    from parity.keras_models.private import numpy_initialisers
+
     try:
-        with _without_new_tensorflow():
+        with _without_new_tensorflow(), numpy_initialisers(blank=not weights):
             # Without a dtype, a preset that was saved in 16 bits would load in 16 bits.
             return keras_hub.models.Backbone.from_preset(
-                location, dtype=keras.config.dtype_policy().name
+                location, load_weights=weights, dtype=keras.config.dtype_policy().name
             )
     except Exception as error:  # the client, the converters and safetensors each have their own
         cause = " ".join(str(error).split())[:300]

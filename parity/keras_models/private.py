@@ -126,6 +126,15 @@ class _NumpyDraws:
         )
 
 
+class _NoDraws(_NumpyDraws):
+    def normal(
+        self, shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return keras.ops.zeros(shape, dtype)
+
+    truncated_normal = normal
+
+
 def _generator(seed: Any) -> np.random.Generator:
     if isinstance(seed, keras.random.SeedGenerator):
         return np.random.default_rng(np.abs(keras.ops.convert_to_numpy(seed.next())))
@@ -138,10 +147,13 @@ def _tensor(values: Any, dtype: Any) -> Any:
 
 
 @contextlib.contextmanager
-def numpy_initialisers() -> Iterator[None]:
-    """Draw new weights in NumPy: they are the same on every backend, and jax compiles nothing."""
+def numpy_initialisers(blank: bool = False) -> Iterator[None]:
+    """Draw new weights in NumPy: they are the same on every backend, and jax compiles nothing.
+
+    `blank` is for weights that will all be overwritten.
+    """
     real = random_initializers.random
-    random_initializers.random = _NumpyDraws(real)
+    random_initializers.random = (_NoDraws if blank else _NumpyDraws)(real)
     try:
         yield
     finally:

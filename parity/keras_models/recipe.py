@@ -43,7 +43,7 @@ class Recipe:
     def build(self) -> KerasModel:
         """A new subject, its model in the starting state and not yet compiled."""
         with backends.current().rebuilding():
-            subject = build_subject(self.job, "float64" if self.float64 else None)
+            subject = build_subject(self.job, "float64" if self.float64 else None, weights=False)
         assert isinstance(subject, KerasModel)
         return self.start_from(subject)
 

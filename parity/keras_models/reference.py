@@ -22,31 +22,33 @@ from parity.trace import Trace
 class _Loaded(KerasSide):
     """A side that is given its state before each use, and so need not keep it in between."""
 
-    @functools.cached_property
-    def _unloaded(self) -> dict[str, keras.Variable]:
-        return {}
+    _unloaded = False
 
     def unload(self) -> None:
+        for variable in self._large().values():
+            self._backend.free(variable)
+        self._unloaded = True
+        private.forget_last_step(self.model)
+        spill.trim_heap()
+
+    def _load(self, variables: Mapping[str, keras.Variable], values: Arrays) -> None:
+        large = self._large()
+        for name, variable in large.items():
+            if name in values or self._unloaded:
+                value = values[name] if name in values else np.zeros(tuple(variable.shape))
+                self._backend.refill(variable, np.asarray(value, variable.dtype))
+                spill.release()
+        self._unloaded = False
+        assign({name: each for name, each in variables.items() if name not in large}, values)
+
+    def _large(self) -> dict[str, keras.Variable]:
         variables = {**self.weights, **self.buffers, **self.slots}
         sizes = {
             name: math.prod(each.shape) * np.dtype(each.dtype).itemsize
             for name, each in variables.items()
             if keras.backend.is_float_dtype(each.dtype)
         }
-        for name in spill.worth_freeing(sizes):
-            self._unloaded[name] = variable = variables[name]
-            self._backend.free(variable)
-        private.forget_last_step(self.model)
-        spill.trim_heap()
-
-    def _load(self, variables: Mapping[str, keras.Variable], values: Arrays) -> None:
-        kept = {name: each for name, each in variables.items() if name not in self._unloaded}
-        while self._unloaded:
-            name, variable = self._unloaded.popitem()
-            value = values[name] if name in values else np.zeros(tuple(variable.shape))
-            self._backend.refill(variable, np.asarray(value, variable.dtype))
-            spill.release()
-        assign(kept, values)
+        return {name: variables[name] for name in spill.worth_freeing(sizes)}
 
 
 class KerasReference(_Loaded):

@@ -50,13 +50,17 @@ def build_subject(
     job: Job,
     dtype: str | None = None,
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    weights: bool = True,
 ) -> Subject:
-    """A new subject that shares nothing with earlier ones, and is the same in every process."""
+    """A new subject that shares nothing with earlier ones, and is the same in every process.
+
+    Without `weights`, the caller will assign every variable, so a pretrained model's are not read.
+    """
     dtype = dtype or job.dtype
     keras.backend.clear_session(free_memory=False)  # layer names count from the start again
     keras.utils.set_random_seed(job.seed_for("build"))
     with scope(), _policy(dtype), private.numpy_initialisers():
-        subject = _load(job.case.source)
+        subject = _load(job.case.source, weights)
         if isinstance(subject, keras.Model):
             subject = KerasModel(subject)
         if not isinstance(subject, Subject):
@@ -67,7 +71,7 @@ def build_subject(
         return _complete(job, subject, dtype) if isinstance(subject, KerasModel) else subject
 
 
-def _load(source: Source) -> Any:
+def _load(source: Source, weights: bool) -> Any:
     if source.kind == "pickle":
         try:
             subject = pickle.loads(source.payload)
@@ -77,7 +81,7 @@ def _load(source: Source) -> Any:
     if source.kind == "hub":
         from parity.keras_models import hub
 
-        return hub.load(source.location)
+        return hub.load(source.location, weights)
     if source.kind == "keras":
         return _load_saved(source)
     function = getattr(import_file(Path(source.location)), source.function)
