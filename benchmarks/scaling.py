@@ -9,6 +9,7 @@ import contextlib
 import gc
 import tempfile
 import time
+from pathlib import Path
 
 from usage import Usage, resident
 
@@ -50,7 +51,6 @@ def train(model, dtype):
     import numpy as np
 
     x = np.ones((8, WIDE), dtype)
-    model.compile("adam", "mse")
     for _ in range(2):
         model.train_on_batch(x, x)
 
@@ -60,29 +60,33 @@ def on_one_device(dtype):
 
     keras.config.set_floatx(dtype)
     keras.config.set_dtype_policy(dtype)
-    train(mlp(WIDE, 4), dtype)
+    model = mlp(WIDE, 4)
+    model.compile("adam", "mse")
+    train(model, dtype)
 
 
-def split(path):
-    """What a job asks of its candidate: two steps, a checkpoint and a reload."""
+def split(world_size, path):
+    """What a job asks of its candidate: to train and save, or to load that and train on."""
     from tensor_parallel_keras import TensorParallelKeras
 
-    model = TensorParallelKeras(mlp(WIDE, 4), world_size=2)
+    model = TensorParallelKeras(mlp(WIDE, 4), world_size=world_size)
+    model.compile("adam", "mse")
+    if resumes := path.exists():
+        model.load_weights(path)
+        gc.collect()
     train(model, "float32")
-    model.save_weights(path)
-    gc.collect()
-    model.load_weights(path)
+    if not resumes:
+        model.save_weights(path)
 
 
-def candidate():
+def candidate(world_size, path):
     from parity import backends
     from parity.running.ranks import on_ranks
 
-    with tempfile.TemporaryDirectory() as folder:
-        if not backends.current().RANKS_ARE_PROCESSES:
-            return split(f"{folder}/model.weights.h5")
-        with on_ranks(2, split, f"{folder}/model.weights.h5"):
-            return None
+    if not backends.current().RANKS_ARE_PROCESSES:
+        return split(world_size, path)
+    with on_ranks(world_size, split, world_size, path):
+        return None
 
 
 def parameters(backend):
@@ -100,13 +104,16 @@ def parameters(backend):
     for name, usage in (("6.7M", small), ("67M", large)):
         print(f"{name} parameters: {usage.seconds:.0f} s, {usage.peak / 1e9:.1f} GB")
     alone = []
-    for name, *call in [
-        ("reference", on_one_device, "float32"),
-        ("twin", on_one_device, "float64"),
-        ("candidate", candidate),
-    ]:
-        alone.append(used(lambda executor, call=call: executor.call(backend, *call)).peak)
-        print(f"the {name} alone: {alone[-1] / 1e9:.1f} GB")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.weights.h5")
+        for name, *call in [
+            ("the reference", on_one_device, "float32"),
+            ("the twin", on_one_device, "float64"),
+            ("the candidate on 2 ranks", candidate, 2, path),
+            ("the candidate resumed on 4", candidate, 4, path),
+        ]:
+            alone.append(used(lambda executor, call=call: executor.call(backend, *call)).peak)
+            print(f"{name}, alone: {alone[-1] / 1e9:.1f} GB")
     print(f"time {large.seconds / small.seconds:.1f} times, memory {large.peak / max(alone):.2f}")
 
 

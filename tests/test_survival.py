@@ -66,9 +66,10 @@ def report(tmp_path):
 
 def test_each_way_of_dying_gets_its_own_verdict_and_spoils_no_other(tmp_path):
     run = start(tmp_path, BROKEN, "--timeout", "15")
-    run.communicate()
+    log = run.communicate()[0].splitlines()
     data, results = report(tmp_path)
     assert (run.returncode, data["partial"]) == (1, False)
+    assert any("/4] error" in line and "after making a mess" in line for line in log)
     assert {name: result["status"] for name, result in results.items()} == {
         "segfaults": "crash",
         "leaks": "error",
