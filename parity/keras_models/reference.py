@@ -78,10 +78,15 @@ class KerasReference(_Loaded):
 
     def apply(self, gradients: Mapping[str, np.ndarray | None]) -> None:
         scale = self.loss_scale()
-        values = [gradients.get(name) for name in self.weights]
-        tensors = [None if each is None else self.mesh.put(each * scale) for each in values]
-        spill.release()
-        self._optimizer_step(tensors)
+
+        def tensor(gradient: np.ndarray | None) -> Any:
+            spill.release()
+            if gradient is None:
+                return None
+            scaled = self._backend.from_numpy(np.asarray(gradient * scale))
+            return keras.ops.convert_to_tensor(scaled)  # on the model's device
+
+        self._optimizer_step([tensor(gradients.get(name)) for name in self.weights])
 
     @functools.cached_property
     def _optimizer_step(self) -> Callable[[Sequence[Any]], None]:

@@ -5,9 +5,9 @@ import psutil
 from parity.errors import UsageError
 from parity.jobs import Job
 
-# The reference, the twin and the candidate, with their gradients. This is below the measured peak
-# (docs/performance.md), so that nothing that would fit is refused.
-_COPIES = 10
+# The least that a job holds at once, so that nothing that would fit is refused: the candidate, the
+# model that it copied, and the float64 twin with its gradients.
+_COPIES = 6
 
 
 def refuse_if_too_large(job: Job, weight_bytes: int) -> None:
