@@ -32,6 +32,27 @@ def test_a_keras_model_gets_the_same_figures():
     assert (figures(found), found.drift) == (figures(expected), expected.drift)
 
 
+@pytest.mark.on_backends("torch")
+def test_a_model_that_cannot_fit_is_refused_before_it_is_run():
+    import keras
+    import torch
+
+    import parity
+    from parity.errors import UsageError
+
+    def module():
+        return parity.TorchModule(torch.nn.Linear(8, 32), lambda copy, _: copy, (torch.ones(4, 8),))
+
+    with (
+        mock.patch("psutil.virtual_memory", return_value=mock.Mock(total=4096)),
+        mock.patch.object(keras.Sequential, "compile", side_effect=AssertionError),
+        mock.patch.object(torch.nn.Linear, "forward", side_effect=AssertionError),
+    ):
+        for build in (mlp, module):
+            with pytest.raises(UsageError, match="check a model with fewer layers"):
+                judged(build)
+
+
 @pytest.mark.on_backends
 def test_training_changes_no_array_that_a_variable_was_given_or_read_into():
     import keras

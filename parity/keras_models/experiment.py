@@ -16,8 +16,9 @@ from parity.judge.verdict import listed
 from parity.keras_models import private
 from parity.keras_models.names import variable_names
 from parity.keras_models.recipe import Recipe, floats_as, random_layers
-from parity.keras_models.reference import KerasReference, Twin
+from parity.keras_models.reference import KerasReference, Twin, size_in_bytes
 from parity.keras_models.signature import inputs_for
+from parity.running.memory import refuse_if_too_large
 from parity.running.sides import Candidate, Inputs, Reference, Side
 from parity.running.starting import revealing, sgd_rate
 from parity.spill import stored
@@ -35,6 +36,7 @@ def optimizer_name(subject: KerasModel) -> str | None:
 class KerasExperiment:
     def __init__(self, job: Job, subject: KerasModel) -> None:
         model = subject.model
+        refuse_if_too_large(job, sum(map(size_in_bytes, model.trainable_weights)))
         self._engine = engine = engine_named(job.engine)
         self.notes: list[str] = []
         self.resumes = engine.checkpoints

@@ -19,6 +19,10 @@ from parity.running.sides import Arrays, Batch, Observation, State
 from parity.trace import Trace
 
 
+def size_in_bytes(variable: keras.Variable) -> int:
+    return math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
+
+
 class _Loaded(KerasSide):
     """A side that is given its state before each use, and so need not keep it in between."""
 
@@ -44,7 +48,7 @@ class _Loaded(KerasSide):
     def _large(self) -> dict[str, keras.Variable]:
         variables = {**self.weights, **self.buffers, **self.slots}
         sizes = {
-            name: math.prod(each.shape) * np.dtype(each.dtype).itemsize
+            name: size_in_bytes(each)
             for name, each in variables.items()
             if keras.backend.is_float_dtype(each.dtype)
         }

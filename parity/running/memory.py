@@ -11,6 +11,7 @@ _COPIES = 6
 
 
 def refuse_if_too_large(job: Job, weight_bytes: int) -> None:
+    """Ask before anything is copied or run. Only trainable weights count."""
     needed, total = _COPIES * weight_bytes, psutil.virtual_memory().total
     if needed > total:
         raise UsageError(

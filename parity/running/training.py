@@ -15,7 +15,7 @@ from parity.jobs import Job
 from parity.judge.floors import Floor, distance
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict, listed
-from parity.running import memory, proof
+from parity.running import proof
 from parity.running.expectation import Calibrator, Expectation, Expected, changes
 from parity.running.float64 import survival
 from parity.running.sides import Batch, Candidate, Experiment, State
@@ -39,7 +39,6 @@ class _Run:
         self._verdict = Verdict(tolerance, job.world_size, job.case.options.ignore)
         self._calibrator = Calibrator(experiment, job.seed_for("batches"))
         self._start = experiment.reference.state()
-        memory.refuse_if_too_large(job, sum(each.nbytes for each in self._start.weights.values()))
         self._batches: list[Batch] = []
         self._fields: dict[str, Any] = {}
 

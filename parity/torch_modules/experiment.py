@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from parity import axes
 from parity.backends.torch import to_numpy
 from parity.errors import CaseError, UsageError
 from parity.jobs import Job
 from parity.judge.floors import distance
+from parity.running.memory import refuse_if_too_large
 from parity.running.ranks import on_ranks
 from parity.running.sides import Arrays
 from parity.running.starting import revealing, sgd_rate
@@ -53,6 +55,8 @@ def prepare(job: Job, subject: TorchModule) -> "ModuleExperiment":
             axes.within("resume_world_size", size, 1, axes.MAX_WORLD_SIZE)
         except UsageError as error:
             raise CaseError(str(error)) from None
+    trained = [each for each in subject.module.parameters() if each.requires_grad]
+    refuse_if_too_large(job, sum(each.nbytes for each in trained if not is_lazy(each)))
     return ModuleExperiment(job, subject)
 
 
