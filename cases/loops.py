@@ -1,6 +1,7 @@
 """Custom training loops over a distributed dataset, with `tf.function` in three places."""
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import parity
@@ -18,6 +19,8 @@ def per_replica_gradients(f, x, weights, batch_size, replicas, nesting):
     """
     import tensorflow as tf
 
+    if tf.inside_function():  # as under `--mode compiled`, where tracing the loop would never end
+        pytest.skip("a Python loop over a dataset cannot be compiled whole")
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     strategy = tf.distribute.MirroredStrategy(devices[:replicas])
     with strategy.scope():

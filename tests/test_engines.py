@@ -1,5 +1,6 @@
 """Each engine on its example. The tests are in order of backend, so that workers are shared."""
 
+import contextlib
 import runpy
 import sys
 from pathlib import Path
@@ -163,6 +164,19 @@ def test_the_gradients_of_squares_in_each_nesting():
     for nesting in loops["NESTINGS"]:
         batches = loops["per_replica_gradients"](tf.square, x, [], 2, 2, nesting)
         assert [each.numpy().tolist() for (each,) in batches] == [[10, 12], [14, 16]]
+
+
+@pytest.mark.needs("tensorflow")
+def test_a_loop_that_cannot_be_compiled_whole_is_a_skip_with_its_reason():
+    from parity.jobs import Case, Job, Source
+    from parity.workers.executor import Executor
+
+    source = Source("function", str(ROOT / "cases/loops.py"), "squares")
+    job = Job(Case("", "squares", "squares", "op", source), "tensorflow", mode="compiled")
+    with contextlib.closing(Executor()) as executor:
+        result = executor.run(job)
+    assert result.status == "skip"
+    assert result.message == "a Python loop over a dataset cannot be compiled whole"
 
 
 @pytest.mark.on_backends("tensorflow")

@@ -63,7 +63,10 @@ def _answer(message: messages.Message) -> None:
     except (CaseError, Skip, UsageError, WorkerError) as error:
         _send("error", error)
     except BaseException as error:  # a case may call sys.exit
-        _send("error", RaisedError(summary_of(error), traceback.format_exc()))
+        if (pytest := sys.modules.get("pytest")) and isinstance(error, pytest.skip.Exception):
+            _send("error", Skip(error.msg or "the case called pytest.skip"))
+        else:
+            _send("error", RaisedError(summary_of(error), traceback.format_exc()))
 
 
 def main(backend: str, descriptor: int, parent: int) -> None:
