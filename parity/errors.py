@@ -33,6 +33,9 @@ def summary_of(error: BaseException) -> str:
     """Any exception in one line."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if lines[:1] == ["in user code:"]:  # TensorFlow puts a traceback before the cause
+        name = f"{type(error).__name__}: "
+        lines = [line.removeprefix(name) for line in lines if line.startswith(name)] or lines
     # Keras puts the layer on the first line, and the cause on the next.
     wrapped = text.startswith("Exception encountered when calling")
     first = " ".join(line for line in lines[: 1 + wrapped] if not line.startswith("Arguments rec"))

@@ -212,3 +212,18 @@ def test_torch_compile_has_to_compile(run):
     hidden = run(f"{OURS}:hidden_from_torch_compile", "torch", engine="jit")
     assert hidden.status == "error"
     assert "fell back to eager" in hidden.message
+
+
+@pytest.mark.on_backends("tensorflow")
+def test_an_error_inside_tf_function_is_summed_up_by_its_cause():
+    import tensorflow as tf
+
+    from parity.errors import summary_of
+
+    @tf.function
+    def step():
+        raise ValueError("the cause")
+
+    with pytest.raises(ValueError, match="the cause") as raised:
+        step()
+    assert summary_of(raised.value) == "ValueError: the cause"
