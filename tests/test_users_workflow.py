@@ -72,6 +72,15 @@ def test_pytest_finds_cases_with_no_conftest_and_a_failure_says_how_to_rerun_it(
     assert (rerun.returncode, statuses(tmp_path)) == (1, {failing: "fail"})
 
 
+def test_progress_lines_give_the_status_that_known_failures_leave(tmp_path):
+    (tmp_path / "sums.py").write_text(PAIRS)
+    entry = '[[failure]]\ncase = "row_sums"\ncheck = "outputs"\nreason = "leftover columns"\n'
+    (tmp_path / "known.toml").write_text(entry)
+    run = command(tmp_path, "run", "sums.py", "-n", "1", "--known-failures", "known.toml")
+    progress = [line.split()[1] for line in run.stdout.splitlines() if line.startswith("[")]
+    assert progress == list(statuses(tmp_path).values()) == ["fail", "known-failure"]
+
+
 def test_the_search_imports_no_framework_outside_its_workers():
     code = "import sys, parity.search.session; sys.exit('keras' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,6 +1,7 @@
 """A run as the terminal sees it: progress, then the reports, whatever ends it."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 from collections.abc import Iterator, Sequence
@@ -35,7 +36,7 @@ def run(request: Request, workers: str, timeout: float, out: Path, strict: bool)
         done: list[Finished] = []
         interruption = None
         try:
-            done.extend(with_progress(selection.jobs, executors, console))
+            done.extend(_with_progress(selection, executors, console))
         except KeyboardInterrupt as error:
             interruption = error
 
@@ -53,10 +54,11 @@ def run(request: Request, workers: str, timeout: float, out: Path, strict: bool)
     return status
 
 
-def with_progress(
-    jobs: Sequence[Job], executors: Sequence[Executor], console: Console
+def _with_progress(
+    selection: Selection, executors: Sequence[Executor], console: Console
 ) -> Iterator[Finished]:
-    """A bar in a terminal, and a line per job in a log."""
+    """A bar in a terminal, and a line per job in a log. Known failures are applied as jobs end."""
+    jobs = selection.jobs
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     text = TextColumn("{task.description}", markup=False)
     with (
@@ -65,8 +67,11 @@ def with_progress(
     ):
         bar, failing = progress.add_task("", total=len(jobs)), 0
         for number, each in enumerate(finished, 1):
-            yield each
-            if result := each.result:
+            result = each.result and known_failures.applied(
+                selection.known, each.job.case, each.result
+            )
+            yield dataclasses.replace(each, result=result)
+            if result:
                 failing += result.status in FAILING
                 if not console.is_terminal:
                     progress_line(console, result, f"[{number}/{len(jobs)}] ")
@@ -91,11 +96,8 @@ def publish(results: Results, out: Path, console: Console) -> None:
 
 def _results(selection: Selection, done: Sequence[Finished], partial: bool) -> Results:
     order = {job.id: index for index, job in enumerate(selection.jobs)}
-    results = [
-        known_failures.applied(selection.known, each.job.case, each.result)
-        for each in sorted(done, key=lambda each: order[each.job.id])
-        if each.result
-    ]
+    in_order = sorted(done, key=lambda each: order[each.job.id])
+    results = [each.result for each in in_order if each.result]
     ids = [*order, *(result.id for result in results)]
     stale = known_failures.stale(selection.known, selection.cases, ids) if selection.whole else []
     # Jobs that differ only in an axis that their subject decides have come to one id.
