@@ -1,7 +1,9 @@
 """Layers that hold another framework's code and weights. Each exists on its own backend."""
 
-from _catalogue_parts import WIDTH, behind_dense, sizes
-from keras import layers
+import tempfile
+
+from _catalogue_parts import WIDTH, behind_dense, chain, sizes
+from keras import config, layers
 
 import parity
 
@@ -25,3 +27,12 @@ def jax_layer(units=WIDTH):
 
     kernel = jax.random.normal(jax.random.key(0), (units, WIDTH), "float32") / units**0.5
     return behind_dense(units, layers.JaxLayer(project, params={"kernel": kernel}))
+
+
+@parity.case(op="TFSMLayer", backend="tensorflow", examples=[{"units": 13}], units=sizes)
+def saved_model_layer(units=WIDTH):
+    folder = tempfile.TemporaryDirectory()
+    chain((units,), layers.Dense(WIDTH, "tanh")).export(folder.name, verbose=False)
+    layer = layers.TFSMLayer(folder.name, dtype=config.floatx())  # the type it was exported for
+    layer.folder = folder  # kept while the layer lives: a saved copy of the layer only names it
+    return behind_dense(units, layer)

@@ -6,13 +6,14 @@ and whatever was set after construction, and refuse most subclassed models.
 
 import functools
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 
-from tensor_parallel_keras import keras_private
+from tensor_parallel_keras import keras_private, tf_function_private
 from tensor_parallel_keras.naming import named_layers
 
 _OPAQUE = (type, types.ModuleType, keras.Optimizer, keras.callbacks.Callback)
@@ -21,19 +22,26 @@ _OPAQUE = (type, types.ModuleType, keras.Optimizer, keras.callbacks.Callback)
 def copy_model(model: keras.Layer, *, share_variables: bool = False) -> keras.Layer:
     """An uncompiled copy of `model` with the same names, values and sharing."""
     variables: dict[int, Any] = {}
+    handles: dict[int, keras.Variable] = {}
     for variable in (*model.variables, *model.metrics_variables):
         if id(variable) not in variables:
             copy = variable if share_variables else keras_private.copy_variable(variable)
             variables[id(variable)] = copy
             # A wrapped torch module holds the backend's own parameters, not Keras' variables.
             variables[id(variable.value)] = copy.value
-    return _Copier(variables, {id(layer) for layer in named_layers(model).values()}).run(model)
+            if keras.backend.backend() == "tensorflow":
+                handles[id(variable.value.handle)] = copy
+    layers = {id(layer) for layer in named_layers(model).values()}
+    return _Copier(variables, handles, layers).run(model)
 
 
 class _Copier:
-    def __init__(self, variables: dict[int, Any], layers: set[int]) -> None:
+    def __init__(
+        self, variables: dict[int, Any], handles: dict[int, keras.Variable], layers: set[int]
+    ) -> None:
         self._copies: dict[int, Any] = dict(variables)
-        self._owned = layers | set(variables)
+        self._handles = handles
+        self._owned = layers | set(variables) | set(handles)
         self._methods: dict[type, dict[str, types.FunctionType]] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         # Objects are made empty and filled later: a deep model would overflow the stack.
@@ -69,6 +77,13 @@ class _Copier:
             return functools.partial(self._copy(thing.func), *self._copy(thing.args), **keywords)
         if isinstance(thing, types.FunctionType):
             return self._function(thing)
+        if isinstance(thing, weakref.ref):
+            return weakref.ref(self._copy(thing()))
+        if tf_function_private.is_trace(thing):
+            return tf_function_private.rebound(thing, self._handles)
+        if tf_function_private.is_weak_self(thing):
+            target = self._copy(tf_function_private.weak_self(thing))
+            return tf_function_private.with_self(thing, target)
         return self._empty(thing)
 
     def _empty(self, thing: Any) -> Any:
@@ -90,7 +105,7 @@ class _Copier:
         elif isinstance(thing, set):
             set.update(copy, map(self._copy, thing))
         if hasattr(thing, "__dict__"):
-            for name, value in keras_private.portable_attributes(thing).items():
+            for name, value in _attributes(thing).items():
                 vars(copy)[name] = self._copy(value)
         if isinstance(thing, keras.Layer):
             for name, method in self._methods_that_reach_in(type(thing)).items():
@@ -107,7 +122,8 @@ class _Copier:
             scope.update({name: self._copy(value) for name, value in used.items()})
             for cell, old in zip(cells, function.__closure__ or (), strict=True):
                 for value in _contents(old):
-                    cell.cell_contents = self._copy(value)
+                    itself = isinstance(value, weakref.ref) and value() is function
+                    cell.cell_contents = weakref.ref(copy) if itself else self._copy(value)
             copy.__defaults__ = self._copy(function.__defaults__)
             copy.__kwdefaults__ = self._copy(function.__kwdefaults__)
             vars(copy).update({name: self._copy(value) for name, value in vars(function).items()})
@@ -164,7 +180,19 @@ class _Copier:
         if isinstance(thing, types.FunctionType):
             closed = [value for cell in thing.__closure__ or () for value in _contents(cell)]
             return closed, thing.__defaults__, thing.__kwdefaults__, self._globals(thing)
+        if isinstance(thing, weakref.ref):
+            return [thing()] if id(thing()) in self._owned else ()
+        if tf_function_private.is_trace(thing):
+            return tf_function_private.captures(thing)
+        if tf_function_private.is_weak_self(thing):
+            return [tf_function_private.weak_self(thing)]
         return getattr(thing, "__dict__", {}).values()
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    if tf_function_private.is_function(thing):
+        return tf_function_private.untraced_attributes(thing)
+    return keras_private.portable_attributes(thing)
 
 
 def _contents(cell: types.CellType) -> list[Any]:

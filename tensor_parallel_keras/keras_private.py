@@ -103,9 +103,8 @@ def renumber(copy: Any, ids: dict[int, int]) -> None:
 def copy_variable(variable: keras.Variable) -> keras.Variable:
     """A new variable with the same value, path, regulariser and so on."""
     value = keras.ops.convert_to_numpy(variable).copy()
-    copy = keras.Variable(
-        value, dtype=variable._dtype, trainable=variable.trainable, name=variable.name
-    )
+    name = variable.name.partition(":")[0]  # those from a SavedModel end in ":0"; TF adds another
+    copy = keras.Variable(value, dtype=variable._dtype, trainable=variable.trainable, name=name)
     attributes = portable_attributes(variable)
     del attributes["_value"], attributes["_layout"]
     vars(copy).update(attributes)

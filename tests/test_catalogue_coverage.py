@@ -19,10 +19,7 @@ CASES = Path(__file__).parents[1] / "cases"
 on_one_backend = pytest.mark.on_backends(
     "torch" if "torch" in installed_backends() else next(iter(installed_backends()), "torch")
 )
-NO_CASE = {
-    "FlaxLayer": "a JaxLayer that needs flax, which is not a dependency",
-    "TFSMLayer": "runs a SavedModel's graph, which is bound to its own variables",
-}
+NO_CASE = {"FlaxLayer": "a JaxLayer that needs flax, which is not a dependency"}
 
 
 def catalogue():

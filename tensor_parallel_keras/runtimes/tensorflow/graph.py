@@ -72,7 +72,7 @@ class Graph:
         self._stand_ins: dict[Value, tf.Tensor] = {}
 
     def inline(self, function: Function, inputs: Sequence[Value]) -> list[Value]:
-        self.functions |= {child.name.decode(): child for child in function.children}
+        self.functions |= private.functions_in(function)
         traced = function.graph
         done: dict[tf.Operation, Sequence[Value]] = {
             tensor.op: [value] for tensor, value in zip(traced.inputs, inputs, strict=False)

@@ -120,6 +120,12 @@ def define(graph: Any) -> Function:
     return atomic_function.from_func_graph(f"{graph.name}_{ops.uid()}", graph, {})
 
 
+def functions_in(function: Function) -> dict[str, Function]:
+    """Those that its ops name. Taking a gradient rewrites the ops, after `children` was fixed."""
+    found = (*function.children, *function.graph._functions.values())
+    return {each.name.decode(): each for each in found}
+
+
 def partitioned_ops(function: Function) -> list[str]:
     """The ops that each rank runs for a function, once DTensor has compiled it."""
 
