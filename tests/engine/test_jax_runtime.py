@@ -74,16 +74,17 @@ def test_grouped_convolutions_are_right_and_gather_no_kernel(data_format):
 @pytest.mark.parametrize(
     ("width", "units", "layout"), [(4, 3, None), (3, 4, {".*/recurrent_kernel": ["model"]})]
 )
-def test_a_recurrent_kernel_split_by_row_is_not_gathered(width, units, layout):
+@pytest.mark.parametrize(("kind", "gates"), [("SimpleRNN", 1), ("GRU", 3)])
+def test_a_recurrent_kernel_split_by_row_is_not_gathered(kind, gates, width, units, layout):
     from engine_models import layers, normal, stack, wrap
 
-    tp = wrap(stack((2, width), layers.SimpleRNN(units)), layout=layout)
+    tp = wrap(stack((2, width), getattr(layers, kind)(units)), layout=layout)
     (split,) = (p for p in tp.plan.placements if p.state == "split")
     assert split.axis == 0
     # With so large a batch, XLA would rather move the weight than the activation.
     program, _ = forward_and_backward(tp, normal(64, 2, width))
     moved = [shape for shape, _ in re.findall(COLLECTIVE, program.as_text())]
-    assert moved and not any(f"[4,{units}]" in shape for shape in moved), moved
+    assert moved and not any(f"[4,{gates * units}]" in shape for shape in moved), moved
 
 
 def test_a_kernel_that_xla_would_gather_is_declared_so():

@@ -31,6 +31,12 @@ def constrain_calls(layer: keras.Layer, split: Split, state: State) -> None:
                 _constrain(layer, method, lambda _: (channels, None), state)
 
 
+def call_the_cell(layer: keras.Layer) -> None:
+    """A fused loop reads the cell's kernels itself, and so would miss the cell's constraints."""
+    if hasattr(layer, "use_cudnn"):
+        layer.use_cudnn = False
+
+
 def _split_hidden_state(cell: keras.Layer, state: State) -> None:
     """The hidden state is the input of the recurrent kernel, so a row split consumes it too."""
     call = cell.call

@@ -18,7 +18,7 @@ from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
 from tensor_parallel_keras.planning.rules import split_in_use
 from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.jax import convolutions, private
-from tensor_parallel_keras.runtimes.jax.activations import constrain_calls
+from tensor_parallel_keras.runtimes.jax.activations import call_the_cell, constrain_calls
 from tensor_parallel_keras.runtimes.jax.devices import AXIS, choose_devices, spec
 
 
@@ -68,6 +68,8 @@ class Runtime(base.Runtime):
             if split := split_in_use(layer, axes):
                 convolutions.run_on_shards(layer, split, self.mesh)
                 constrain_calls(layer, split, self.state)
+            if isinstance(layer, keras.layers.RNN) and split_in_use(layer.cell, axes):
+                call_the_cell(layer)
 
     def adopt(self, variable: keras.Variable, axis: int | None = None) -> None:
         """Move a variable onto the mesh, unless it is there."""
