@@ -3,7 +3,7 @@
 import contextlib
 
 
-def judged(build, plant=None, **axes):
+def judged(build, plant=None, rerun_in_float64=False, **axes):
     """The result of one job, on the ranks of this process (simulated ones on torch)."""
     import warnings
     from dataclasses import replace
@@ -27,9 +27,10 @@ def judged(build, plant=None, **axes):
     case = Case("", "case", "case", "case", Source("pickle", payload=cloudpickle.dumps(build)))
     job = Job(case, keras.backend.backend(), **{"steps": 1, "checkpoint": False, **axes})
     engine = replace(tensor_parallel.ENGINE, candidate=candidate)
+    no_rerun = mock.patch("parity.running.training.survival", return_value="")
     with (
         mock.patch.dict(built_in.ENGINES, {engine.name: engine}),
-        mock.patch("parity.running.training.survival", return_value=""),
+        contextlib.nullcontext() if rerun_in_float64 else no_rerun,
         mock.patch.object(hygiene, "end"),
     ):
         return run_job(job, hygiene.context())

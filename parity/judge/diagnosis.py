@@ -93,7 +93,9 @@ def forms(
 
 
 def _factor(factor: float, world_size: int, entries: int) -> str:
-    sentence = f"It is the reference times a constant factor, {factor:.6g}"
+    near_one = f"1 {'+' if factor > 1 else '−'} {abs(factor - 1):.2g}"
+    shown = near_one if abs(factor - 1) < 1e-4 else f"{factor:.6g}"
+    sentence = f"It is the reference times a constant factor, {shown}"
     if world_size > 1 and abs(factor / world_size - 1) < 0.02:
         return f"{sentence}: N, the world size. A sum over the ranks may be done once too often."
     if world_size > 1 and abs(factor * world_size - 1) < 0.02:

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.src import backend
 from keras.src.backend.common import global_state, masking
 from keras.src.initializers import random_initializers
 from keras.src.random import seed_generator
@@ -83,6 +84,23 @@ def recast(variable: keras.Variable, dtype: str) -> None:
     value = keras.ops.convert_to_numpy(variable.value).astype(dtype)
     variable._dtype, variable._value = dtype, None
     variable._initialize(value)
+
+
+@contextlib.contextmanager
+def float64_kept() -> Iterator[None]:
+    """`ops.cast(x, "float32")` leaves a float64 tensor as it is: its authors meant to widen."""
+    real, name = backend.ops.core.cast, keras.backend.standardize_dtype
+
+    def cast(x: Any, dtype: Any) -> Any:
+        is_tensor = isinstance(x, keras.Variable) or keras.ops.is_tensor(x)
+        narrows = is_tensor and (name(x.dtype), name(dtype)) == ("float64", "float32")
+        return real(x, "float64" if narrows else dtype)
+
+    backend.ops.core.cast = cast
+    try:
+        yield
+    finally:
+        backend.ops.core.cast = real
 
 
 def assign_unchecked(variable: keras.Variable, tensor: Any) -> None:

@@ -98,6 +98,8 @@ class KerasReference(_Loaded):
 
 
 class Twin(_Loaded):
+    _keeps_float64 = True
+
     def __init__(self, recipe: Recipe, mode: str | None = None) -> None:
         """Where modes are what is compared, a twin in the candidate's would share its faults."""
         self._mode = mode or backends.current().TWIN_MODE
@@ -111,7 +113,16 @@ class Twin(_Loaded):
         self._load(self.weights | self.buffers, state.weights | state.buffers)
 
     def run_pass(self, batch: Batch) -> backends.Pass:
+        """What a layer casts to float32 would round here as in the reference, and so go unseen."""
         with self._scope():
+            if self._keeps_float64:
+                buffers = self._read(self.buffers)
+                try:
+                    with private.float64_kept():
+                        return super().run_pass(batch)
+                except Exception:  # the layer needs its cast, as to meet a float32 constant
+                    self._keeps_float64 = False
+                    assign(self.buffers, buffers)
             return super().run_pass(batch)
 
     def predict(self, batch: Batch) -> dict[str, np.ndarray]:

@@ -1,9 +1,8 @@
 """Rounding or bug? Runs both sides again in float64, and sees whether the gap is still there."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
-
-import numpy as np
 
 from parity.jobs import Job
 from parity.judge.floors import distance
@@ -12,10 +11,11 @@ from parity.running.expectation import changes
 from parity.running.sides import Batch, Experiment, Side, State
 from parity.running.twin import in_float64
 from parity.spill import stored
-from parity.trace import Key, Value, first_copy
+from parity.trace import Key, Value, eps_of, first_copy
 
 _CHECKS = ("forward", "loss", "gradient", "update", "state")
 _MOST_STEPS = 10  # both sides run free, and in time even float64 drifts apart
+_MOST_ROUNDING = 64 * eps_of("float32")  # relative, of a part that stays in float32
 
 
 def survival(
@@ -40,13 +40,19 @@ def survival(
         return ""  # the twin has no such tensor
     except Exception as error:
         return f"It could not be run again in float64 ({type(error).__name__})."
-    gap = max(each.two if first.norm == "2-norm" else each.largest for each in gaps)
-    if not np.isfinite(gap) or gap > 0.05 * first.gap:
-        return f"The gap survives in float64 ({gap:.3g}): it is a bug, not rounding."
-    return (
-        f"The gap shrinks to {gap:.3g} in float64, so it depends on precision: look for a sum or a "
-        "cast in too narrow a type. It is still more than the reference's own rounding."
-    )
+    norm = attrgetter("two" if first.norm == "2-norm" else "largest")
+    gap = max(map(norm, gaps))
+    if gap <= 0.05 * first.gap:
+        return (
+            f"The gap shrinks to {gap:.3g} in float64, so it depends on precision: look for a sum "
+            "or a cast in too narrow a type. It is still more than the reference's own rounding."
+        )
+    if gap <= _MOST_ROUNDING * norm(distance(expected)):
+        return (
+            f"The gap survives in float64 ({gap:.3g}), but is no more than float32's rounding: it "
+            "is a very small bug, or a part of the model computes in float32 whatever its policy."
+        )
+    return f"The gap survives in float64 ({gap:.3g}): it is a bug, not rounding."
 
 
 def _value(side: Side, key: Key, batches: Sequence[Batch]) -> Value:
