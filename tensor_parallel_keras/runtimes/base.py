@@ -78,3 +78,11 @@ class Runtime(ABC):
 
     def barrier(self) -> None:  # noqa: B027  (one process has nobody to wait for)
         """Return once every process has got here."""
+
+
+def needed_by_regularizer(layer: keras.Layer, placement: Placement) -> str | None:
+    """The reason, if the weight's regulariser can't work on its shards."""
+    variable = next((weight for weight in layer.weights if weight.path == placement.path), None)
+    if isinstance(getattr(variable, "regularizer", None), keras.regularizers.OrthogonalRegularizer):
+        return "its regulariser multiplies it by itself"
+    return None

@@ -94,6 +94,9 @@ def test_a_kernel_that_xla_would_gather_is_declared_so():
 
     plan = plan_model(stack((2, 6, 3), layers.ConvLSTM1D(4, 3)), 2)
     assert [p.state for p in plan.placements] == ["gathered", "split", "replicated"]
+    for regularizer, state in (("orthogonal_regularizer", "gathered"), ("l2", "split")):
+        plan = plan_model(stack((6,), layers.Dense(4, kernel_regularizer=regularizer)), 2)
+        assert plan.placements[0].state == state
 
 
 def test_later_steps_reuse_the_first_ones_program():

@@ -36,7 +36,9 @@ class Runtime(base.Runtime):
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
-        if cuts_into_gates(layer) and placement.axis == len(placement.shape) - 1:
+        if whole := base.needed_by_regularizer(layer, placement):
+            reason = whole
+        elif cuts_into_gates(layer) and placement.axis == len(placement.shape) - 1:
             reason = "the cell cuts it into gates, across the shards"
         elif convolutions.is_grouped(layer) and not convolutions.is_keras_own(layer):
             reason = "XLA gathers the kernel of a grouped convolution"

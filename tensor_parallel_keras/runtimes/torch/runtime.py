@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import torch
 from keras import layers
-from keras.regularizers import OrthogonalRegularizer
 
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
@@ -103,9 +102,8 @@ def split_variable(
 
 
 def _why_gathered(layer: keras.Layer, placement: Placement) -> str | None:
-    variable = next((weight for weight in layer.weights if weight.path == placement.path), None)
-    if variable is not None and isinstance(variable.regularizer, OrthogonalRegularizer):
-        return "its regulariser multiplies it by itself"
+    if reason := base.needed_by_regularizer(layer, placement):
+        return reason
     if isinstance(layer, layers.LSTMCell | layers.GRUCell) and "cuda" in str(private.get_device()):
         return "cuDNN's recurrent kernels take whole weights"
     if cuts_into_gates(layer) and placement.axis == len(placement.shape) - 1:
