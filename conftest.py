@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from parity.axes import BACKENDS, installed_backends
-from parity.workers.process import Worker, WorkerError
+from parity.core.axes import BACKENDS, installed_backends
+from parity.processes.worker import Worker, WorkerError
 
 pytest_plugins = ["pytester"]
 _workers = {}

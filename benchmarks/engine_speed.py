@@ -48,7 +48,7 @@ def keras_transformer(width):
 
 
 def keras_step(backend, contender, width, x):
-    from parity.workers.startup import start
+    from parity.processes.startup import start
 
     start(backend)
     import keras

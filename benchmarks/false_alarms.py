@@ -15,12 +15,14 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.jobs import Job
-from parity.results import FAILING, Result
-from parity.runner import run_jobs
-from parity.selection.targets import CATALOGUE, cases_of
-from parity.workers.capacity import affordable_executors
-from parity.workers.executor import Executor
+from parity.core.jobs import Job
+from parity.core.mesh import Mesh
+from parity.core.records import FAILING
+from parity.core.results import Result
+from parity.processes.capacity import affordable_executors
+from parity.session.executor import Executor
+from parity.session.runner import run_jobs
+from parity.session.selection.targets import CATALOGUE, cases_of
 
 DTYPES = {"float32": 4, "mixed_bfloat16": 1, "mixed_float16": 1}
 NUMERICAL = ("forward", "loss", "gradient", "update", "state")
@@ -38,7 +40,7 @@ def study(runs, executor):
             yield Job(
                 next(pools[seed % 5 == 0]),
                 backend,
-                world_size=rng.choice((2, 2, 3, 4)),
+                mesh=Mesh.of_size(rng.choice((2, 2, 3, 4))),
                 dtype=rng.choices(list(DTYPES), list(DTYPES.values()))[0],
                 optimizer=rng.choice(("sgd", "adam")),
                 seed=seed,

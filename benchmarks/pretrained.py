@@ -13,8 +13,9 @@ import contextlib
 from usage import Usage
 
 import parity
-from parity.jobs import Case, Job, Source
-from parity.workers.executor import Executor
+from parity.core.jobs import Case, Job, Source
+from parity.core.mesh import Mesh
+from parity.session.executor import Executor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -61,7 +62,7 @@ def judged(model, backend):
     name, ranks = {"distilgpt2": ("distilbert/distilgpt2", 2), "smollm2": (MODEL, 3)}[model]
     case = Case("", name, name, name, Source("hub", f"hf://{name}"))
     with contextlib.closing(Executor(timeout=3600)) as executor:
-        return executor.run(Job(case, backend, world_size=ranks))
+        return executor.run(Job(case, backend, mesh=Mesh.of_size(ranks)))
 
 
 def main():

@@ -14,8 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from parity.core.records import Divergence, HeatMap, TensorResult, WeightPlacement
+from parity.core.results import Result, Results
 from parity.report import write_reports
-from parity.results import Divergence, HeatMap, Result, Results, TensorResult, WeightPlacement
 
 CHECKS = ("placement", "forward", "loss", "gradient", "update", "state", "replicas", "checkpoint")
 AXES = list(

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from usage import Usage, resident
 
-from parity.axes import BACKENDS
-from parity.jobs import Case, Job, Source
-from parity.workers.executor import Executor
+from parity.core.axes import BACKENDS
+from parity.core.jobs import Case, Job, Source
+from parity.session.executor import Executor
 
 WIDE = 4096
 
@@ -80,8 +80,8 @@ def split(world_size, path):
 
 
 def candidate(world_size, path):
-    from parity import backends
-    from parity.running.ranks import on_ranks
+    from parity.frameworks.keras import backends
+    from parity.launch.ranks import on_ranks
 
     if not backends.current().RANKS_ARE_PROCESSES:
         return split(world_size, path)

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parity.api import assert_parity, check
-    from parity.cases import case
-    from parity.engines.base import Engine
-    from parity.errors import UsageError
-    from parity.recording import record
-    from parity.results import Result
+    from parity.core.cases import case
+    from parity.core.errors import UsageError
+    from parity.core.results import Result
+    from parity.session.api import assert_parity, check
     from parity.subjects import Derivatives, KerasModel, Pair, TorchModule
+    from parity.subjects.keras.engine import Engine
+    from parity.traces.recorder import record
 
 __all__ = [
     "Derivatives",
@@ -28,12 +28,12 @@ __all__ = [
 
 # Loaded on first use: the pytest plugin imports this package into every pytest run.
 _HOMES = {
-    "api": ("assert_parity", "check"),
-    "cases": ("case",),
-    "engines.base": ("Engine",),
-    "errors": ("UsageError",),
-    "recording": ("record",),
-    "results": ("Result",),
+    "session.api": ("assert_parity", "check"),
+    "core.cases": ("case",),
+    "subjects.keras.engine": ("Engine",),
+    "core.errors": ("UsageError",),
+    "traces.recorder": ("record",),
+    "core.results": ("Result",),
     "subjects": ("Derivatives", "KerasModel", "Pair", "TorchModule"),
 }
 

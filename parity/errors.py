@@ -1,45 +1,5 @@
-"""The errors that carry a message for the user, and so need no traceback."""
+"""A released import path."""
 
-import contextlib
-import re
-from collections.abc import Iterator
+from parity.core.errors import CaseError, Skip, UsageError
 
-_IN_REFERENCE = "This was raised by the reference, with no sharding."
-
-
-class UsageError(ValueError):
-    """Bad usage or a bad input file: exit status 2."""
-
-
-class CaseError(Exception):
-    """A case can't be judged as it stands: the job's status is `error`."""
-
-
-class Skip(Exception):
-    """This machine can't run the job: its status is `skip`."""
-
-
-@contextlib.contextmanager
-def in_reference() -> Iterator[None]:
-    """So that nobody looks for the cause of an exception in the sharded model."""
-    try:
-        yield
-    except Exception as error:
-        error.add_note(_IN_REFERENCE)
-        raise
-
-
-def summary_of(error: BaseException) -> str:
-    """Any exception in one line."""
-    text = re.sub(r"\x1b\[\d+m", "", str(error))
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if lines[:1] == ["in user code:"]:  # TensorFlow puts a traceback before the cause
-        name = f"{type(error).__name__}: "
-        lines = [line.removeprefix(name) for line in lines if line.startswith(name)] or lines
-    # Keras puts the layer on the first line, and the cause on the next.
-    wrapped = text.startswith("Exception encountered when calling")
-    first = " ".join(line for line in lines[: 1 + wrapped] if not line.startswith("Arguments rec"))
-    summary = f"{type(error).__name__}: {first}" if first else type(error).__name__
-    if _IN_REFERENCE in getattr(error, "__notes__", ()):
-        return f"{summary.rstrip('.')}. {_IN_REFERENCE}"
-    return summary
+__all__ = ["CaseError", "Skip", "UsageError"]

@@ -5,11 +5,10 @@ from pathlib import Path
 import cloudpickle
 import numpy as np
 
-from parity.cases import Options
-from parity.functions import derivatives, pair
-from parity.jobs import Case, Job, Source
-from parity.running.loading import build_subject
-from parity.subjects import Pair
+from parity.core.cases import Options
+from parity.core.jobs import Case, Job, Source
+from parity.loop import steps
+from parity.loop.loading import build_subject
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,7 +27,8 @@ def judged(subject, backend, ignore=None, **axes):
         source = Source("pickle", payload=cloudpickle.dumps(subject))
     job = Job(Case("", "case", "case", "op", source, Options(ignore=ignore or {})), backend, **axes)
     subject = build_subject(job)
-    return job.result(**(pair if isinstance(subject, Pair) else derivatives).run(job, subject))
+    job = subject.settle(job)
+    return steps.run(job, subject.experiment(job))
 
 
 def rows(result, check=None):

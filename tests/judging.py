@@ -3,7 +3,7 @@
 import contextlib
 
 
-def judged(build, plant=None, rerun_in_float64=False, **axes):
+def judged(build, plant=None, rerun_in_float64=False, world_size=2, **axes):
     """The result of one job, on the ranks of this process (simulated ones on torch)."""
     import warnings
     from dataclasses import replace
@@ -12,10 +12,11 @@ def judged(build, plant=None, rerun_in_float64=False, **axes):
     import cloudpickle
     import keras
 
-    from parity.engines import built_in, tensor_parallel
-    from parity.jobs import Case, Job, Source
-    from parity.running.job import run_job
-    from parity.workers import hygiene
+    from parity.adapters import ENGINES, tensor_parallel
+    from parity.core.jobs import Case, Job, Source
+    from parity.core.mesh import Mesh
+    from parity.loop.job import run_job
+    from parity.processes import hygiene
 
     def candidate(recipe):
         with warnings.catch_warnings(action="ignore"):
@@ -25,11 +26,16 @@ def judged(build, plant=None, rerun_in_float64=False, **axes):
         return contextlib.nullcontext(side)
 
     case = Case("", "case", "case", "case", Source("pickle", payload=cloudpickle.dumps(build)))
-    job = Job(case, keras.backend.backend(), **{"steps": 1, "checkpoint": False, **axes})
-    engine = replace(tensor_parallel.ENGINE, candidate=candidate)
-    no_rerun = mock.patch("parity.running.training.survival", return_value="")
+    job = Job(
+        case,
+        keras.backend.backend(),
+        mesh=Mesh((world_size,)),
+        **{"steps": 1, "checkpoint": False, **axes},
+    )
+    engine = replace(ENGINES["tensor-parallel"], candidate=candidate)
+    no_rerun = mock.patch("parity.loop.steps.survival", return_value="")
     with (
-        mock.patch.dict(built_in.ENGINES, {engine.name: engine}),
+        mock.patch.dict(ENGINES, {engine.name: engine}),
         contextlib.nullcontext() if rerun_in_float64 else no_rerun,
         mock.patch.object(hygiene, "end"),
     ):

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 import parity
-from parity.axes import installed_backends
+from parity.core.axes import installed_backends
 
 CASES = Path(__file__).parents[1] / "cases"
 # Any backend would do, but torch builds a model without compiling anything.
@@ -137,14 +137,14 @@ def test_every_pinned_case_builds_and_holds_the_class_that_its_op_names(backend)
 
 @pytest.mark.parametrize("location", ["hf://gpt2", "hf://a/b/c", "hf://"])
 def test_a_hub_location_needs_an_owner_and_a_name(location):
-    from parity.keras_models import hub
+    from parity.frameworks.keras import hub
 
     with pytest.raises(parity.UsageError, match="hf://owner/name"):
         hub.load(location)
 
 
 def test_without_keras_hub_the_error_names_the_extra(monkeypatch):
-    from parity.keras_models import hub
+    from parity.frameworks.keras import hub
 
     monkeypatch.setitem(sys.modules, "keras_hub", None)
     with pytest.raises(parity.UsageError, match=r"keras-parity\[hub\]"):

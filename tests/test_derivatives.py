@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from parity import Derivatives
-from parity.errors import CaseError
+from parity.core.errors import CaseError
 
 on_one_backend = pytest.mark.on_backends("tensorflow")
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from parity.selection.expand import jobs_for
-from parity.selection.settings import Settings
-from parity.selection.targets import cases_of
-from parity.workers.executor import Executor
+from parity.core.mesh import Mesh
+from parity.session.executor import Executor
+from parity.session.selection.expand import jobs_for
+from parity.session.selection.settings import Settings
+from parity.session.selection.targets import cases_of
 
 ROOT = Path(__file__).parent.parent
 OURS = "tests/engines_cases.py"
@@ -68,7 +69,9 @@ def test_a_pattern_that_matches_nothing_fails_placement(run):
 
 @jax
 def test_a_layout_map_keeps_its_own_mesh_and_may_name_a_layers_output(run):
-    result = passes(run(f"{OURS}:layout_map", "jax", engine="keras-model-parallel", world_size=4))
+    result = passes(
+        run(f"{OURS}:layout_map", "jax", engine="keras-model-parallel", mesh=Mesh((4,)))
+    )
     assert result.plan[0].local_shapes == [(4, 8)] * 4
 
 
@@ -115,7 +118,7 @@ def test_mirrored_finds_that_keras_clips_each_replicas_gradient(run):
 def test_batch_statistics_must_be_synchronized(run):
     result = fails(run("mirrored:batch_norm", "tensorflow"), "forward", "norm")
     assert "synchronized=True" in result.message
-    passes(run("mirrored:synchronized_batch_norm", "tensorflow", world_size=3))
+    passes(run("mirrored:synchronized_batch_norm", "tensorflow", mesh=Mesh((3,))))
 
 
 @tensorflow
@@ -168,8 +171,8 @@ def test_the_gradients_of_squares_in_each_nesting():
 
 @pytest.mark.needs("tensorflow")
 def test_a_loop_that_cannot_be_compiled_whole_is_a_skip_with_its_reason():
-    from parity.jobs import Case, Job, Source
-    from parity.workers.executor import Executor
+    from parity.core.jobs import Case, Job, Source
+    from parity.session.executor import Executor
 
     source = Source("function", str(ROOT / "cases/loops.py"), "squares")
     job = Job(Case("", "squares", "squares", "op", source), "tensorflow", mode="compiled")
@@ -184,16 +187,16 @@ def test_a_missing_reference_backend_names_its_extra():
     from types import SimpleNamespace
     from unittest import mock
 
-    from parity.engines import cross_backend
-    from parity.errors import Skip
-    from parity.jobs import Case, Job, Source
+    from parity.core.errors import Skip
+    from parity.core.jobs import Case, Job, Source
+    from parity.subjects.keras import other_backend
 
     job = Job(Case("", "a", "a", "a", Source("pickle")), "tensorflow", "cross-backend")
     with (
-        mock.patch("parity.axes.installed_backends", return_value=("tensorflow",)),
+        mock.patch("parity.core.axes.installed_backends", return_value=("tensorflow",)),
         pytest.raises(Skip, match=r"keras-parity\[jax\]"),
     ):
-        cross_backend.reference(SimpleNamespace(job=job))
+        other_backend.reference(SimpleNamespace(job=job))
 
 
 @torch
@@ -218,7 +221,7 @@ def test_torch_compile_has_to_compile(run):
 def test_an_error_inside_tf_function_is_summed_up_by_its_cause():
     import tensorflow as tf
 
-    from parity.errors import summary_of
+    from parity.core.errors import summary_of
 
     @tf.function
     def step():

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from parity import Engine, UsageError
-from parity.engines import engine_named, engine_names
-from parity.jobs import Case, Source
-from parity.selection.expand import jobs_for
-from parity.selection.settings import Settings
+from parity.core.jobs import Case, Source
+from parity.session.selection.expand import jobs_for
+from parity.session.selection.settings import Settings
+from parity.subjects.keras.registry import engine_named, engine_names
 
 MINE = (
     "import parity\nENGINE = parity.Engine.wrapping('mine', lambda model, size: model)\nSIZE = 2\n"

@@ -10,16 +10,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from parity.errors import CaseError
-from parity.judge.floors import Calibration, Floor, K, distance, nudged
-from parity.judge.placement import CollectiveLog, Held, describe, problems, split_fraction
+from parity.calibrate.noise import Calibration
+from parity.calibrate.nudges import nudged
+from parity.core.arrays import eps_of
+from parity.core.errors import CaseError
+from parity.core.holdings import CollectiveLog, Held
+from parity.core.keys import Key
+from parity.core.mesh import DEFAULT_MESH, Mesh
+from parity.core.pieces import Piece
+from parity.judge.constants import K
+from parity.judge.floors import Floor, distance
+from parity.judge.placement import describe, problems, split_fraction
 from parity.judge.tensors import Tolerance, judge
 from parity.judge.verdict import Verdict
-from parity.trace import Key, eps_of
 
 EPS = eps_of("float32")
 CALIBRATED = Tolerance(EPS)
-KERNEL = Key("gradient", "dense/kernel")
+
+
+def weight(name):
+    return Key.of_variable(name, name.rpartition("/")[0], "weight")
+
+
+KERNEL = weight("dense/kernel").gradient
 arrays = hnp.arrays(
     np.float32,
     hnp.array_shapes(min_dims=0, max_side=6),
@@ -32,9 +45,9 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def verdict_on(reference, candidate, world_size=2, weights=None, **options):
-    verdict = Verdict(CALIBRATED, world_size, **options)
-    verdict.weights = weights or {}
+def verdict_on(reference, candidate, mesh=DEFAULT_MESH, weights=None, **options):
+    verdict = Verdict(CALIBRATED, mesh, **options)
+    verdict.biases = weights or {}
     verdict.compare(1, reference, candidate, Calibration(reference, EPS).floors())
     return verdict.fields()
 
@@ -98,7 +111,7 @@ def test_one_wrong_entry_in_a_million_fails_though_the_2_norm_hides_it():
         ({KERNEL: np.ones((1, 3), np.float32)}, "shape"),
         ({KERNEL: np.ones(3, ml_dtypes.bfloat16)}, "dtype"),
         ({KERNEL: np.float32([1, np.nan, 1])}, "non-finite"),
-        ({KERNEL: np.float32([1, 1, 1]), Key("gradient", "x"): np.ones(1)}, "reference has no"),
+        ({KERNEL: np.float32([1, 1, 1]), Key.of_input("x"): np.ones(1)}, "reference has no"),
     ],
 )
 def test_structural_faults_fail(candidate, words):
@@ -129,7 +142,7 @@ def test_comparing_nothing_is_an_error(trace):
 
 
 def test_ignoring_is_visible_and_must_match_something():
-    reference = {KERNEL: normal(4), Key("gradient", "dense/bias"): normal(4)}
+    reference = {KERNEL: normal(4), weight("dense/bias").gradient: normal(4)}
     candidate = reference | {KERNEL: normal(4, seed=1)}
     fields = verdict_on(reference, candidate, ignore={"kernel": "it is known"})
     assert (fields["status"], fields["notes"]) == ("pass", ["Ignored dense/kernel: it is known"])
@@ -149,7 +162,7 @@ def test_a_floor_too_high_to_see_a_tenth_is_inconclusive_but_can_still_fail():
 
 @pytest.mark.parametrize("with_twin", [True, False])
 def test_a_gradient_that_is_truly_zero_is_judged_at_its_layers_scale(with_twin):
-    bias = Key("gradient", "dense/bias")
+    bias = weight("dense/bias").gradient
     reference = {KERNEL: normal(8, 8), bias: np.float32([2e-8])}
     calibration = Calibration(reference, EPS)
     calibration.add(reference | {bias: np.float32([-1e-8])})
@@ -164,7 +177,7 @@ def test_a_gradient_that_is_truly_zero_is_judged_at_its_layers_scale(with_twin):
 
 
 def test_a_layer_whose_gradient_has_merely_vanished_is_still_judged_at_its_own_scale():
-    faint = Key("gradient", "first/kernel")
+    faint = weight("first/kernel").gradient
     reference = {KERNEL: normal(8, 8), faint: normal(8, 8) * 1e-9}
     fields = verdict_on(reference, reference | {faint: reference[faint] * 1.001})
     assert fields["first_divergence"].tensor == "first/kernel"
@@ -179,6 +192,10 @@ def test_fixed_tolerances_are_entrywise_and_the_one_left_out_is_zero():
     assert statuses == ["pass", "fail", "fail", "pass"]
 
 
+def on_ranks(*arrays, along=None):
+    return [Piece(rank, each, along=along) for rank, each in enumerate(arrays)]
+
+
 R, BIAS, PART = normal(16, 12), normal(12, seed=1), normal(16, 12, seed=2)
 
 
@@ -190,10 +207,10 @@ R, BIAS, PART = normal(16, 12), normal(12, seed=1), normal(16, 12, seed=2)
         ((R - BIAS) / 2 + BIAS, "But for a bias"),
         (R + BIAS, "offset equal to 1 × down/bias"),
         (np.roll(R, 6, axis=1), "wrong order"),
-        (np.hstack([R[:, :6], PART[:, 6:]]), "slice of rank 1"),
-        ([PART, R - PART], "sum to the reference"),
-        ([PART + BIAS, R - PART], "sum to the reference"),
-        ([R, PART], "wrong on rank 1 only"),
+        (on_ranks(R[:, :5], PART[:, 5:], along=1), "slice of rank 1, along axis 1"),
+        (on_ranks(PART, R - PART), "sum to the reference"),
+        (on_ranks(PART + BIAS, R - PART), "sum to the reference"),
+        (on_ranks(R, PART), "wrong on rank 1 only"),
     ],
 )
 def test_the_form_of_a_difference_is_named(candidate, words):
@@ -201,12 +218,51 @@ def test_the_form_of_a_difference_is_named(candidate, words):
     assert words in " ".join(fields["diagnosis"])
 
 
+def test_no_rank_is_blamed_for_a_tensor_that_nobody_split():
+    fields = verdict_on({KERNEL: R}, {KERNEL: np.hstack([R[:, :6], PART[:, 6:]])})
+    assert (fields["status"], fields["diagnosis"]) == ("fail", [])
+    assert fields["tensors"][0].heat_map.column_boundaries == []
+
+
+def test_a_fused_kernel_is_cut_where_its_pieces_say():
+    """Each rank has two columns of each of three kernels. An even cut would blame both."""
+    columns = [(0, 1, 4, 5, 8, 9), (2, 3, 6, 7, 10, 11)]
+    pieces = [
+        Piece(r, each[:, c], (range(16), c))
+        for r, (each, c) in enumerate(zip((PART, R), columns, strict=True))
+    ]
+    fields = verdict_on({KERNEL: R}, {KERNEL: pieces})
+    assert fields["diagnosis"] == ["It is wrong only in the slice of rank 0, along axis 1."]
+    assert fields["tensors"][0].heat_map.column_boundaries == [2, 4, 6, 8, 10]
+
+
+GRID = Mesh.named({"data": 2, "model": 2})
+
+
+def test_replicas_of_a_split_tensor_are_compared_and_the_one_that_parts_is_named():
+    halves = [(range(16), range(6)), (range(16), range(6, 12))]
+    arrays = [R[:, :6], R[:, 6:], R[:, :6], R[:, 6:] + np.float32(1e-3) * PART[:, 6:]]
+    pieces = [Piece(rank, each, halves[rank % 2]) for rank, each in enumerate(arrays)]
+    fields = verdict_on({weight("w"): R}, {weight("w"): pieces}, GRID)
+    assert fields["checks"] == {"update": "fail", "replicas": "fail"}
+    assert fields["first_divergence"].check == "replicas"
+    assert "rank 3 (data=1, model=1) differs from rank 1 (data=0, model=1)" in fields["message"]
+    assert "slice of rank 3 (data=1, model=1)," in fields["diagnosis"][0]
+
+
+@pytest.mark.parametrize(("axis", "order"), [("model", [0, 1, 0, 1]), ("data", [0, 0, 1, 1])])
+def test_the_axis_of_a_missing_sum_is_named(axis, order):
+    terms = [PART, R - PART]
+    fields = verdict_on({KERNEL: R}, {KERNEL: on_ranks(*(terms[each] for each in order))}, GRID)
+    assert f"a sum over the mesh axis '{axis}' is missing" in fields["diagnosis"][0]
+
+
 def test_a_formless_difference_gets_no_story():
     assert verdict_on({KERNEL: R}, {KERNEL: R + 0.1 * PART})["diagnosis"] == []
 
 
 def test_the_first_divergence_is_set_apart_from_what_is_downstream():
-    keys = [Key("forward", "a"), Key("forward", "b"), Key("forward", "c"), KERNEL]
+    keys = [Key.of_layer("a"), Key.of_layer("b"), Key.of_layer("c"), KERNEL]
     fields = verdict_on(dict.fromkeys(keys, R), {keys[0]: R} | dict.fromkeys(keys[1:], PART))
     first = fields["first_divergence"]
     assert (first.layer, first.step, first.direction) == ("b", 1, "forward")
@@ -216,14 +272,14 @@ def test_the_first_divergence_is_set_apart_from_what_is_downstream():
 def test_placement_goes_by_the_evidence_and_not_by_the_plan():
     halves, wholes = [(4, 2)] * 2, [(4, 4)] * 2
     holdings = [
-        Held("honest", (4, 4), halves, "split"),
-        Held("whole", (4, 4), wholes, "split"),
-        Held("gathers", (4, 4), halves, "split"),
-        Held("admits it", (4, 4), halves, "gathered"),
-        Held("honest:momentum", (4, 4), wholes, slot_of="honest"),
+        Held(weight("honest"), (4, 4), halves, "split"),
+        Held(weight("whole"), (4, 4), wholes, "split"),
+        Held(weight("gathers"), (4, 4), halves, "split"),
+        Held(weight("admits it"), (4, 4), halves, "gathered"),
+        Held(weight("honest").slot("momentum"), (4, 4), wholes),
     ]
     log = CollectiveLog({"all-gather": 2}, frozenset({"gathers", "admits it"}))
-    assert [name for name, _ in problems(holdings, 2, log)] == [
+    assert [key.name for key, _ in problems(holdings, 2, log)] == [
         "whole",
         "gathers",
         "honest:momentum",
@@ -233,14 +289,16 @@ def test_placement_goes_by_the_evidence_and_not_by_the_plan():
 
 
 def test_the_judge_the_command_line_and_the_plugin_import_no_framework():
-    modules = "judge.verdict", "cli.session", "pytest_plugin.items", "report", "api"
+    modules = "judge.verdict", "cli.session", "pytest_plugin.items", "report", "api", "subjects"
     code = f"import sys, {', '.join(f'parity.{each}' for each in modules)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"keras", "jax", "torch", "tensorflow"} & set(loaded)
 
 
 @pytest.mark.parametrize("rows", [320, 8192])
-@pytest.mark.parametrize("key", [Key("forward", "pool"), KERNEL, Key("state", "norm/mean")])
+@pytest.mark.parametrize(
+    "key", [Key.of_layer("pool"), KERNEL, Key.of_variable("norm/mean", "norm", "buffer")]
+)
 def test_a_long_sum_may_be_added_in_any_order_but_not_be_off_by_1e_4(rows, key):
     terms = normal(rows, 16) + 1
     exact = terms.sum(axis=0, dtype=np.float64).astype(np.float32)
@@ -248,7 +306,7 @@ def test_a_long_sum_may_be_added_in_any_order_but_not_be_off_by_1e_4(rows, key):
     assert distance(one_by_one, exact).two > 1.5 * EPS * distance(exact).two
 
     def status(found):
-        output = {Key("forward", "block"): terms}
+        output = {Key.of_layer("block"): terms}
         return verdict_on(output | {key: exact}, output | {key: found})["status"]
 
     assert (status(one_by_one), status(exact * np.float32(1.0001))) == ("pass", "fail")
@@ -259,5 +317,5 @@ def test_equal_terms_round_alike_and_only_they_widen_the_floor():
     exact = {KERNEL: terms.sum(axis=0, dtype=np.float64).astype(np.float32)}
     one_by_one = {KERNEL: np.cumsum(terms, axis=0, dtype=np.float32)[-1]}
     for rows, status in ((terms, "pass"), (normal(2000, 16), "fail")):
-        output = {Key("forward", "output"): rows}
+        output = {Key.of_output(): rows}
         assert verdict_on(output | exact, output | one_by_one)["status"] == status

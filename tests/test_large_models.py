@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from judging import judged, mlp
 
-from parity import spill
+from parity.core import spill
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_run():
     import torch
 
     import parity
-    from parity.errors import UsageError
+    from parity.core.errors import UsageError
 
     def module():
         return parity.TorchModule(torch.nn.Linear(8, 32), lambda copy, _: copy, (torch.ones(4, 8),))
@@ -58,7 +58,7 @@ def test_training_changes_no_array_that_a_variable_was_given_or_read_into():
     import keras
     import numpy as np
 
-    from parity import backends
+    from parity.frameworks.keras import backends
 
     backend, variable = backends.current(), keras.Variable(np.zeros((64, 64), "float32"))
     with everything_large():
@@ -104,9 +104,9 @@ def test_a_torch_module_gets_the_same_figures_and_keeps_its_views():
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
     import parity
-    from parity.jobs import Case, Job, Source
-    from parity.running.job import run_job
-    from parity.workers import hygiene
+    from parity.core.jobs import Case, Job, Source
+    from parity.loop.job import run_job
+    from parity.processes import hygiene
 
     class WithView(torch.nn.Module):
         def __init__(self):

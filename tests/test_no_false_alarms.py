@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from judging import failing, judged, mlp
+from judging import judged, mlp
 
 pytestmark = pytest.mark.on_backends
 
@@ -31,8 +31,8 @@ def test_a_weight_that_counts_only_in_training_is_proven_there():
 @pytest.mark.on_backends("torch")
 @pytest.mark.parametrize(("world_size", "optimizer"), [(2, "adam"), (4, "sgd")])
 def test_the_founding_cases_pass_on_the_simulated_ranks_of_a_plain_script(world_size, optimizer):
-    from parity.running.loading import import_file
-    from parity.selection.targets import CATALOGUE
+    from parity.loop.loading import import_file
+    from parity.session.selection.targets import CATALOGUE
 
     def founding(name):
         return lambda: getattr(import_file(CATALOGUE / "founding.py"), name)()
@@ -80,7 +80,8 @@ def test_a_step_that_loss_scaling_skips_is_judged_by_the_skip():
 
 
 def test_nadams_untracked_variable_is_put_back_between_the_references_runs():
-    assert failing(judged(mlp, dtype="mixed_float16", optimizer="nadam")) == []
+    result = judged(mlp, dtype="mixed_float16", optimizer="nadam")
+    assert result.status == "pass", str(result)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -91,7 +92,8 @@ def test_a_weight_that_the_forward_pass_assigns_to_raises_no_false_alarm(optimiz
         layer = keras.layers.SpectralNormalization(keras.layers.Dense(16))
         return keras.Sequential([keras.Input((16,)), layer])
 
-    assert failing(judged(build, dtype="mixed_bfloat16", optimizer=optimizer)) == []
+    result = judged(build, dtype="mixed_bfloat16", optimizer=optimizer)
+    assert result.status == "pass", str(result)
 
 
 def test_batch_statistics_of_narrow_shards_raise_no_false_alarm():
@@ -103,7 +105,8 @@ def test_batch_statistics_of_narrow_shards_raise_no_false_alarm():
         stack += [layers.GlobalAveragePooling2D(), layers.Dense(12)]
         return keras.Sequential([keras.Input((64, 64, 3)), *stack])
 
-    assert failing(judged(build, world_size=3, steps=2)) == []
+    result = judged(build, world_size=3, steps=2)
+    assert result.status == "pass", str(result)
 
 
 @pytest.mark.on_backends("tensorflow")

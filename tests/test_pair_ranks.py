@@ -94,7 +94,7 @@ def test_a_plain_tensor_must_be_right_on_every_rank(backend):
 def test_an_exception_on_one_rank_is_reported_while_the_other_waits(backend):
     from functions_support import judged, normal
 
-    from parity.workers.process import RaisedError
+    from parity.processes.worker import RaisedError
 
     def candidate(t, world):
         import torch.distributed as dist

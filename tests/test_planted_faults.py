@@ -97,3 +97,48 @@ def test_a_long_run_judges_every_step_and_records_the_drift():
     result = judged(mlp, plant, steps=20)
     assert (result.first_divergence.step, len(result.drift)) == (7, 7)
     assert max(result.drift[:6]) < 1e-6 < result.drift[6]
+
+
+def test_a_layer_named_output_is_not_taken_for_the_models():
+    def build():
+        import keras
+
+        layers = [keras.layers.Dense(16, name="output"), keras.layers.Dense(8, name="down")]
+        return keras.Sequential([keras.Input((8,)), *layers])
+
+    assert judged(build).status == "pass"
+    result = judged(build, lambda side, _: around(side.inner.get_layer("output"), lambda y: 2 * y))
+    assert result.first_divergence.tensor == "self.output"
+
+
+@pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16"])
+def test_a_fault_is_caught_and_located_in_16_bits(dtype):
+    from keras import ops
+
+    def plant(side, recipe):
+        around(side.inner.get_layer("up"), lambda y: 2 * y - ops.stop_gradient(y))
+
+    first = judged(mlp, plant, dtype=dtype).first_divergence
+    assert (first.check, first.layer) == ("gradient", "up")
+
+
+@pytest.mark.on_backends("jax")
+def test_a_weight_that_xla_gathers_is_not_taken_for_split():
+    import jax
+
+    def plant(side, recipe):
+        up = side.inner.get_layer("up")
+        whole = jax.NamedSharding(up.kernel.value.sharding.mesh, jax.P())
+
+        def call(x):
+            kernel = jax.lax.with_sharding_constraint(up.kernel.value, whole)
+            return up.activation(jax.lax.with_sharding_constraint(x @ kernel, whole) + up.bias)
+
+        vars(up)["call"] = call
+
+    result = judged(mlp, plant)
+    assert (result.first_divergence.check, result.first_divergence.tensor) == (
+        "placement",
+        "up/kernel",
+    )
+    assert "gathers it whole" in result.message

@@ -14,8 +14,8 @@ from safetensors.numpy import save_file
 
 import parity
 from parity.cli.compare import compare
-from parity.errors import UsageError
-from parity.recording.comparing import compare_traces
+from parity.core.errors import UsageError
+from parity.traces.comparing import compare_traces
 
 X, W = np.random.default_rng(0).standard_normal((2, 16, 16), "float32")
 
@@ -171,7 +171,7 @@ def test_a_rank_that_ended_before_another_began_is_from_an_earlier_run(a, b, mon
     write(a, x=X)
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     write(b, 0, 2, x=X)
-    monkeypatch.setattr("parity.recording.recorder.time", SimpleNamespace(time=lambda: 1e9))
+    monkeypatch.setattr("parity.traces.recorder.time", SimpleNamespace(time=lambda: 1e9))
     write(b, 1, 2, x=X)
     with pytest.raises(UsageError, match=r"rank1\.safetensors: it is left from an earlier run"):
         compare_traces(a, b, atol=0)

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import parity
-from parity.errors import UsageError
-from parity.recording.comparing import compare_traces
+from parity.core.errors import UsageError
+from parity.traces.comparing import compare_traces
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -62,7 +62,7 @@ def test_sharded_jax_arrays_are_recorded_whole(backend, tmp_path):
 
 @pytest.mark.on_backends("torch")
 def test_dtensors_are_gathered_on_real_ranks(backend, tmp_path):
-    from parity.running.ranks import on_ranks
+    from parity.launch.ranks import on_ranks
 
     x = np.random.default_rng(0).standard_normal((5, 4), "float32")
 

@@ -8,19 +8,21 @@ import pytest
 import safetensors.numpy
 
 import parity
-from parity import axes
-from parity.cases import Options
-from parity.errors import UsageError, in_reference, summary_of
-from parity.files import known_failures
-from parity.files.data import read_data
-from parity.files.layout import read_layout
-from parity.jobs import Case, Job, Source
-from parity.outcome import exit_status
-from parity.results import Divergence, Results
-from parity.selection.discovery import declares_cases
-from parity.selection.expand import catalogue_jobs, jobs_for, matching
-from parity.selection.project import project_at
-from parity.selection.settings import Settings
+from parity.core import axes
+from parity.core.cases import Options
+from parity.core.errors import UsageError, in_reference, summary_of
+from parity.core.files.data import read_data
+from parity.core.files.layout import read_layout
+from parity.core.jobs import Case, Job, Source
+from parity.core.mesh import Mesh
+from parity.core.records import Divergence
+from parity.core.results import Results
+from parity.session import known_failures
+from parity.session.outcome import exit_status
+from parity.session.selection.discovery import declares_cases
+from parity.session.selection.expand import catalogue_jobs, jobs_for, matching
+from parity.session.selection.project import project_at
+from parity.session.selection.settings import Settings, meshes
 
 
 @pytest.fixture(autouse=True)
@@ -35,13 +37,13 @@ def case(name="dense", op="Dense", example=None, **options):
 
 
 def test_a_run_is_the_product_of_its_lists():
-    jobs = jobs_for([case(example=0)], Settings(world_size=(2, 4), optimizer=("sgd", "adam")))
+    jobs = jobs_for([case(example=0)], Settings(mesh=meshes("2,4", []), optimizer=("sgd", "adam")))
     assert len(jobs) == 12
     assert jobs[0].id == "dense.py::dense[units=13]-jax-tensor-parallel-2-float32-sgd-auto"
 
 
 def test_a_case_fixes_its_own_axes():
-    fixed = case(backends=("torch",), world_sizes=(3,))
+    fixed = case(backends=("torch",), meshes=(Mesh((3,)),))
     assert [(j.backend, j.world_size) for j in jobs_for([fixed], Settings())] == [("torch", 3)]
     assert jobs_for([fixed], Settings(backend=("jax",))) == []
 
@@ -54,7 +56,7 @@ def test_the_quick_profile_keeps_one_case_an_operation_and_flags_override_it():
         return [(j.case.label, j.world_size, j.optimizer, j.checkpoint) for j in jobs]
 
     assert run() == [("a", 2, "sgd", False), ("block", 2, "sgd", True), ("block", 4, "adam", True)]
-    assert {size for _, size, _, _ in run(world_size=(8,))} == {8}
+    assert {size for _, size, _, _ in run(mesh=(Mesh((8,)),))} == {8}
     assert len(run(profile="full")) == 4 * 9
 
 
@@ -80,7 +82,6 @@ def test_the_command_that_reruns_a_job_is_quoted():
         ({"backend": ("pytorch",)}, "did you mean 'torch'"),
         ({"dtype": ("bfloat16",)}, "did you mean 'mixed_bfloat16'"),
         ({"engine": ("tensor_parallel",)}, "did you mean 'tensor-parallel'"),
-        ({"world_size": (64,)}, "from 1 to 8"),
         ({"steps": 0}, "steps"),
         ({"atol": float("nan")}, "atol"),
     ],
@@ -228,3 +229,31 @@ def test_an_errors_summary_has_keras_cause_and_says_if_the_reference_raised(caus
         raise TypeError(f"{layer}\n\n\x1b[1m{cause}\x1b[0m\n\nArguments received by Dense.call():")
     expected = f"TypeError: {layer} {cause} This was raised by the reference, with no sharding."
     assert summary_of(raised.value) == " ".join(expected.split())
+
+
+def test_meshes_stand_in_ids_and_commands_beside_world_sizes():
+    settings = Settings(backend=("torch",), mesh=meshes("4", [" data = 2, model=2", "model=2,"]))
+    jobs = jobs_for([case()], settings)
+    assert [job.id.split("-")[-4] for job in jobs] == ["4", "data=2,model=2", "model=2"]
+    assert "--mesh data=2,model=2 " in jobs[1].command()
+    assert [(each.world_size, each.mesh) for each in (job.result("pass") for job in jobs[:2])] == [
+        (4, {"world": 4}),
+        (4, {"data": 2, "model": 2}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "named", "cause"),
+    [
+        ("64", [], "from 1 to 8"),
+        (None, ["data=4,model=4"], "16 ranks"),
+        (None, ["data=2,data=2"], "twice"),
+        (None, ["2x2"], "not a mesh"),
+        (None, [""], "not a mesh"),
+        (None, ["data=0"], "from 1 to 8"),
+        (None, ["a-b=2"], "is named as"),
+    ],
+)
+def test_a_bad_mesh_is_refused_with_its_cause(sizes, named, cause):
+    with pytest.raises(UsageError, match=cause):
+        meshes(sizes, named)

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from parity.axes import installed_backends
-from parity.errors import UsageError
-from parity.results import CHECKS, Divergence
-from parity.selection.settings import Settings
+from parity.core.axes import installed_backends
+from parity.core.errors import UsageError
+from parity.core.records import CHECKS, Divergence
 from parity.selftest import trials
 from parity.selftest.faults import CORRECT, FAULTS, KERAS_FAULTS
+from parity.session.selection.settings import Settings
 
 # All of the transformer's faults, and two of the Keras model's on each backend.
 CHOSEN = "megatron or bias_twice or replicas_apart"

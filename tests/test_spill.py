@@ -6,9 +6,9 @@ import numpy as np
 import psutil
 import pytest
 
-from parity import spill
+from parity.core import spill
 from parity.judge.floors import distance
-from parity.workers import messages
+from parity.processes import messages
 
 
 @pytest.fixture

@@ -4,51 +4,27 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from modules_support import EVERY_CHECK, EXAMPLES, first, judging, names, passed
 
-from parity.errors import CaseError
-from parity.jobs import Case, Job, Source
-from parity.torch_modules.hooks import call, read_hooks
-from parity.workers.executor import Executor
+from parity.core.errors import CaseError
+from parity.subjects.torch.hooks import call, read_hooks
 
 CASES = Path(__file__).with_name("torch_module_cases.py")
-EXAMPLES = Path(__file__).parents[1] / "examples"
-EVERY_CHECK = {"placement", "forward", "loss", "gradient", "update", "state", "checkpoint"}
 
 on_ranks = pytest.mark.needs("torch")
 
 
 @pytest.fixture(scope="module")
 def judge():
-    executor = Executor()
-
-    def run(function, file=CASES, axes=None, **arguments):
-        source = Source("function", str(file), function, arguments=arguments)
-        case = Case(file.name, function, function, function, source)
-        return executor.run(Job(case, "torch", **axes or {}))
-
-    yield run
-    executor.close()
-
-
-def passed(result):
-    assert result.status == "pass", f"{result.message}\n{result.details}"
-    return result
-
-
-def first(result):
-    assert result.status == "fail", f"{result.message}\n{result.details}"
-    return result.first_divergence.check, result.first_divergence.tensor
-
-
-def names(result, check):
-    return {row.name for row in result.tensors if row.check == check}
+    with judging(CASES) as run:
+        yield run
 
 
 @on_ranks
 def test_parallelize_module_gets_every_check(judge):
-    result = passed(judge("tensor_parallel", EXAMPLES / "torch_module.py"))
+    result = passed(judge("tensor_parallel", EXAMPLES / "torch_module.py", {"optimizer": "adam"}))
     assert result.engine == "torch-module"
-    assert set(result.checks) >= EVERY_CHECK - {"state"} | {"replicas"}
+    assert result.checks == dict.fromkeys(EVERY_CHECK, "pass")
     assert names(result, "forward") == {"norm", "up", "down", "output"}
     assert "input:x" in names(result, "gradient")
     assert result.collectives == {"all-reduce": 2}
@@ -58,7 +34,8 @@ def test_parallelize_module_gets_every_check(judge):
 @on_ranks
 def test_fsdp_parameters_are_gathered(judge):
     result = passed(judge("fsdp", EXAMPLES / "torch_module.py"))
-    assert set(result.checks) >= EVERY_CHECK
+    assert result.checks == dict.fromkeys(EVERY_CHECK, "pass")
+    assert any("syncing of gradients was not tested" in note for note in result.notes)
     assert {weight.state for weight in result.plan} == {"gathered"}
     assert result.optimizer == "adamw"
 

@@ -1,7 +1,7 @@
 """The float64 twin of a model that asks for float32 by name."""
 
 import pytest
-from judging import around, failing, judged, mlp
+from judging import around, judged, mlp
 
 pytestmark = pytest.mark.on_backends
 
@@ -51,7 +51,7 @@ def test_a_layer_that_needs_its_cast_keeps_it_and_the_twin_still_counts():
 @pytest.mark.on_backends("jax")
 def test_a_mean_over_a_kernel_in_float32_raises_no_false_alarm():
     for seed in range(8):
-        assert failing(judged(ternary, mode="eager", seed=seed)) == [], seed
+        assert judged(ternary, mode="eager", seed=seed).status == "pass", seed
 
 
 def test_an_error_of_1e_4_in_such_a_layer_still_fails():

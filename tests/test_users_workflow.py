@@ -82,7 +82,7 @@ def test_progress_lines_give_the_status_that_known_failures_leave(tmp_path):
 
 
 def test_the_search_imports_no_framework_outside_its_workers():
-    code = "import sys, parity.search.session; sys.exit('keras' in sys.modules)"
+    code = "import sys, parity.cli.searching; sys.exit('keras' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

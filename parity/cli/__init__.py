@@ -13,7 +13,7 @@ from parity.cli.report import report
 from parity.cli.run import run
 from parity.cli.search import search
 from parity.cli.selftest import selftest
-from parity.errors import UsageError
+from parity.core.errors import UsageError
 
 
 class _Group(click.Group):

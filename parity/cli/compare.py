@@ -38,11 +38,11 @@ def compare(
     """
     from rich.console import Console
 
-    from parity.outcome import environment, exit_status
-    from parity.recording.comparing import compare_traces
+    from parity.core.results import Results
     from parity.report import write_reports
     from parity.report.terminal import print_report
-    from parity.results import Results
+    from parity.session.outcome import environment, exit_status
+    from parity.traces.comparing import compare_traces
 
     result = compare_traces(reference, candidate, atol, rtol)
     results = Results(environment=environment(), results=[result])

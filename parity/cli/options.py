@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from parity.selection.settings import Settings
+    from parity.session.selection.settings import Settings
 
 Command = Callable[..., Any]
 FILE = click.Path(path_type=Path)
@@ -29,6 +29,12 @@ engine = _list(
     "multi-worker, jit, cross-backend, or your own.",
 )
 world_size = _list("--world-size", "Numbers of ranks, up to 8.  [default: 2]")
+mesh = click.option(
+    "--mesh",
+    multiple=True,
+    metavar="AXIS=N,...",
+    help="Ranks along named axes, such as data=2,model=2. Repeat it for several meshes.",
+)
 dtype = _list("--dtype", "float32 (the default), mixed_bfloat16, mixed_float16.")
 optimizer = _list("--optimizer", "sgd (the default), adam, or another of Keras'.")
 mode = _list("--mode", "auto (as Keras runs on that backend), eager, compiled.")
@@ -52,12 +58,12 @@ unsafe = click.option(
 
 
 def settings_from(flags: dict[str, Any]) -> "Settings":
-    from parity.selection.settings import Settings, comma_list, whole_numbers
+    from parity.session.selection.settings import Settings, comma_list, meshes
 
     lists = {"backend", "engine", "dtype", "optimizer", "mode"}
     values = dict(flags)
     values.update({name: comma_list(flags[name]) for name in lists & flags.keys()})
-    values["world_size"] = whole_numbers(flags.get("world_size"))
+    values["mesh"] = meshes(values.pop("world_size", None), flags.get("mesh", ()))
     for name in ("data", "layout"):
         if values.get(name):
             values[name] = values[name].absolute()

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from parity.cli import options
-from parity.errors import CaseError, UsageError
+from parity.core.errors import CaseError, UsageError
 
 if TYPE_CHECKING:
-    from parity.jobs import Job
-    from parity.workers.hygiene import Context
+    from parity.core.jobs import Job
+    from parity.processes.hygiene import Context
 
 
 @click.command(short_help="Show how the engine would split a model, and the memory per rank.")
@@ -25,10 +25,10 @@ def plan(target: str, keyword: str | None, timeout: float, unsafe: bool, **flags
     from contextlib import closing
     from dataclasses import replace
 
-    from parity.selection.choose import Request, choose
-    from parity.workers import hygiene
-    from parity.workers.executor import Executor
-    from parity.workers.process import WorkerError
+    from parity.processes import hygiene
+    from parity.processes.worker import WorkerError
+    from parity.session.executor import Executor
+    from parity.session.selection.choose import Request, choose
 
     settings = options.settings_from(flags)
     settings = replace(settings, backend=settings.backend or settings.backends[:1])
@@ -48,10 +48,10 @@ def plan(target: str, keyword: str | None, timeout: float, unsafe: bool, **flags
 
 
 def _plan(job: "Job", caller: "Context") -> str | None:
-    from parity.engines.tensor_parallel import plan_of
-    from parity.running.loading import build_subject
+    from parity.adapters.tensor_parallel import plan_of
+    from parity.loop.loading import build_subject
+    from parity.processes import hygiene
     from parity.subjects import KerasModel
-    from parity.workers import hygiene
 
     hygiene.begin(caller)
     try:

@@ -14,6 +14,7 @@ from parity.cli.options import FILE
 @options.backend
 @options.engine
 @options.world_size
+@options.mesh
 @options.dtype
 @options.optimizer
 @options.mode
@@ -54,7 +55,7 @@ def run(
     Exit status: 0 all is well; 1 a job failed; 2 bad usage or input, or nothing passed.
     """
     from parity.cli import session
-    from parity.selection.choose import Request
+    from parity.session.selection.choose import Request
 
     settings = options.settings_from(flags)
     request = Request(targets, settings, keyword, label, known_failures, safe_mode=not unsafe)

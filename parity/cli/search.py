@@ -22,6 +22,7 @@ from parity.cli import options
 @options.backend
 @options.engine
 @click.option("--world-size", metavar="LIST", help="[default: 2,3,4]")
+@options.mesh
 @options.dtype
 @click.option("--optimizer", metavar="LIST", help="[default: sgd,adam]")
 @options.mode
@@ -43,8 +44,8 @@ def search(
 
     The first failure on each backend is shrunk, and written to DIR/found/ as a case file.
     """
-    from parity.search import session
-    from parity.selection.choose import Request
+    from parity.cli import searching as session
+    from parity.session.selection.choose import Request
 
     request = Request(targets, options.settings_from(flags), keyword)
     raise SystemExit(session.search(request, seconds, examples, timeout, out))

@@ -27,13 +27,13 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     from rich.console import Console
     from rich.progress import Progress
 
-    from parity.axes import installed_backends, not_installed
     from parity.cli.session import check_folder
-    from parity.outcome import environment
+    from parity.core.axes import installed_backends, not_installed
+    from parity.core.results import Results
     from parity.report import write_reports
-    from parity.results import Results
     from parity.selftest import trials
     from parity.selftest.table import print_trials
+    from parity.session.outcome import environment
 
     console = Console(highlight=False, markup=False, emoji=False)
     planned = trials.plan(options.settings_from(flags), keyword)

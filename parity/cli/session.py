@@ -10,17 +10,18 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from parity.errors import UsageError
-from parity.files import known_failures
-from parity.jobs import Job
-from parity.outcome import environment, exit_status
+from parity.core.errors import UsageError
+from parity.core.jobs import Job
+from parity.core.records import FAILING
+from parity.core.results import Result, Results
+from parity.processes.capacity import affordable_executors
 from parity.report import merge, write_reports
 from parity.report.terminal import print_report
-from parity.results import FAILING, Result, Results
-from parity.runner import Finished, run_jobs
-from parity.selection.choose import Request, Selection, choose
-from parity.workers.capacity import affordable_executors
-from parity.workers.executor import Executor
+from parity.session import known_failures
+from parity.session.executor import Executor
+from parity.session.outcome import environment, exit_status
+from parity.session.runner import Finished, run_jobs
+from parity.session.selection.choose import Request, Selection, choose
 
 
 def run(request: Request, workers: str, timeout: float, out: Path, strict: bool) -> int:

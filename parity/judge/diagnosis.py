@@ -1,157 +1,181 @@
 """Recognises the form of a difference, and says it in a sentence."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from parity.judge.floors import Floor, K, distance
-from parity.judge.placement import Held
-from parity.results import HeatMap
-from parity.trace import widened
+from parity.core.arrays import widened
+from parity.core.mesh import Mesh
+from parity.core.pieces import Joined, Place
+from parity.core.records import HeatMap
+from parity.judge import constants, ranks
+from parity.judge.constants import K
+from parity.judge.floors import Floor, distance
 
-_BLOCKS = 48
 
+class Difference:
+    """Between a reference and a candidate whose copies all have its shape."""
 
-def forms(
-    reference: np.ndarray,
-    copies: Sequence[np.ndarray],
-    floor: Floor,
-    world_size: int,
-    held: Held | None = None,
-    weights: Mapping[str, np.ndarray] | None = None,
-) -> Iterator[str]:
-    """`copies` has one array, or each rank's where they differ. All have the reference's shape."""
-    r = widened(reference)
-    ranks = [widened(each) for each in copies]
-    c = max(ranks, key=lambda each: distance(each, r).two)
-    gap = distance(c, r).two
-    if not gap or r.dtype.kind == "c" or not np.isfinite(r).all():
-        return
+    def __init__(self, reference: np.ndarray, joined: Joined, floor: Floor, mesh: Mesh) -> None:
+        self._joined, self._floor, self._mesh = joined, floor, mesh
+        self._right = right = widened(reference)
+        self._copies = [widened(each) for each in joined.copies]
+        self._worst = max(self._copies, key=lambda each: distance(each, right).two)
+        self._gap = distance(self._worst, right).two
 
-    def same(a: np.ndarray, b: np.ndarray, scale: float = 1.0) -> bool:
-        """Whether a form accounts for the gap: what is left is rounding, or next to nothing."""
-        return distance(a, b).two <= min(0.25 * gap, max(K * scale * floor.two, 1e-3 * gap))
-
-    def but_for_a_bias(a: np.ndarray) -> np.ndarray:
-        """Less its mean row. A layer adds its bias after the sum that goes wrong."""
-        return a - a.reshape(-1, a.shape[-1]).mean(axis=0)
-
-    rows = (
-        r.ndim > 1 and r.size >= 4 * r.shape[-1] and distance(but_for_a_bias(c - r)).two > gap / 2
-    )
-    if len(ranks) > 1:
-        total = np.sum(ranks, axis=0)
-        if same(total, r, world_size) or (
-            rows and same(but_for_a_bias(total), but_for_a_bias(r), world_size)
+    def forms(self, biases: Mapping[str, np.ndarray]) -> Iterator[str]:
+        if not self._gap or self._right.dtype.kind == "c" or not np.isfinite(self._right).all():
+            return
+        if missing := self._missing_reduction():
+            yield missing
+            return
+        where = "" if self._joined.summed else self._wrong_ranks()
+        if (
+            form := self._zeros()
+            or self._factor()
+            or self._offset(biases)
+            or self._order()
+            or self._few()
         ):
-            yield "The ranks' values sum to the reference: a sum over the ranks is missing."
-            return
-        if same(total / len(ranks), r):
-            yield "The ranks' values average to the reference: a mean over the ranks is missing."
-            return
-        if 0 < len(wrong := [i for i, each in enumerate(ranks) if not same(each, r)]) < len(ranks):
-            yield f"It is wrong on {_ranks(wrong)} only."
+            yield form
+        if where:
+            yield where
 
-    if not c.any():
-        yield "It is all zeros, and the reference is not."
-        return
-    factor = float((c * r).sum() / (r * r).sum()) if r.any() else 0.0
-    if same(c, factor * r, max(1.0, abs(factor))) and (
-        sentence := _factor(factor, world_size, r.size)
-    ):
-        yield sentence
-        return
-    if rows and (centred := but_for_a_bias(r)).any():
-        factor = float((but_for_a_bias(c) * centred).sum() / (centred * centred).sum())
-        if same(but_for_a_bias(c), factor * centred, max(1.0, abs(factor))):
-            yield _factor(factor, world_size, r.size).replace("It is", "But for a bias, it is")
-            return
-    offset = (c - r).reshape(-1, r.shape[-1]).mean(axis=0) if r.ndim > 1 else c - r
-    if r.ndim and same(c, r + offset):
-        for name, weight in (weights or {}).items():
-            if weight.shape == offset.shape and weight.any():
-                bias = widened(weight)
-                times = float((offset * bias).sum() / (bias * bias).sum())
-                if same(c, r + times * bias) and r.shape[-1] > 1:
-                    yield (
+    def _same(self, a: np.ndarray, b: np.ndarray, scale: float = 1.0) -> bool:
+        """Whether a form accounts for the gap: what is left is rounding, or next to nothing."""
+        small = max(K * scale * self._floor.two, constants.NEXT_TO_NOTHING * self._gap)
+        return distance(a, b).two <= min(constants.EXPLAINS * self._gap, small)
+
+    def _differs_by_row(self) -> bool:
+        """Whether most of the gap is left once a bias has been taken out."""
+        right = self._right
+        if right.ndim < 2 or right.size < 4 * right.shape[-1]:
+            return False
+        return distance(_less_mean_row(self._worst - right)).two > self._gap / 2
+
+    def _wrong(self, copy: np.ndarray) -> np.ndarray:
+        return np.asarray(np.abs(copy - self._right) > K * self._floor.largest)
+
+    def _wrong_ranks(self) -> str:
+        wrong = [self._wrong(each) for each in self._copies]
+        return ranks.wrong_ranks(self._joined.places, wrong, self._mesh)
+
+    def _missing_reduction(self) -> str:
+        if len(self._copies) < 2:
+            return ""
+        right, by_row = self._right, self._differs_by_row()
+        for over, group in ranks.reductions(self._joined, self._mesh):
+            total, count = np.sum([self._copies[each] for each in group], axis=0), len(group)
+            if self._same(total, right, count) or (
+                by_row and self._same(_less_mean_row(total), _less_mean_row(right), count)
+            ):
+                return f"The ranks' values sum to the reference: a sum over {over} is missing."
+            if self._same(total / count, right):
+                return f"The ranks' values average to the reference: a mean over {over} is missing."
+        return ""
+
+    def _zeros(self) -> str:
+        return "" if self._worst.any() else "It is all zeros, and the reference is not."
+
+    def _factor(self) -> str:
+        pairs = [("It is", self._worst, self._right)]
+        if self._differs_by_row():
+            found, right = _less_mean_row(self._worst), _less_mean_row(self._right)
+            pairs.append(("But for a bias, it is", found, right))
+        for opening, found, right in pairs:
+            factor = _projection(found, right)
+            if self._same(found, factor * right, max(1.0, abs(factor))):
+                cause = _cause_of_factor(factor, self._mesh)
+                if cause or right.size > 1:  # any number is some factor times another
+                    near_one = f"1 {'+' if factor > 1 else '−'} {abs(factor - 1):.2g}"
+                    shown = near_one if abs(factor - 1) < 1e-4 else f"{factor:.6g}"
+                    return f"{opening} the reference times a constant factor, {shown}{cause}."
+        return ""
+
+    def _offset(self, biases: Mapping[str, np.ndarray]) -> str:
+        right, found = self._right, self._worst
+        if not right.ndim:
+            return ""
+        offset = (found - right).reshape(-1, right.shape[-1]).mean(axis=0)
+        if not self._same(found, right + offset):
+            return ""
+        for name, bias in biases.items():
+            if bias.shape == offset.shape and bias.size > 1:
+                times = _projection(offset, widened(bias))
+                if self._same(found, right + times * widened(bias)):
+                    return (
                         f"It is the reference plus an offset equal to {times:.3g} × {name}: that "
                         f"bias is added {1 + times:.3g} times instead of once."
                     )
-                    return
-        if r.size > offset.size:
-            yield "It is the reference plus the same offset in every row, as from a bias."
-            return
-    # Sorting shrinks any difference among many values, so this needs a gap far above rounding.
-    if r.size > 2 and gap > 4 * K * floor.two:
-        left = distance(np.sort(c, axis=None), np.sort(r, axis=None))
-        moved = np.count_nonzero(np.abs(c - r) > K * floor.largest)
-        if left.two <= K * floor.two and left.largest <= K * floor.largest and moved > 1:
-            yield "It has the right values in the wrong order."
-            return
-    yield from _slices(r, c, floor, world_size, held)
+        several_rows = right.size > offset.size
+        return (
+            "It is the reference plus the same offset in every row, as from a bias." * several_rows
+        )
+
+    def _order(self) -> str:
+        limit = self._floor * K
+        if self._right.size <= 2 or self._gap <= constants.FAR_ABOVE_LIMIT * limit.two:
+            return ""
+        left = distance(np.sort(self._worst, axis=None), np.sort(self._right, axis=None))
+        moved = np.count_nonzero(self._wrong(self._worst)) > 1
+        if moved and left.two <= limit.two and left.largest <= limit.largest:
+            return "It has the right values in the wrong order."
+        return ""
+
+    def _few(self) -> str:
+        count, size = int(self._wrong(self._worst).sum()), self._right.size
+        if 0 < count <= min(constants.FEW_WRONG, size * constants.FEW_WRONG_SHARE):
+            return f"Only {count} of its {size} entries {'is' if count == 1 else 'are'} wrong."
+        return ""
 
 
-def _factor(factor: float, world_size: int, entries: int) -> str:
-    near_one = f"1 {'+' if factor > 1 else '−'} {abs(factor - 1):.2g}"
-    shown = near_one if abs(factor - 1) < 1e-4 else f"{factor:.6g}"
-    sentence = f"It is the reference times a constant factor, {shown}"
-    if world_size > 1 and abs(factor / world_size - 1) < 0.02:
-        return f"{sentence}: N, the world size. A sum over the ranks may be done once too often."
-    if world_size > 1 and abs(factor * world_size - 1) < 0.02:
-        return f"{sentence}: 1/N, for world size N. A mean may stand where a sum belongs."
-    return f"{sentence}." if entries > 1 else ""  # any number is some factor times another
+def _less_mean_row(a: np.ndarray) -> np.ndarray:
+    """A layer adds its bias after the sum that goes wrong."""
+    return a - a.reshape(-1, a.shape[-1]).mean(axis=0)
 
 
-def _slices(
-    r: np.ndarray, c: np.ndarray, floor: Floor, world_size: int, held: Held | None
-) -> Iterator[str]:
-    wrong = np.abs(c - r) > K * floor.largest
-    if 0 < (count := int(wrong.sum())) <= min(8, r.size // 100):
-        yield f"Only {count} of its {r.size} entries {'is' if count == 1 else 'are'} wrong."
-        return
-    for axis, edges in _cuts(r.shape, world_size, held).items():
-        parts = np.split(wrong, edges, axis)
-        bad = [rank for rank, part in enumerate(parts) if part.any()]
-        if 0 < len(bad) < sum(part.size > 0 for part in parts):
-            yield f"It is wrong only in the slice of {_ranks(bad)}, along axis {axis}."
-            return
+def _projection(a: np.ndarray, onto: np.ndarray) -> float:
+    return float((a * onto).sum() / (onto * onto).sum()) if onto.any() else 0.0
 
 
-def _cuts(shape: tuple[int, ...], world_size: int, held: Held | None) -> dict[int, list[int]]:
-    """Where the shards meet: as stored for a weight, else as an even split of any axis would."""
-    if held and held.shape == shape and held.axis is not None:
-        sizes = [local[held.axis] for local in held.local_shapes]
-        return {held.axis: list(itertools.accumulate(sizes))[:-1]}
-    return {
-        axis: [-(-size // world_size) * rank for rank in range(1, world_size)]
-        for axis, size in reversed(list(enumerate(shape)))
-        if size >= world_size
-    }
+def _cause_of_factor(factor: float, mesh: Mesh) -> str:
+    sizes = {mesh.size: "the world size"}
+    for size in set(mesh.shape) - {mesh.size}:
+        axes = " or ".join(repr(name) for name, each in mesh.sizes.items() if each == size)
+        sizes[size] = f"the size of the mesh axis {axes}"
+    for size, what in sizes.items():
+        if size > 1 and abs(factor / size - 1) < constants.NEAR_SIZE:
+            return f": N, {what}. A sum over the ranks may be done once too often"
+        if size > 1 and abs(factor * size - 1) < constants.NEAR_SIZE:
+            return f": 1/N, where N is {what}. A mean may stand where a sum belongs"
+    return ""
 
 
-def _ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
-
-
-def heat_map(reference: np.ndarray, candidate: np.ndarray, held: Held | None) -> HeatMap | None:
-    """Columns are the split axis if there is one, else the last; rows are all the other axes."""
+def heat_map(reference: np.ndarray, found: np.ndarray, places: Sequence[Place]) -> HeatMap | None:
+    """Columns are the last axis that is split, else the last; rows are all the other axes."""
     if reference.size < 2:
         return None
-    split = held.axis if held and held.shape == reference.shape else None
-    axis = reference.ndim - 1 if split is None else split
+    split = ranks.split_axes(places)
+    axis = split[-1] if split else reference.ndim - 1
     with np.errstate(invalid="ignore"):
-        error = np.where(candidate == reference, 0, np.abs(widened(candidate) - widened(reference)))
+        error = np.where(found == reference, 0, np.abs(widened(found) - widened(reference)))
     error = np.moveaxis(error, axis, -1).reshape(-1, reference.shape[axis])
-    shape = (error.shape[0], error.shape[1])
-    for along, size in enumerate(shape):
-        starts = np.linspace(0, size, min(size, _BLOCKS), endpoint=False).astype(int)
+    rows, columns = error.shape
+    for along, size in enumerate((rows, columns)):
+        blocks = min(size, constants.HEAT_MAP_BLOCKS)
+        starts = np.linspace(0, size, blocks, endpoint=False).astype(int)
         error = np.maximum.reduceat(error, starts, axis=along)
-    others = [str(each) for each in range(reference.ndim) if each != axis]
+    others = [each for each in range(reference.ndim) if each != axis]
+    cuts = {each: ranks.boundaries(places, each, reference.shape[each]) for each in split}
+    outer = others[0] if others else axis
     return HeatMap(
-        rows=f"{'axes' if len(others) > 1 else 'axis'} {', '.join(others)}" if others else "",
+        rows=f"{'axes' if len(others) > 1 else 'axis'} {', '.join(map(str, others))}"
+        * bool(others),
         columns=f"axis {axis}",
-        shape=shape,
+        shape=(rows, columns),
         values=[[float(f"{each:.3g}") for each in row] for row in error],
-        column_boundaries=[] if split is None else _cuts(reference.shape, 0, held)[split],
+        row_boundaries=[
+            at * rows // reference.shape[outer] for at in cuts.get(outer, ()) if others
+        ],
+        column_boundaries=cuts.get(axis, []),
     )

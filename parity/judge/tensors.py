@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parity.judge.floors import Floor, K, chunks, distance
-from parity.results import TensorResult
-from parity.trace import Key, eps_of, is_float, widened
+from parity.core.arrays import eps_of, is_float, widened
+from parity.core.keys import Key
+from parity.core.records import TensorResult
+from parity.judge.constants import MUST_SEE, MUST_SEE_IN_16_BITS, NARROW_EPS, K
+from parity.judge.floors import Floor, chunks, distance
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Tolerance:
         return 1.0 if self.fixed else K
 
     def must_see(self, dtype: object) -> float:
-        """The relative error that a check has to be able to see: 10%, or 100% in 16 bits."""
-        return 1.0 if max(self.eps, eps_of(dtype)) > 1e-4 else 0.1
+        """The relative error that a check has to be able to see."""
+        return MUST_SEE_IN_16_BITS if max(self.eps, eps_of(dtype)) > NARROW_EPS else MUST_SEE
 
 
 def judge(

@@ -1,46 +1,46 @@
 """The verdict on one job, built up a trace at a time."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from parity.errors import CaseError
-from parity.judge import diagnosis
+from parity.core.arrays import is_float, widened
+from parity.core.errors import CaseError
+from parity.core.keys import Key
+from parity.core.mesh import Mesh
+from parity.core.pieces import Joined, Place, Value, join, selection
+from parity.core.records import Check, CheckStatus, TensorResult
+from parity.core.sides import Trace
+from parity.core.wording import listed
+from parity.judge import ranks
+from parity.judge.constants import HEAT_MAPS, K
+from parity.judge.diagnosis import Difference, heat_map
 from parity.judge.floors import Floor, distance
-from parity.judge.placement import Held
+from parity.judge.summary import badness, first_failure, summary
 from parity.judge.tensors import Tolerance, judge
-from parity.results import CHECKS, Check, CheckStatus, Divergence, Status, TensorResult
-from parity.trace import Key, Trace, Value, first_copy, is_float
-
-_DIRECTIONS: dict[Check, Any] = {
-    "forward": "forward",
-    "outputs": "forward",
-    "loss": "forward",
-    "gradient": "backward",
-    "update": "optimizer",
-    "state": "optimizer",
-}
-_HEAT_MAPS = 3
 
 
 class Verdict:
     def __init__(
-        self, tolerance: Tolerance, world_size: int = 1, ignore: Mapping[str, str] | None = None
+        self, tolerance: Tolerance, mesh: Mesh, ignore: Mapping[str, str] | None = None
     ) -> None:
         self.tolerance = tolerance
-        self.world_size = world_size
-        self.holdings: Sequence[Held] = ()
-        """For the diagnosis, as are `weights`."""
-        self.weights: Mapping[str, np.ndarray] = {}
+        self.mesh = mesh
+        self.biases: Mapping[str, np.ndarray] = {}
+        """For the diagnosis: the vectors that a wrong offset might be a multiple of."""
         self.rows: list[TensorResult] = []
         self.notes: list[str] = []
         self.diagnosis: list[str] = []
         self._ignore = ignore or {}
         self._ignored: dict[str, set[str]] = {pattern: set() for pattern in self._ignore}
         self._expected: set[Check] = set()
-        self._forms: dict[int, list[str]] = {}
+        self._forms: dict[tuple[int, Key], list[str]] = {}
+        self._keys: dict[int, Key] = {}
+        """Of the failing rows, by their `id`."""
+        self._layouts: dict[Key, tuple[Place, ...]] = {}
 
     def expect(self, *checks: Check) -> None:
         """These checks apply: they are `not-run` if nothing is compared under them."""
@@ -50,199 +50,136 @@ class Verdict:
         if text not in self.notes:
             self.notes.append(text)
 
-    def fact(self, check: Check, name: str, step: int, problem: str = "") -> None:
+    def fact(self, key: Key, step: int, problem: str = "") -> None:
         """Record a finding that is not a comparison. It fails if there is a problem."""
-        if not self._ignores(name):
+        if not self.ignores(key):
             status: CheckStatus = "fail" if problem else "pass"
-            layer = Key(check, name).layer
-            self.rows.append(
-                TensorResult(
-                    check=check, name=name, step=step, status=status, layer=layer, note=problem
-                )
-            )
+            where: dict[str, Any] = {"check": key.check, "name": key.name, "layer": key.layer}
+            self.rows.append(TensorResult(**where, step=step, status=status, note=problem))
 
     def compare(
-        self, step: int, reference: Trace, candidate: Trace, floors: Mapping[Key, Floor]
+        self,
+        step: int,
+        reference: Trace,
+        candidate: Mapping[Key, Value],
+        floors: Mapping[Key, Floor],
     ) -> None:
-        """Judge every tensor. Ranks' copies that differ are each judged, and under `replicas`."""
-        for key, value in reference.items():
-            expected, found = first_copy(value), candidate.get(key)
-            if self._ignores(key.name):
+        """Judge every rank's copy of every tensor, and under `replicas` the copies themselves."""
+        for key, expected in reference.items():
+            if self.ignores(key):
                 continue
+            found, floor = join(candidate.get(key)), floors.get(key, Floor())
             if expected is None:
-                if (extra := first_copy(found)) is not None and extra.any():
-                    self.fact(*key, step, "the candidate has a value, and the reference's is None")
-            elif is_float(expected) and np.isnan(expected).any():
+                if any(each.any() for each in found.copies):
+                    self.fact(key, step, "the candidate has a value, and the reference's is None")
+                continue
+            if is_float(expected) and np.isnan(expected).any():
                 raise CaseError(f"the reference's {key.check} has NaN in {key.name} at step {step}")
-            elif key not in candidate:
-                self.fact(*key, step, "the candidate has no such tensor")
+            if key not in candidate:
+                self.fact(key, step, "the candidate has no such tensor")
+            elif found.problem:
+                self.fact(key, step, f"it {found.problem}")
             else:
-                self._judge(key, step, expected, found, floors.get(key, Floor()))
-                if isinstance(found, list):
-                    name = key.name if key.check == "outputs" else f"{key.name} ({key.check})"
-                    self.compare_copies(step, name, found, floors.get(key, Floor()))
+                self._judge(key, step, expected, found, floor)
+            # A model's activations and gradients are too many to list for agreeing.
+            listed_anyway = key.is_variable or key.role == "named"
+            if key.check != "checkpoint" and (listed_anyway or len(found.copies) > 1):
+                self.compare_copies(key, step, found, floor)
         for key, value in candidate.items():
-            if key not in reference and value is not None:
-                self.fact(*key, step, "the reference has no such tensor")
+            if key not in reference and join(value).copies:
+                self.fact(key, step, "the reference has no such tensor")
 
-    def compare_copies(
-        self, step: int, name: str, copies: Sequence[np.ndarray], floor: Floor
-    ) -> None:
-        """Every rank's copy of a replicated value must be rank 0's, up to rounding."""
-        if len(copies) < 2 or self._ignores(name):
+    def compare_copies(self, key: Key, step: int, found: Joined, floor: Floor) -> None:
+        """Every replica of a piece must be the first, up to rounding."""
+        if key.is_variable:
+            self._layouts[key] = found.places
+        plain = key.is_variable or key.check == "outputs"
+        shown = key.under("replicas", "" if plain else key.check)
+        if not found.replicated or self.ignores(shown):
             return
-        key = Key("replicas", name)
-        rows = [judge(key, step, copies[0], each, floor, self.tolerance) for each in copies[1:]]
-        row = max(rows, key=_badness)
-        if row.status == "fail":
-            apart = ", ".join(str(i) for i, each in enumerate(rows, 1) if each.status == "fail")
-            row.note = f"rank {apart} differs from rank 0. {row.note}".strip(". ")
-        else:
+        first, *others = found.copies
+        if found.problem or not others:
+            self.fact(shown, step, found.problem and f"it {found.problem}")
+            return
+        rows = [judge(shown, step, first, each, floor, self.tolerance) for each in others]
+        self.rows.append(row := max(rows, key=badness))
+        if row.status != "fail":
             row.status, row.sensitivity = "pass", None  # the tensor's own check says what is seen
-        self.rows.append(row)
+            return
+        self._keys[id(row)] = key
+        failing = [p for p in found.places if p.copy and rows[p.copy - 1].status == "fail"]
+        apart = [place for place in failing if _stands_apart(place, found, floor)] or failing
+        row.note = f"{ranks.disagreement(apart, self.mesh)}. {row.note}".strip(". ")
 
-    def passes(self, key: Key, expected: Value, found: Value, floor: Floor | None) -> bool:
+    def passes(self, key: Key, expected: np.ndarray | None, found: Joined, floor: Floor) -> bool:
         """Whether every rank's copy would pass. Nothing is recorded."""
-        return isinstance(expected, np.ndarray) and all(
-            judge(key, 0, expected, each, floor or Floor(), self.tolerance).status != "fail"
-            for each in (found if isinstance(found, list) else [found])
-        )
+        if expected is None or found.first is None:
+            return False
+        rows = (judge(key, 0, expected, each, floor, self.tolerance) for each in found.copies)
+        return all(row.status != "fail" for row in rows)
+
+    def ignores(self, key: Key) -> bool:
+        matches = [pattern for pattern in self._ignore if re.search(pattern, key.name)]
+        for pattern in matches:
+            self._ignored[pattern].add(key.name)
+        return bool(matches)
 
     def failed(self, *, besides: Iterable[Check] = ()) -> bool:
         return any(row.status == "fail" and row.check not in besides for row in self.rows)
 
-    def first_failure(self) -> TensorResult | None:
-        failures = [row for row in self.rows if row.status == "fail"]
-        return min(failures, key=_order, default=None)
+    def first_failure(self) -> tuple[TensorResult, Key] | None:
+        """If it is one of comparing a tensor."""
+        row = first_failure(self.rows)
+        return (row, self._keys[id(row)]) if row and id(row) in self._keys else None
 
     def fields(self) -> dict[str, Any]:
         """The judge's part of a `Result`, `status` included."""
-        self._account_for_ignored()
-        if not any(row.ratio is not None or row.status == "fail" for row in self._compared()):
-            raise CaseError("nothing was compared")
-        checks: dict[Check, CheckStatus] = {}
-        ratios: dict[Check, float] = {}
-        sensitivity: dict[Check, float] = {}
-        for check in CHECKS:
-            rows = [row for row in self.rows if row.check == check]
-            if rows:
-                checks[check] = max(rows, key=_badness).status
-            elif check in self._expected:
-                checks[check] = "not-run"
-            if seen := [row.ratio for row in rows if row.ratio is not None]:
-                ratios[check] = max(seen)
-            if seen := [row.sensitivity for row in rows if row.sensitivity is not None]:
-                sensitivity[check] = max(seen)
-
-        status: Status = "pass"
-        message, divergence, forms = "", None, []
-        if first := self.first_failure():
-            status, message = "fail", self._failure_message(first)
-            forms = self._forms.get(id(first), [])
-            self._mark_downstream(first)
-            divergence = Divergence(
-                check=first.check,
-                tensor=first.name,
-                step=first.step,
-                layer=first.layer,
-                direction=_DIRECTIONS.get(first.check, ""),
-            )
-        elif blind := [row for row in self.rows if row.status == "inconclusive"]:
-            status, message = "inconclusive", _blind_message(blind)
-        elif sensitivity:
-            message = f"A relative error of {max(sensitivity.values()):.1e} would have failed."
-        return {
-            "status": status,
-            "checks": checks,
-            "first_divergence": divergence,
-            "message": message,
-            "k": self.tolerance.k,
-            "ratios": ratios,
-            "sensitivity": sensitivity,
-            "diagnosis": forms + self.diagnosis,
-            "notes": self.notes,
-            "tensors": self._kept_rows(),
-        }
-
-    def _compared(self) -> list[TensorResult]:
-        return [row for row in self.rows if row.status == "fail" or 0 not in row.shape]
-
-    def _judge(self, key: Key, step: int, expected: np.ndarray, found: Value, floor: Floor) -> None:
-        copies: Sequence[Any] = found if isinstance(found, list) else [found]
-        rows = [judge(key, step, expected, each, floor, self.tolerance) for each in copies]
-        row = max(rows, key=_badness)
-        self.rows.append(row)
-        if key.check == "checkpoint" and row.status != "fail":
-            # What a reload keeps is compared exactly, however little the step after it can see.
-            row.status, row.sensitivity = "pass", None
-        if row.status != "fail" or any(np.shape(each) != expected.shape for each in copies):
-            return
-        if len(self._forms) < _HEAT_MAPS or row is self.first_failure():
-            held = next((each for each in self.holdings if each.name == key.name), None)
-            if floor == Floor():
-                floor = distance(expected) * self.tolerance.eps
-            forms = diagnosis.forms(expected, copies, floor, self.world_size, held, self.weights)
-            self._forms[id(row)] = list(forms) if row.ratio is not None else []
-            row.heat_map = diagnosis.heat_map(expected, copies[rows.index(row)], held)
-
-    def _ignores(self, name: str) -> bool:
-        matches = [pattern for pattern in self._ignore if re.search(pattern, name)]
-        for pattern in matches:
-            self._ignored[pattern].add(name)
-        return bool(matches)
-
-    def _account_for_ignored(self) -> None:
         for pattern, names in self._ignored.items():
             if not names:
                 raise CaseError(f"ignore={pattern!r} matches no tensor")
             self.note(f"Ignored {listed(sorted(names))}: {self._ignore[pattern]}")
+        first = self.first_failure()
+        forms = self._forms.get((first[0].step, first[1]), []) if first else []
+        fields = summary(self.rows, self._expected, self.tolerance.k)
+        return fields | {"diagnosis": forms + self.diagnosis, "notes": self.notes}
 
-    def _failure_message(self, row: TensorResult) -> str:
-        where = f"{row.check} fails at {row.name}, " + (
-            f"step {row.step}" if row.step else "before the first step"
-        )
-        if row.ratio is None:
-            return f"{where}: {row.note}."
-        if row.norm == "fixed":
-            figures = f"gap {row.gap:.3g} is over the fixed tolerance (floor) {row.floor:.3g}"
-        elif not row.floor:
-            figures = f"gap {row.gap:.3g}, floor 0: it must be exactly the same"
-        else:
-            figures = (
-                f"gap {row.gap:.3g}, floor {row.floor:.3g} in the {row.norm} "
-                f"({row.ratio:.3g} times the floor; the limit is {self.tolerance.k:g})"
-            )
-        return f"{where}: {figures}{f'; {row.note}' if row.note else ''}."
+    def _judge(
+        self, key: Key, step: int, expected: np.ndarray, found: Joined, floor: Floor
+    ) -> None:
+        copies = found.copies or (None,)
+        rows = [judge(key, step, expected, each, floor, self.tolerance) for each in copies]
+        self.rows.append(row := max(rows, key=badness))
+        if row.status != "fail":
+            if key.check == "checkpoint":
+                # What a reload keeps is compared exactly, however little the next step can see.
+                row.status, row.sensitivity = "pass", None
+            return
+        self._keys[id(row)] = key
+        # Where only another copy of a weight has moved wrongly, `replicas` is the cause.
+        row.downstream = key.check == "update" and key.is_variable and rows[0].status != "fail"
+        if not found.copies or any(each.shape != expected.shape for each in found.copies):
+            return
+        earliest = first_failure([each for each in self.rows if each.check != "replicas"])
+        if len(self._forms) < HEAT_MAPS or row is earliest:
+            found = self._placed(key, found)
+            floor = distance(expected) * self.tolerance.eps if floor == Floor() else floor
+            forms = Difference(expected, found, floor, self.mesh).forms(self.biases)
+            self._forms[step, key] = list(forms) if row.ratio is not None else []
+            row.heat_map = heat_map(expected, found.copies[rows.index(row)], found.places)
 
-    def _mark_downstream(self, first: TensorResult) -> None:
-        # A placement spoils no number, and the other weights of the same layer part with it.
-        for row in self.rows:
-            beside = (row.check, row.step, row.layer) == (first.check, first.step, first.layer)
-            if row.status == "fail" and not beside:
-                row.downstream = "placement" not in (first.check, row.check)
-
-    def _kept_rows(self) -> list[TensorResult]:
-        steps = {0, 1, 2, max(self.rows, key=_badness).step}
-        return [row for row in self.rows if row.step in steps or row.status == "fail"]
-
-
-def listed(names: Sequence[str], most: int = 4) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
-
-
-def _order(row: TensorResult) -> tuple[int, int]:
-    return row.step, CHECKS.index(row.check)
-
-
-def _badness(row: TensorResult) -> tuple[bool, bool, float]:
-    ratio = row.ratio if row.ratio is not None else np.inf if row.status == "fail" else 0.0
-    return row.status == "fail", row.status == "inconclusive", ratio
+    def _placed(self, key: Key, found: Joined) -> Joined:
+        """A gradient that the engine has gathered lay where its weight does."""
+        layout = self._layouts.get(key.owner, ()) if key.role == "weight" else ()
+        gathered = len(found.copies) == 1 and not ranks.split_axes(found.places)
+        if key.check == "gradient" and gathered and ranks.split_axes(layout):
+            return replace(found, places=tuple(replace(each, copy=0) for each in layout))
+        return found
 
 
-def _blind_message(rows: Sequence[TensorResult]) -> str:
-    row = max(rows, key=lambda each: each.sensitivity or 0.0)
-    return (
-        f"{row.check} is inconclusive at {row.name}, step {row.step}: rounding alone is so large "
-        f"that only a relative error of {row.sensitivity:.2g} would have failed."
-    )
+def _stands_apart(place: Place, found: Joined, floor: Floor) -> bool:
+    """Whether a copy differs from the first where this piece of it lies."""
+    first, own = found.copies[0], found.copies[place.copy]
+    if first.shape != own.shape:
+        return True
+    where = selection(place.index)
+    return not (np.abs(widened(own[where]) - widened(first[where])) <= K * floor.largest).all()

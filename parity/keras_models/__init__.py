@@ -1,1 +1,1 @@
-"""A Keras model as a subject: building it, feeding it, and running it as a side."""
+"""A released import path."""

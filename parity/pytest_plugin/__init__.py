@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from parity.selection.discovery import declares_cases, declares_tests
+from parity.session.selection.discovery import declares_cases, declares_tests
 
 _OPTIONS = {
     "backend": "comma list; default: all installed",
@@ -26,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("parity", "numerical parity: as the options of `parity run`").addoption
     for name, text in _OPTIONS.items():
         add(f"--parity-{name}", help=text)
+    add("--parity-mesh", action="append", default=[], help="such as data=2,model=2; repeatable")
     add("--parity-profile", default="quick", help="quick or full")
     add("--parity-steps", type=int, default=2, help="default: 2")
     add("--parity-seed", type=int, default=0, help="default: 0")
@@ -45,7 +46,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers() -> int | None:
     """Fewer than xdist would start, where memory is short."""
-    from parity.workers.capacity import affordable_executors, cores
+    from parity.processes.capacity import affordable_executors, cores
 
     if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
         return None

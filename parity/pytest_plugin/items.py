@@ -7,17 +7,18 @@ from typing import Any
 
 import pytest
 
-from parity.errors import UsageError
-from parity.files import known_failures
-from parity.jobs import Case, Job
-from parity.results import FAILING, Result
-from parity.runner import run_one
-from parity.selection.choose import catalogue_failures, in_catalogue
-from parity.selection.expand import catalogue_jobs, jobs_for
-from parity.selection.project import project_at
-from parity.selection.settings import Settings, comma_list, whole_numbers
-from parity.selection.targets import CATALOGUE, cases_in, cases_of
-from parity.workers.executor import Executor
+from parity.core.errors import UsageError
+from parity.core.jobs import Case, Job
+from parity.core.records import FAILING
+from parity.core.results import Result
+from parity.session import known_failures
+from parity.session.executor import Executor
+from parity.session.runner import run_one
+from parity.session.selection.choose import catalogue_failures, in_catalogue
+from parity.session.selection.expand import catalogue_jobs, jobs_for
+from parity.session.selection.project import project_at
+from parity.session.selection.settings import Settings, comma_list, meshes
+from parity.session.selection.targets import CATALOGUE, cases_in, cases_of
 
 
 class Run:
@@ -29,7 +30,7 @@ class Run:
         self.settings = Settings(
             backend=comma_list(option.parity_backend),
             engine=comma_list(option.parity_engine),
-            world_size=whole_numbers(option.parity_world_size),
+            mesh=meshes(option.parity_world_size, option.parity_mesh),
             dtype=comma_list(option.parity_dtype),
             optimizer=comma_list(option.parity_optimizer),
             mode=comma_list(option.parity_mode),

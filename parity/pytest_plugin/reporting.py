@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from parity.errors import UsageError
+from parity.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from parity.results import Results
+    from parity.core.results import Results
 
 
 class Reporter:
@@ -41,9 +41,9 @@ class Reporter:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._finished:
             return
-        from parity.outcome import environment
+        from parity.core.results import Result, Results
         from parity.report import merge, write_reports
-        from parity.results import Result, Results
+        from parity.session.outcome import environment
 
         option = self._config.option
         named = self._config.args_source == pytest.Config.ArgsSource.ARGS

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from parity.core.records import FAILING
+from parity.core.results import Result, Results
+from parity.core.wording import count, percent
 from parity.report.overview import limit_used
-from parity.report.text import count, percent
-from parity.results import FAILING, Result, Results
 
 # A margin shrank sharply when a check uses this many times more of its limit than before, and
 # at least this share of it. Far from the limit, a doubling is only another rounding order.

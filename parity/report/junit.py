@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from parity.core.describing import describe
+from parity.core.results import Result, Results
+from parity.core.wording import one_line, printable, reason, shorten
 from parity.report.overview import PARTIAL
-from parity.report.terminal import describe
-from parity.report.text import one_line, printable, reason, shorten
-from parity.results import Result, Results
 
 _ELEMENTS = {
     "fail": "failure",

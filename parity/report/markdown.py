@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from parity.core.results import Result, Results
+from parity.core.wording import SYMBOLS, count, distinct, one_line, printable, reason
 from parity.report import overview
 from parity.report.changes import Changes
-from parity.report.matrix import SEVERITY, SYMBOLS, Matrix
-from parity.report.text import count, distinct, one_line, printable, reason
-from parity.results import Result, Results
+from parity.report.matrix import SEVERITY, Matrix
 
 MAX_CHARACTERS = 60_000  # GitHub refuses a comment above 65,536
 MAX_LISTED = 10

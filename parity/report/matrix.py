@@ -6,21 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parity.report.text import one_line
-from parity.results import CHECKS, Check, Result
+from parity.core.records import CHECKS, Check
+from parity.core.results import Result
+from parity.core.wording import SYMBOLS, one_line
 
-SYMBOLS = {
-    "crash": "‼",
-    "timeout": "T",
-    "error": "E",
-    "fail": "✗",
-    "inconclusive": "?",
-    "skip": "S",
-    "known-failure": "K",
-    "not-run": "○",
-    "pass": "✓",
-}
-"""What a cell can be, from worst to best."""
 SEVERITY = {status: rank for rank, status in enumerate(SYMBOLS)}
 
 _USUAL_CHECKS: tuple[Check, ...] = ("placement", "forward", "loss", "gradient", "update")

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from parity.core.records import STATUSES
+from parity.core.results import Result, Results
 from parity.report.overview import most_used
-from parity.results import STATUSES, Result, Results
 
 
 def merge(runs: Sequence[Results]) -> Results:

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from parity.report.text import count, distinct, magnitude, percent
-from parity.results import FAILING, STATUSES, Check, Result, Results, Status
+from parity.core.records import FAILING, STATUSES, Check, Status
+from parity.core.results import Result, Results
+from parity.core.wording import count, distinct, magnitude, percent
 
 PARTIAL = "The run was cut short, so some jobs have no result."
 _COMMIT = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{28}\b")

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parity.report.text import divergence, percent, printable, shorten, worst_tensors
-from parity.results import Result, TensorResult
+from parity.core.records import TensorResult
+from parity.core.results import Result
+from parity.core.wording import divergence, percent, printable, shorten, worst_tensors
 
 JOBS_PER_CHUNK = 50
 _TENSOR_FIELDS = (

@@ -4,13 +4,14 @@ from typing import Any
 
 from markupsafe import Markup
 
+from parity.core.records import FAILING
+from parity.core.results import Result, Results
+from parity.core.templates import render
+from parity.core.wording import SYMBOLS, one_line, printable, reason
 from parity.report import overview
 from parity.report.changes import Changes
-from parity.report.matrix import SYMBOLS, Matrix
+from parity.report.matrix import Matrix
 from parity.report.packing import JOBS_PER_CHUNK, Allowance, pack, to_json
-from parity.report.templates import render
-from parity.report.text import one_line, printable, reason
-from parity.results import FAILING, Result, Results
 
 MAX_BYTES = 14_000_000
 _CHUNKS_GO_HERE = "<!-- chunks -->"
@@ -20,6 +21,7 @@ _AXES = ("op", "case", "backend", "engine", "world_size", "dtype", "optimizer", 
 def render_page(run: Results, matrix: Matrix, changes: Changes | None) -> str:
     index = to_json(_index(run, matrix, changes)).replace("<", "\\u003c")
     page = render(
+        "parity.report",
         "page.html",
         run=run,
         matrix=matrix,
@@ -35,7 +37,7 @@ def render_page(run: Results, matrix: Matrix, changes: Changes | None) -> str:
     )
     size = len(page.encode(errors="replace"))
     chunks, allowance = pack(run.results, MAX_BYTES - size)
-    tail = render("chunks.html", chunks=chunks, trimmed=allowance != Allowance())
+    tail = render("parity.report", "chunks.html", chunks=chunks, trimmed=allowance != Allowance())
     return page.replace(_CHUNKS_GO_HERE, tail)
 
 

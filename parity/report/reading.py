@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from parity.errors import UsageError
-from parity.report.text import one_line
-from parity.results import SCHEMA, Result, Results
+from parity.core.errors import UsageError
+from parity.core.results import SCHEMA, Result, Results
+from parity.core.wording import one_line
 
 
 def results_file(path: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Results as text: a run for the terminal, and one job for an assertion or a test's failure."""
+"""A run as text, for the terminal."""
 
 from __future__ import annotations
 
@@ -8,27 +8,23 @@ from typing import TYPE_CHECKING
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from parity.report import overview
-from parity.report.changes import Changes
-from parity.report.matrix import SYMBOLS, Matrix, build_matrix
-from parity.report.text import (
+from parity.core.results import Result, Results
+from parity.core.wording import (
+    SYMBOLS,
     count,
     distinct,
-    divergence,
-    number,
     one_line,
-    percent,
     printable,
     reason,
-    worst_tensors,
 )
-from parity.results import Result, Results
+from parity.report import overview
+from parity.report.changes import Changes
+from parity.report.matrix import Matrix, build_matrix
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 MAX_LISTED = 10
-MAX_TENSORS = 5
 
 _STYLES = {
     "crash": "bold magenta",
@@ -79,27 +75,6 @@ def print_changes(changes: Changes, console: Console) -> None:
     _print(lines, console)
 
 
-def describe(result: Result) -> str:
-    """Everything needed to act on one job, as plain text."""
-    lines = [f"{result.status}: {result.id}"]
-    if result.checks:
-        lines.append(f"checks: {distinct(f'{c} {s}' for c, s in result.checks.items())}")
-    if result.split_fraction is not None:
-        lines.append(f"split: {percent(result.split_fraction)} of the parameters")
-    if result.first_divergence:
-        lines.append(f"first divergence: {divergence(result.first_divergence)}")
-    if result.message:
-        lines.append(result.message)
-    lines += [f"diagnosis: {sentence}" for sentence in result.diagnosis]
-    lines += [f"note: {note}" for note in result.notes]
-    lines += _tensor_table(result)
-    if result.details:
-        lines.append(result.details.rstrip())
-    if result.reproduce:
-        lines.append(f"reproduce: {result.reproduce}")
-    return printable("\n".join(lines))
-
-
 def _print(lines: list[Text], console: Console) -> None:
     encoding = console.encoding
     for line in lines:
@@ -108,21 +83,6 @@ def _print(lines: list[Text], console: Console) -> None:
             line.plain = plain.encode(encoding, "backslashreplace").decode(encoding)
         # The terminal wraps long lines itself, so that a copied command stays one line.
         console.print(line, soft_wrap=True)
-
-
-def _tensor_table(result: Result) -> list[str]:
-    tensors = worst_tensors(result.tensors, MAX_TENSORS)
-    if not tensors:
-        return []
-    rows = [("", "check", "tensor", "step", "gap", "floor", "gap/floor", "max abs", "")]
-    for t in tensors:
-        figures = map(number, (t.gap, t.floor, t.ratio, t.max_abs))
-        note = one_line(t.note or ("downstream" if t.downstream else ""))
-        rows.append((t.status, t.check, one_line(t.name), str(t.step), *figures, note))  # type: ignore[arg-type]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    limit = f", limit {number(result.k)} on gap/floor" if result.k else ""
-    title = f"worst {len(tensors)} of {count(len(result.tensors), 'tensor')}{limit}:"
-    return [title, *(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)]
 
 
 def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:

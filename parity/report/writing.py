@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from parity.errors import UsageError
+from parity.core.errors import UsageError
+from parity.core.records import CHECKS, Record
+from parity.core.results import Results
 from parity.report.changes import compare
 from parity.report.junit import render_junit
 from parity.report.markdown import render_markdown
 from parity.report.matrix import build_matrix, render_csv
 from parity.report.page import render_page
-from parity.results import CHECKS, Record, Results
 
 
 def write_reports(results: Results, out: Path, baseline: Results | None = None) -> None:

@@ -10,27 +10,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from parity.backends.torch import from_numpy
-from parity.jobs import Job
-from parity.running.loading import build_subject
-from parity.torch_modules.experiment import prepare
+from parity.core.jobs import Job
+from parity.core.pieces import join
+from parity.frameworks.torch.tensors import from_numpy
+from parity.loop.loading import build_subject
+from parity.subjects.torch.experiment import ModuleExperiment
 
 
 def usual_verdicts(job: Job) -> dict[str, bool]:
     """Whether each of the usual comparisons passes."""
     subject: Any = build_subject(job)
-    experiment = prepare(job, subject)
+    experiment = ModuleExperiment(job, subject)
     batch, reference = experiment.inputs.batch, experiment.reference
     expected: list[np.ndarray] = []
     found: list[np.ndarray] = []
-    with experiment.candidate(job.world_size) as candidate:
+    with experiment.candidate(job.mesh) as candidate:
         for _ in range(job.steps):
-            expected += reference.outputs(batch).values()
+            expected += [v for key, v in reference.forward(batch).items() if key.role == "output"]
             found += candidate.first("outputs", batch).values()
             reference.step(batch)
             candidate.step(batch)
-        expected += reference.state().weights.values()
-        found += candidate.state().weights.values()
+        state = candidate.state()
+        for key, weight in reference.state().items():
+            if key.role == "weight":
+                expected.append(weight)
+                found.append(join(state[key]).copies[0])
     pairs = [(from_numpy(a), from_numpy(b)) for a, b in zip(found, expected, strict=True)]
     return {name: all(close(*pair) for pair in pairs) for name, close in _COMPARISONS.items()}
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from parity.results import Check, Divergence
+from parity.core.records import Check, Divergence
 
 
 @dataclass(frozen=True)

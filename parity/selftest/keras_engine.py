@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parity import backends
-from parity.engines import tensor_parallel
+from parity.adapters import ENGINES
 
 if TYPE_CHECKING:
-    from parity.keras_models.recipe import Recipe
+    from parity.subjects.keras.recipe import Recipe
 
 
 def _faulty(recipe: "Recipe", fault: str) -> Any:
     from keras import ops
+
+    from parity.adapters import tensor_parallel
 
     size = recipe.job.world_size
     side: Any = tensor_parallel.wrapped(recipe)
@@ -34,8 +35,8 @@ def _faulty(recipe: "Recipe", fault: str) -> Any:
         case "statistics_too_fast":
             norm.momentum **= 2
         case "replicas_apart":
-            copies = zip(side.mesh.ranks, side.mesh.shards(norm.beta.value), strict=True)
-            side.mesh.set_shards(norm.beta, [each + 0.1 * rank for rank, each in copies])
+            copies = zip(side.devices.ranks, side.devices.shards(norm.beta.value), strict=True)
+            side.devices.set_shards(norm.beta, [each + 0.1 * rank for rank, each in copies])
         case "slots_lost":
             _follow(side, "restore", lambda _: _forget_momentum(side))
     return side
@@ -48,22 +49,19 @@ def _follow(owner: Any, method: str, then: Callable[[Any], Any]) -> None:
 
 
 def _forget_momentum(side: Any) -> None:
-    for name, slot in side.slots.items():
-        if name.endswith(":momentum"):
-            side.mesh.set_shards(slot, list(map(np.zeros_like, side.mesh.shards(slot.value))))
+    for key, slot in side.slots.items():
+        if key.part == "momentum":
+            side.devices.set_shards(slot, list(map(np.zeros_like, side.devices.shards(slot.value))))
 
 
 def _candidate(recipe: "Recipe") -> AbstractContextManager[Any]:
-    from parity.keras_models.side import ShardedSide
-    from parity.running.ranks import on_ranks
+    from parity.subjects.keras.side import ShardedSide, on_each_rank
 
     subject = recipe.build()
     if (fault := subject.model.name) == "unsharded":
         recipe.compile(subject.model, subject)
         return contextlib.nullcontext(ShardedSide(recipe, subject.model))
-    if backends.current().RANKS_ARE_PROCESSES:
-        return on_ranks(recipe.job.world_size, _faulty, recipe, fault)
-    return contextlib.nullcontext(_faulty(recipe, fault))
+    return on_each_rank(_faulty, recipe, fault)
 
 
-ENGINE = replace(tensor_parallel.ENGINE, name="planted", candidate=_candidate)
+ENGINE = replace(ENGINES["tensor-parallel"], name="planted", candidate=_candidate)

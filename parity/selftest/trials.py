@@ -2,20 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from parity import axes
-from parity.errors import UsageError
-from parity.jobs import Case, Job, Source
-from parity.results import Result
-from parity.selection.expand import jobs_for, matching
-from parity.selection.settings import Settings
-from parity.selection.targets import label
+from parity.core import axes
+from parity.core.errors import UsageError
+from parity.core.jobs import Case, Job, Source
+from parity.core.results import Result
+from parity.processes.worker import WorkerError
 from parity.selftest import cases
 from parity.selftest.faults import CORRECT, FAULTS, KERAS_CORRECT, KERAS_FAULTS, Planted
-from parity.workers.executor import Executor
-from parity.workers.process import WorkerError
+from parity.session.executor import Executor
+from parity.session.selection.expand import jobs_for, matching
+from parity.session.selection.settings import Settings
+from parity.session.selection.targets import label
+from parity.subjects import TorchModule
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def plan(settings: Settings, keyword: str | None) -> list[tuple[Planted, Job]]:
             for job in jobs_for([_case(function, planted)], settings):
                 if job.backend in axes.installed_backends():
                     own = function is cases.megatron
-                    planned.append((planted, replace(job, engine="torch-module") if own else job))
+                    planned.append((planted, TorchModule.with_own_axes(job) if own else job))
     chosen = {job.id for job in matching([job for _, job in planned], keyword or "")}
     if not chosen:
         raise UsageError(f"-k {keyword!r} matches no job")

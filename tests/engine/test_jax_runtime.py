@@ -27,7 +27,7 @@ def test_a_two_block_backbone_takes_nine_all_reduces_and_its_share_of_memory(nam
     import numpy as np
     from engine_models import keras, numpy_weights, wrap
 
-    from parity.keras_models.hub import import_keras_hub
+    from parity.frameworks.keras.hub import import_keras_hub
 
     options = {"vocabulary_size": 64, "num_layers": 2, "hidden_dim": 16, "intermediate_dim": 32}
     if name in ("GPT2", "DistilBert"):

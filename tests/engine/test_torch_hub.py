@@ -12,7 +12,7 @@ def test_a_backbone_of_two_blocks_is_right_in_few_collectives(family):
     import torch
     from torch_models import assert_close, wrap
 
-    from parity.keras_models.hub import import_keras_hub
+    from parity.frameworks.keras.hub import import_keras_hub
 
     sizes = {
         "GPT2": (4, 16, 32),

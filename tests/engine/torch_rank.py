@@ -2,7 +2,7 @@
 
 import os
 
-from parity.workers.startup import start
+from parity.processes.startup import start
 
 
 def check_ranks_that_start_apart(rank):

@@ -1,6 +1,6 @@
 import pytest
 
-from parity.results import Result, Results
+from parity.core.results import Result, Results
 
 CHECKS = ("placement", "forward", "loss", "gradient", "update")
 

@@ -6,11 +6,11 @@ import pytest
 from click.testing import CliRunner
 
 from parity.cli.report import report
-from parity.errors import UsageError
+from parity.core.errors import UsageError
+from parity.core.results import Results
 from parity.report import merge, read_results
 from parity.report.changes import compare
 from parity.report.writing import render_json
-from parity.results import Results
 
 LEAST = """{"schema": 1, "partial": false, "environment": {}, "results": [{
   "id": "dense.py::dense[units=13]-jax-tensor-parallel-2-float32-sgd-auto", "op": "Dense",

@@ -9,9 +9,10 @@ import pytest
 from junitparser import Error, Failure, JUnitXml, Skipped
 from markdown_it import MarkdownIt
 
-from parity.errors import UsageError
+from parity.core.errors import UsageError
+from parity.core.records import STATUSES
+from parity.core.results import Results
 from parity.report import read_results, write_reports
-from parity.results import STATUSES, Results
 
 FILES = {"results.json", "index.html", "summary.md", "junit.xml"}
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from parity.core.records import STATUSES
+from parity.core.results import Results
 from parity.report import page as page_module
 from parity.report import write_reports
-from parity.results import STATUSES, Results
 
 expect.set_options(timeout=30_000)  # a busy machine is no failure
 

@@ -3,10 +3,11 @@ import io
 import pytest
 from rich.console import Console
 
-from parity.report.notebook import result_html
+from parity.core.describing import describe, result_html
+from parity.core.records import CHECKS
+from parity.core.results import Results
 from parity.report.overview import verdict, weak_placement
-from parity.report.terminal import describe, print_report
-from parity.results import CHECKS, Results
+from parity.report.terminal import print_report
 
 
 def printed(run, encoding="utf-8"):

@@ -1,0 +1,1 @@
+"""Measures how far rounding alone moves each tensor, from runs of the reference only."""

@@ -1,0 +1,91 @@
+"""A search as the terminal sees it."""
+
+import contextlib
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+
+from parity.cli.session import check_folder, progress_line, publish
+from parity.core.errors import UsageError
+from parity.core.jobs import Case, Job, Source
+from parity.core.mesh import Mesh
+from parity.core.records import FAILING
+from parity.core.results import Result, Results
+from parity.processes import hygiene
+from parity.processes.worker import Worker, WorkerError
+from parity.session.executor import Executor
+from parity.session.outcome import environment, exit_status
+from parity.session.search.hunt import hunt
+from parity.session.search.pinning import case_file
+from parity.session.selection.choose import Request, choose
+from parity.session.selection.expand import jobs_for, matching
+
+
+def search(request: Request, seconds: float, examples: int, timeout: float, out: Path) -> int:
+    """Returns the exit status."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    check_folder(out)
+    settings = request.settings
+    settings = replace(
+        settings,
+        mesh=settings.mesh or tuple(map(Mesh.of_size, (2, 3, 4))),
+        optimizer=settings.optimizer or ("sgd", "adam"),
+    )
+    with contextlib.closing(Executor(timeout)) as executor:
+        cases = choose(replace(request, keyword=None), executor, console.print).cases
+    cases = [each for each in cases if each.source.function and each.source.example is None]
+    # A drawn width may leave nothing to split, which is no fault.
+    jobs = [replace(job, checkpoint=False, must_split=False) for job in jobs_for(cases, settings)]
+    if not (jobs := matching(jobs, request.keyword or "")):
+        raise UsageError("there is nothing to search: that takes case functions, and -k must match")
+
+    seen: list[Result] = []
+    found: list[Result] = []
+
+    def hear(result: Result) -> None:
+        # A drawn case is in no file, and the failures on the way to the smallest add nothing.
+        if result.status not in FAILING:
+            seen.append(result.model_copy(update={"reproduce": ""}))
+        progress_line(console, result)
+
+    backends = list(dict.fromkeys(job.backend for job in jobs))
+    interruption = None
+    try:
+        for backend in backends:
+            own = [job for job in jobs if job.backend == backend]
+            arguments = (own, seconds / len(backends), examples, timeout, hygiene.context())
+            os.environ.setdefault("KERAS_BACKEND", backend)  # a drawn argument may be Keras' own
+            worker = Worker(backend)
+            try:
+                haul = worker.call(hunt, *arguments, listener=hear)
+            except WorkerError as error:
+                raise UsageError(f"the search failed on {backend}: {error.summary}") from None
+            finally:
+                worker.stop()
+            if job := haul.smallest:
+                found.append(_pin(job, haul.results[job.id], out))
+                how = "the smallest failure" if haul.shrunk else "a failure, partly shrunk,"
+                console.print(f"Wrote {how} to {_file_for(job, out)}", soft_wrap=True)
+    except KeyboardInterrupt as error:
+        interruption = error
+    results = Results(partial=bool(interruption), environment=environment(), results=found + seen)
+    publish(results, out, console)
+    if interruption:
+        raise interruption
+    return exit_status(results)
+
+
+def _file_for(job: Job, out: Path) -> Path:
+    return out / "found" / (re.sub(r"\W+", "_", f"{job.case.label:.80}_{job.backend}") + ".py")
+
+
+def _pin(job: Job, result: Result, out: Path) -> Result:
+    """Write the case file. The result's command then runs that file."""
+    path, name = _file_for(job, out), job.case.name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(case_file(job, result), encoding="utf-8")
+    case = Case(path.name, name, name, job.case.op, Source("function", str(path.absolute()), name))
+    return result.model_copy(update={"reproduce": replace(job, case=case).command()})

@@ -1,0 +1,115 @@
+"""A batch that is split over mesh axes: which block a rank gets, and where its results belong."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parity.core.mesh import Mesh
+from parity.core.pieces import Index, Piece, positions, selection
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Split:
+    """One dimension of the inputs, and the mesh axes that cut it into blocks."""
+
+    dim: int
+    length: int
+    axes: tuple[str, ...]
+    before: int = 1
+    """The product of the inputs' dimensions before this one."""
+
+    def count(self, mesh: Mesh) -> int:
+        return math.prod(mesh.sizes[axis] for axis in self.axes)
+
+    def block(self, mesh: Mesh, rank: int) -> int:
+        place = [mesh.coordinates(rank)[axis] for axis in self.axes]
+        return int(np.ravel_multi_index(place, [mesh.sizes[axis] for axis in self.axes]))
+
+    def span(self, block: int, count: int) -> range:
+        """As `numpy.array_split` cuts: the first blocks take what is left over."""
+        size, rest = divmod(self.length, count)
+        return range(block * size + min(block, rest), (block + 1) * size + min(block + 1, rest))
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Where a split dimension lies in a tensor. It may have been flattened together with others."""
+
+    dim: int
+    outer: int = 1
+    """The product of the sizes that come before it within that dimension."""
+
+    def positions(self, size: int, length: int, span: range) -> np.ndarray:
+        return np.arange(size).reshape(self.outer, length, -1)[:, span.start : span.stop].ravel()
+
+
+Layout = tuple[Fold | None, ...]
+"""For each split, its fold; None if every block has all of the tensor."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """One rank's part in the splits."""
+
+    splits: Sequence[Split]
+    mesh: Mesh
+    rank: int
+
+    def index(self, shape: Shape, layout: Layout) -> Index | None:
+        """Of this rank's block in a tensor of that shape."""
+        if not any(layout):
+            return None
+        kept = [np.arange(size) for size in shape]
+        for split, fold in zip(self.splits, layout, strict=True):
+            if fold and shape[fold.dim]:
+                span = split.span(split.block(self.mesh, self.rank), split.count(self.mesh))
+                mine = fold.positions(shape[fold.dim], split.length, span)
+                kept[fold.dim] = np.intersect1d(kept[fold.dim], mine)
+        return tuple(map(positions, kept))
+
+    def take(
+        self, batch: Mapping[str, np.ndarray], layouts: Mapping[str, Layout]
+    ) -> dict[str, np.ndarray]:
+        return {
+            name: each[selection(self.index(each.shape, layouts.get(name, ())))]
+            for name, each in batch.items()
+        }
+
+    def matching(self, found: Shape, whole: Shape, layout: Layout) -> Layout | None:
+        """The layout under which this rank has that shape. It may have gathered some blocks."""
+        for option in itertools.product(*((fold, None) if fold else (None,) for fold in layout)):
+            index = self.index(whole, option)
+            if found == (whole if index is None else tuple(map(len, index))):
+                return option
+        return None
+
+    def placed(self, piece: Piece, whole: Shape, layout: Layout) -> Piece:
+        """A piece of this rank's block, as a piece of the whole."""
+        block = self.index(whole, layout)
+        if block is None or piece.index is None:
+            return replace(piece, index=block or piece.index)
+        pairs = zip(block, piece.index, strict=True)
+        return replace(
+            piece, index=tuple(positions([outer[i] for i in inner]) for outer, inner in pairs)
+        )
+
+    def term(self, layout: Layout = ()) -> tuple[int, ...]:
+        """This rank's blocks along the splits that a tensor has been summed over."""
+        folds = itertools.zip_longest(self.splits, layout)
+        return tuple(split.block(self.mesh, self.rank) for split, fold in folds if not fold)
+
+    def count(self, layout: Layout) -> int:
+        """Into how many blocks a tensor is cut."""
+        return math.prod(
+            s.count(self.mesh) for s, fold in zip(self.splits, layout, strict=False) if fold
+        )
+
+    def divisors(self) -> Iterator[int]:
+        """What turns the sum over all blocks into a sum or a mean along each axis; means first."""
+        sizes = [self.mesh.sizes[axis] for split in self.splits for axis in split.axes]
+        return map(math.prod, itertools.product(*((size, 1) for size in sizes)))

@@ -1,0 +1,31 @@
+"""`--layout`: patterns of weight names, each with a list of axes, in JSON or TOML."""
+
+import re
+from pathlib import Path
+
+from parity.core.errors import UsageError
+from parity.core.files.text import read_json, read_toml, require_file
+
+# TOML has no null.
+_NONE = (None, False, "", "none", "null", "-")
+
+
+def read_layout(path: Path) -> dict[str, list[str | None]]:
+    require_file(path)
+    readers = {".json": read_json, ".toml": read_toml}
+    if path.suffix.lower() not in readers:
+        raise UsageError(f"{path}: a layout must be a .json or .toml file")
+    table = readers[path.suffix.lower()](path)
+    example = 'such as {".*up/kernel": [null, "model"]}'
+    if not isinstance(table, dict) or not table:
+        raise UsageError(f"{path}: a layout maps patterns to lists of axes, {example}")
+    layout = {}
+    for pattern, axes in table.items():
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise UsageError(f"{path}: {pattern!r} is not a regular expression: {error}") from None
+        if not isinstance(axes, list) or not all(a in _NONE or isinstance(a, str) for a in axes):
+            raise UsageError(f"{path}: {pattern!r} needs a list of axes, {example}")
+        layout[pattern] = [None if a in _NONE or a.lower() in _NONE else a for a in axes]
+    return layout

@@ -1,0 +1,146 @@
+"""A job: plain data that says what to build and how to run it."""
+
+import os
+import shlex
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from parity.core import axes
+from parity.core.cases import Options
+from parity.core.mesh import DEFAULT_MESH, Mesh
+from parity.core.records import Status
+from parity.core.results import Result
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a subject comes from."""
+
+    kind: Literal["function", "keras", "hub", "pickle"]
+    location: str = ""
+    """An absolute path, or hf://owner/name."""
+    function: str = ""
+    example: int | None = None
+    """The pinned example that gives the arguments. They stay in the file: any object may be one."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    payload: bytes = field(default=b"", repr=False)
+    safe_mode: bool = True
+
+
+@dataclass(frozen=True)
+class Case:
+    """One subject: a case function with its arguments, a saved model, or what `check` was given."""
+
+    file: str
+    """As it stands in ids; empty for a subject that has no case file."""
+    name: str
+    label: str
+    """The name with its arguments, such as `dense[units=13]`."""
+    op: str
+    source: Source
+    options: Options = field(default_factory=Options)
+
+    @property
+    def id(self) -> str:
+        return f"{self.file}::{self.label}" if self.file else self.label
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    backend: str
+    engine: str = "tensor-parallel"
+    """As `--engine` takes it."""
+    mesh: Mesh = DEFAULT_MESH
+    dtype: str = "float32"
+    optimizer: str = "sgd"
+    mode: str = "auto"
+    seed: int = 0
+    steps: int = 2
+    atol: float | None = None
+    rtol: float | None = None
+    data: Path | None = None
+    layout: Path | None = None
+    reference_backend: str = "jax"
+    checkpoint: bool = True
+    must_split: bool = True
+    """False where a profile chose the world size: if nothing divides by it, the job is a skip."""
+    engine_name: str = ""
+    """What an engine that is given by its file or module calls itself."""
+    own_engine: bool = False
+    """The subject brings its own candidate, and `engine` is only a label."""
+
+    @property
+    def world_size(self) -> int:
+        return self.mesh.size
+
+    @property
+    def id(self) -> str:
+        engine = self.engine_name or self.engine
+        values = (self.backend, engine, self.mesh, self.dtype, self.optimizer, self.mode)
+        return "-".join(map(str, (self.case.id, *values)))
+
+    def seed_for(self, purpose: str) -> int:
+        """A seed that depends on nothing but the run's seed and the case."""
+        return zlib.crc32(f"{self.seed} {self.case.name} {purpose}".encode(errors="replace"))
+
+    def result(self, status: Status, **fields: Any) -> Result:
+        names = ("backend", "world_size", "dtype", "optimizer", "mode", "seed", "steps")
+        return Result(
+            id=self.id,
+            op=self.case.op,
+            case=self.case.name,
+            engine=self.engine_name or self.engine,
+            mesh=self.mesh.sizes,
+            status=status,
+            reproduce=self.command(),
+            **{name: getattr(self, name) for name in names},
+            **fields,
+        )
+
+    def command(self) -> str:
+        """The command that reruns this job alone; empty if its subject is in no file."""
+        source = self.case.source
+        if not source.location:
+            return ""
+        target = source.location if source.kind == "hub" else _short(source.location)
+        flags: dict[str, object] = {}
+        if source.function:
+            target += f":{source.function}"
+        if source.kind == "function":
+            flags["case"] = self.case.label
+        engine = _short(self.engine) if os.path.isabs(self.engine) else self.engine
+        flags |= {
+            "backend": self.backend,
+            "engine": None if self.own_engine else engine,
+            "mesh" if self.mesh.names else "world-size": self.mesh,
+            "dtype": self.dtype,
+            "optimizer": self.optimizer if self.optimizer in axes.OPTIMIZERS else None,
+        }
+        plain = Job(self.case, self.backend)
+        for name in (
+            "mode",
+            "seed",
+            "steps",
+            "atol",
+            "rtol",
+            "data",
+            "layout",
+            "reference_backend",
+        ):
+            if (value := getattr(self, name)) != getattr(plain, name):
+                flags[name.replace("_", "-")] = _short(value) if isinstance(value, Path) else value
+        words = ["parity", "run", target]
+        for name, value in flags.items():
+            if value is not None:
+                words += [f"--{name}", str(value)]
+        return shlex.join(words + ([] if source.safe_mode else ["--unsafe"]))
+
+
+def _short(path: str | Path) -> str:
+    """Relative where it is below the working folder, and never mistaken for an option."""
+    text = os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else str(path)
+    return f"./{text}" if text.startswith("-") else text

@@ -1,0 +1,144 @@
+"""The records of results.json."""
+
+from typing import Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+Check = Literal[
+    "placement",
+    "forward",
+    "outputs",
+    "loss",
+    "gradient",
+    "update",
+    "state",
+    "replicas",
+    "checkpoint",
+]
+CHECKS: tuple[Check, ...] = get_args(Check)
+
+CheckStatus = Literal["fail", "inconclusive", "not-run", "pass"]
+
+Status = Literal[
+    "crash", "timeout", "error", "fail", "inconclusive", "skip", "known-failure", "pass"
+]
+STATUSES: tuple[Status, ...] = get_args(Status)
+"""From worst to best."""
+FAILING: frozenset[Status] = frozenset({"crash", "timeout", "error", "fail"})
+
+
+class Record(BaseModel):
+    # Unknown fields are kept, so that merging never loses what another release wrote.
+    model_config = ConfigDict(extra="allow", ser_json_inf_nan="strings", populate_by_name=True)
+
+
+class HeatMap(Record):
+    """The largest absolute error in each block of a tensor, seen as a matrix."""
+
+    rows: str
+    """What the rows stand for, such as "axis 0"."""
+    columns: str
+    shape: tuple[int, int]
+    """The matrix's size before it was cut into blocks."""
+    values: list[list[float]]
+    row_boundaries: list[int] = []
+    """Where one rank's shard ends and the next begins, in units of `shape`."""
+    column_boundaries: list[int] = []
+
+
+class TensorResult(Record):
+    """The verdict on one tensor at one step. The figures are None after a structural failure."""
+
+    check: Check
+    name: str
+    step: int
+    status: CheckStatus
+    layer: str = ""
+    shape: tuple[int, ...] = ()
+    norm: Literal["2-norm", "max norm", "fixed"] | None = None
+    """The norm in which the tensor came closest to its limit; gap and floor are in that norm."""
+    gap: float | None = None
+    floor: float | None = None
+    ratio: float | None = None
+    """gap ÷ floor. The tensor fails above `Result.k`."""
+    sensitivity: float | None = None
+    """The smallest relative error that would have failed."""
+    max_abs: float | None = None
+    """The largest absolute error, which is also the `--atol` that would have passed."""
+    max_abs_index: tuple[int, ...] | None = None
+    max_rel: float | None = None
+    max_rel_index: tuple[int, ...] | None = None
+    cosine: float | None = None
+    note: str = ""
+    downstream: bool = False
+    """It failed, but the first divergence accounts for that."""
+    heat_map: HeatMap | None = None
+
+
+class Divergence(Record):
+    check: Check
+    tensor: str
+    step: int
+    layer: str = ""
+    direction: Literal["forward", "backward", "optimizer", ""] = ""
+
+
+class WeightPlacement(Record):
+    name: str
+    shape: tuple[int, ...]
+    state: Literal["split", "gathered", "replicated"]
+    local_shapes: list[tuple[int, ...]]
+    """One per rank, read from the runtime."""
+    reason: str = ""
+    only_declared: bool = False
+    """The engine says `split`, and there is no collective log to confirm it."""
+
+
+class JobRecord(Record):
+    """The fields of a `Result`."""
+
+    id: str
+    op: str
+    case: str
+    backend: str
+    engine: str
+    world_size: int
+    mesh: dict[str, int] = {}
+    """Sizes by axis name, whose product is `world_size`. A plain world size is the axis `world`."""
+    dtype: str
+    optimizer: str
+    mode: str
+    seed: int
+    steps: int
+    status: Status
+    checks: dict[Check, CheckStatus] = {}
+    first_divergence: Divergence | None = None
+    split_fraction: float | None = None
+    collectives: dict[str, int] | None = None
+    message: str = ""
+    reproduce: str = ""
+
+    k: float | None = None
+    """The limit on gap ÷ floor; 1 under fixed tolerances."""
+    ratios: dict[Check, float] = {}
+    """The largest gap ÷ floor of each check."""
+    sensitivity: dict[Check, float] = {}
+    """The smallest relative error that each check would have seen in any of its tensors."""
+    diagnosis: list[str] = []
+    notes: list[str] = []
+    details: str = ""
+    """A traceback, or the stacks and last output of the processes."""
+    tensors: list[TensorResult] = []
+    """In the order of the run. A long run keeps its first two steps and its worst."""
+    plan: list[WeightPlacement] = []
+    drift: list[float] = []
+    """After each step, the relative distance between the weights of two free-running sides."""
+    times: dict[str, float] = {}
+    """Warmed-up seconds per call of `reference` and `candidate`, where they were measured."""
+    seconds: float = 0.0
+
+    @model_validator(mode="after")
+    def _with_a_mesh(self) -> Self:
+        """A file from before there were meshes has only the world size."""
+        self.mesh = self.mesh or {"world": self.world_size}
+        return self

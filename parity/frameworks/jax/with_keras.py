@@ -1,0 +1,179 @@
+"""Keras on jax."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.extend
+import keras
+import numpy as np
+
+from parity.core.errors import CaseError
+from parity.core.holdings import CollectiveLog
+from parity.core.keys import Key
+from parity.frameworks.jax import hlo
+from parity.frameworks.keras import private
+from parity.frameworks.keras.backends import Pass
+from parity.frameworks.keras.capture import Capture
+from parity.frameworks.keras.nest import Nest
+
+RANKS_ARE_PROCESSES = False
+TWIN_MODE = "compiled"  # eager compiles each operation by itself
+
+rebuilding = contextlib.nullcontext
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    return np.array(tensor)
+
+
+def from_numpy(array: np.ndarray) -> Any:
+    return jax.numpy.asarray(array, dtype=array.dtype if array.dtype == np.float64 else None)
+
+
+def free(variable: Any) -> None:
+    refill(variable, np.zeros(0, variable.dtype))
+
+
+def refill(variable: Any, array: np.ndarray) -> None:
+    private.assign_unchecked(variable, from_numpy(np.array(array)).block_until_ready())
+
+
+def output_shapes(model: Any, x: Any) -> Any:
+    with keras.StatelessScope():
+        # Given the model itself, jax would keep the trace, and these weights, for as long as it.
+        return jax.eval_shape(lambda x: model(x), x)
+
+
+@contextlib.contextmanager
+def calibrating(model: Any) -> Iterator[None]:
+    """Unoptimised machine code takes a fifth of the time to make, which pays on small models."""
+    small = sum(np.prod(each.shape) for each in model.weights) < 1_000_000
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", before or bool(small))
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+def reseed() -> None:
+    """jax has no random state of its own."""
+
+
+def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
+    apply = jax.jit(model.optimizer.stateless_apply, donate_argnums=(0, 2))
+
+    def step(gradients: Sequence[Any]) -> None:
+        weights, slots = model.trainable_variables, model.optimizer.variables
+        with calibrating(model):
+            new_weights, new_slots = apply(_values(slots), list(gradients), _values(weights))
+        for variable, value in zip([*weights, *slots], [*new_weights, *new_slots], strict=True):
+            variable.assign(value)
+
+    return step
+
+
+def densify(optimizer: Any, notify: Callable[[], None]) -> None:
+    """Gradients are always dense."""
+
+
+def local_ranks(world_size: int) -> tuple[int, ...]:
+    return tuple(range(world_size))
+
+
+def local_shards(tensor: Any) -> list[Any]:
+    return [shard.data for shard in tensor.addressable_shards]
+
+
+def set_shards(variable: Any, shards: Sequence[np.ndarray]) -> None:
+    old = variable.value
+    parts = [
+        jax.device_put(np.array(new), shard.device)
+        for new, shard in zip(shards, old.addressable_shards, strict=True)
+    ]
+    variable.assign(jax.make_array_from_single_device_arrays(old.shape, old.sharding, parts))
+
+
+def compiler() -> str:
+    if jax.config.jax_disable_jit:
+        raise CaseError("nothing would be compiled: jax_disable_jit is set")
+    return "jax.jit"
+
+
+class Gradients:
+    def __init__(
+        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
+    ) -> None:
+        self._model, self._capture, self._nest = model, capture, nest
+        self._watched, self._cotangents = watched, cotangents
+        self._order: list[Key] = []
+        self._built = False
+        self._compiled = model.jit_compile and not model.run_eagerly
+        self._program: Any = jax.jit(self._run) if self._compiled else self._run
+
+    def __call__(self, batch: Mapping[str, Any]) -> Pass:
+        (loss, outputs, layers), (weights, inputs, taps) = self._program(*self._arguments(batch))
+        layers = {name: layers[name] for name in self._order}  # jax sorts a dict's keys
+        return Pass(loss, outputs, layers, weights, inputs, taps)
+
+    def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
+        if not self._compiled:
+            return None
+        model = self._model
+        named = {id(weight): name for weight, name in zip(model.weights, names, strict=True)}
+        parameters = {
+            f"{group}[{index}]": (named[id(variable)], int(np.prod(variable.shape)))
+            for group, variables in [
+                ("trainable", model.trainable_variables),
+                ("others", model.non_trainable_variables),
+            ]
+            for index, variable in enumerate(variables)
+            if id(variable) in named
+        }
+        text = self._program.lower(*self._arguments(batch)).compile().as_text()
+        return hlo.collective_log(text, parameters)
+
+    def _arguments(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
+        model = self._model
+        if not self._built:
+            private.build_symbolically(model, self._nest.unpack(batch))
+            self._built = True
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        groups += [model.metrics_variables, model.optimizer.variables]
+        return (*map(_values, groups), dict(batch))
+
+    def _run(self, trainable: Any, others: Any, metrics: Any, slots: Any, batch: Any) -> Any:
+        def forward(trainable: Any, inputs: Any, taps: Any) -> Any:
+            # A cotangent is the gradient of a zero that is added to the layer's output.
+            def tap(name: Key, output: Any) -> Any:
+                return output + taps[name] if name in taps else output
+
+            with self._capture.outputs(jax.extend.core.get_opaque_trace_state, tap) as layers:
+                scaled, (loss, outputs, *_) = self._model.compute_loss_and_updates(
+                    trainable,
+                    others,
+                    metrics,
+                    *self._nest.unpack({**batch, **inputs}),
+                    training=True,
+                    optimizer_variables=slots,
+                )
+            self._order = list(layers)
+            return scaled, (loss, outputs, layers)
+
+        inputs = {name: batch[name] for name in self._watched}
+        taps = {}
+        if self._cotangents:
+            _, (_, _, layers) = jax.eval_shape(forward, trainable, inputs, {})
+            taps = {
+                name: jax.numpy.zeros(each.shape, each.dtype)
+                for name, each in layers.items()
+                if jax.numpy.issubdtype(each.dtype, jax.numpy.floating)
+            }
+        gradients, found = jax.grad(forward, (0, 1, 2), has_aux=True)(trainable, inputs, taps)
+        return found, gradients
+
+
+def _values(variables: Sequence[Any]) -> list[Any]:
+    return [variable.value for variable in variables]

@@ -1,0 +1,93 @@
+"""What differs between Keras' backends. Each framework's `with_keras` is a `Backend`."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+import keras
+import numpy as np
+
+from parity.core.holdings import CollectiveLog
+from parity.core.keys import Key
+from parity.frameworks.keras.capture import Capture
+from parity.frameworks.keras.nest import Nest
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward and backward pass, as the backend's tensors. Gradients carry the loss scale."""
+
+    loss: Any
+    outputs: Any
+    layers: Mapping[Key, Any]
+    weights: Sequence[Any]
+    inputs: Mapping[str, Any]
+    cotangents: Mapping[Key, Any]
+
+
+class Gradients(Protocol):
+    """A compiled model's forward and backward pass, in the mode that it was compiled for."""
+
+    def __init__(
+        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
+    ) -> None: ...
+
+    def __call__(self, batch: Mapping[str, Any]) -> Pass: ...
+
+    def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
+        """`names` are those of `model.weights`."""
+
+
+class Backend(Protocol):
+    Gradients: type[Gradients]
+    RANKS_ARE_PROCESSES: bool
+    TWIN_MODE: str
+    """The cheapest mode for a model that runs only a few times."""
+
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        """The whole value as it is now. It may be read-only."""
+
+    def from_numpy(self, array: np.ndarray) -> Any: ...
+
+    def free(self, variable: Any) -> None:
+        """Give up the memory of a variable on one device. Only `refill` may then touch it."""
+
+    def refill(self, variable: Any, array: np.ndarray) -> None:
+        """Give a variable on one device its value, whether or not it has been freed."""
+
+    def output_shapes(self, model: Any, x: Any) -> Any:
+        """Things with a `shape`, nested as the model's outputs are."""
+
+    def calibrating(self, model: Any) -> AbstractContextManager[Any]:
+        """Compile quickly. Sums then round worse, so it is not for a pass that is compared."""
+
+    def rebuilding(self) -> AbstractContextManager[Any]:
+        """Around the building of a job's later models: keep what was compiled for the earlier."""
+
+    def reseed(self) -> None:
+        """Reset the random state that is in no variable."""
+
+    def optimizer_step(self, model: Any) -> Callable[[Sequence[Any]], None]:
+        """A function that applies gradients to the model's trainable variables."""
+
+    def densify(self, optimizer: Any, notify: Callable[[], None]) -> None:
+        """Make the optimizer turn sparse gradients into dense ones, and notify when it does."""
+
+    def local_ranks(self, world_size: int) -> tuple[int, ...]:
+        """The ranks that live in this process."""
+
+    def local_shards(self, tensor: Any) -> Sequence[Any]:
+        """What each of those holds of one of the backend's own sharded tensors."""
+
+    def set_shards(self, variable: Any, shards: Sequence[np.ndarray]) -> None: ...
+
+    def compiler(self) -> str:
+        """What `jit_compile=True` runs under. It raises if that is switched off."""
+
+
+def current() -> Backend:
+    return cast(
+        Backend, importlib.import_module(f"parity.frameworks.{keras.backend.backend()}.with_keras")
+    )

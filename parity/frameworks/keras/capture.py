@@ -1,0 +1,85 @@
+"""Records each layer's output during a forward pass."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from parity.core.keys import Key
+from parity.frameworks.keras import private
+from parity.frameworks.keras.names import named_layers
+
+
+class Capture:
+    """Keras' own layers count as one step each: an engine may run their insides on local shards."""
+
+    def __init__(self, model: keras.Layer) -> None:
+        self._layers = list(named_layers(model, into_built_in=False))
+
+    @contextlib.contextmanager
+    def outputs(
+        self,
+        trace_scope: Callable[[], object] = tuple,
+        tap: Callable[[Key, Any], Any] | None = None,
+    ) -> Iterator[dict[Key, Any]]:
+        """Yields a dict that fills in execution order. What `tap` returns replaces an output.
+
+        `trace_scope` differs inside a loop's or a branch's body, from which no tensor may be taken.
+        """
+        found: dict[Key, Any] = {}
+        calls: Counter[str] = Counter()
+        ours = trace_scope()
+
+        def record(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            if trace_scope() != ours:
+                return result
+            calls[name] += 1
+            leaves = keras.tree.flatten(result)
+            changed = False
+            for index, (part, leaf) in enumerate(named_leaves("", result)):
+                if keras.ops.is_tensor(leaf):
+                    found[key := Key.of_layer(name, calls[name], part)] = leaf
+                    if tap and (tapped := tap(key, leaf)) is not leaf:
+                        private.keep_mask(leaf, tapped)
+                        leaves[index], changed = tapped, True
+            return keras.tree.pack_sequence_as(result, leaves) if changed else result
+
+        with wrapped_calls(self._layers, record):
+            yield found
+
+
+@contextlib.contextmanager
+def wrapped_calls(
+    layers: Sequence[tuple[str, keras.Layer]], wrapper: Callable[..., Any]
+) -> Iterator[None]:
+    """Send each layer's `call` through `wrapper(name, call, *args, **kwargs)`."""
+    before = [vars(layer).get("call") for _, layer in layers]
+    for name, layer in layers:
+        vars(layer)["call"] = functools.wraps(layer.call)(
+            functools.partial(wrapper, name, layer.call)
+        )
+    try:
+        yield
+    finally:
+        for (_, layer), call in zip(layers, before, strict=True):
+            if call is None:
+                del vars(layer)["call"]
+            else:
+                vars(layer)["call"] = call
+
+
+def named_leaves(name: str, nest: Any) -> list[tuple[str, Any]]:
+    """`name` for a lone tensor, else `name:KEY` for each."""
+    return [
+        (":".join([name, *map(str, path)]), leaf)
+        for path, leaf in keras.tree.flatten_with_path(nest)
+    ]
+
+
+def models_outputs(nest: Any, training: bool = False) -> dict[Key, Any]:
+    leaves = named_leaves("", nest)
+    return {Key.of_output(part, training): leaf for part, leaf in leaves if leaf is not None}

@@ -1,0 +1,138 @@
+"""Keras on TensorFlow."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from parity.core.errors import CaseError
+from parity.core.keys import Key
+from parity.frameworks.keras import private
+from parity.frameworks.keras.backends import Pass
+from parity.frameworks.keras.capture import Capture
+from parity.frameworks.keras.nest import Nest
+from parity.frameworks.tensorflow import private as tensorflow_private
+
+RANKS_ARE_PROCESSES = False
+TWIN_MODE = "eager"
+
+calibrating = contextlib.nullcontext
+rebuilding = tensorflow_private.keeping_kernels
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    tensor = tf.convert_to_tensor(tensor)
+    if "CUSTOM" in tensor.device and dtensor.is_dtensor(tensor):
+        layout = dtensor.fetch_layout(tensor)
+        whole = dtensor.Layout.replicated(layout.mesh, layout.rank)
+        tensor = dtensor.unpack(dtensor.relayout(tensor, whole))[0]
+    if tensor.dtype in (tf.float32, tf.float64) and "CPU" in tensor.backing_device:
+        return np.asarray(memoryview(tensor))  # a variable copies a shared buffer before it writes
+    return np.asarray(tensor.numpy())
+
+
+def from_numpy(array: np.ndarray) -> Any:
+    return tf.constant(array)
+
+
+def free(variable: Any) -> None:
+    refill(variable, np.zeros(0, variable.dtype))
+
+
+def refill(variable: Any, array: np.ndarray) -> None:
+    tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=from_numpy(array))
+
+
+def output_shapes(model: Any, x: Any) -> Any:
+    return model(x)
+
+
+def reseed() -> None:
+    """Keras' layers use stateless operations, and `tf.random.set_seed` would empty every cache."""
+
+
+def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
+    return lambda gradients: model.optimizer.apply(list(gradients), model.trainable_variables)
+
+
+def densify(optimizer: Any, notify: Callable[[], None]) -> None:
+    apply = optimizer.apply
+
+    def apply_dense(gradients: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, tf.IndexedSlices) for each in gradients):
+            notify()
+        return apply([_dense(each) for each in gradients], *args, **kwargs)
+
+    vars(optimizer)["apply"] = apply_dense
+
+
+def local_ranks(world_size: int) -> tuple[int, ...]:
+    return tuple(range(world_size))
+
+
+def local_shards(tensor: Any) -> Sequence[Any]:
+    if isinstance(tensor, dtensor.DVariable):
+        return dtensor.unpack(tensor.read_value())
+    return tensor.values if isinstance(tensor, tf.distribute.DistributedValues) else [tensor]
+
+
+def set_shards(variable: Any, shards: Sequence[np.ndarray]) -> None:
+    value = variable.value
+    if isinstance(value, dtensor.DVariable):
+        value.assign(dtensor.pack(list(map(tf.constant, shards)), value.layout))
+    else:
+        for copy, shard in zip(local_shards(value), shards, strict=True):
+            copy.assign(shard)
+
+
+def compiler() -> str:
+    """With `jit_compile=True`, TensorFlow itself raises on whatever XLA can't compile."""
+    if tf.config.functions_run_eagerly():
+        raise CaseError("nothing would be compiled: tf.config.run_functions_eagerly is set")
+    return "tf.function with XLA"
+
+
+class Gradients:
+    def __init__(
+        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
+    ) -> None:
+        self._model, self._capture, self._nest = model, capture, nest
+        self._watched, self._cotangents = watched, cotangents
+        self._order: list[Key] = []
+        self._program = (
+            self._run
+            if model.run_eagerly
+            else tf.function(self._run, jit_compile=model.jit_compile)
+        )
+
+    def __call__(self, batch: Mapping[str, Any]) -> Pass:
+        loss, outputs, layers, (weights, inputs, cotangents) = self._program(dict(batch))
+        layers = {name: layers[name] for name in self._order}
+        return Pass(loss, outputs, layers, weights, inputs, cotangents)
+
+    def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> None:
+        """TensorFlow has no log that works for any model; an adapter may know of one."""
+
+    def _run(self, batch: Mapping[str, Any]) -> Any:
+        model = self._model
+        inputs = {name: batch[name] for name in self._watched}
+        with (
+            tf.GradientTape() as tape,
+            self._capture.outputs(tf.compat.v1.get_default_graph) as layers,
+        ):
+            tape.watch(inputs)
+            loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
+            scaled = model.optimizer.scale_loss(loss)
+        self._order = list(layers)
+        taps = {
+            n: each for n, each in layers.items() if self._cotangents and each.dtype.is_floating
+        }
+        sources = ([variable.value for variable in model.trainable_variables], inputs, taps)
+        return loss, outputs, layers, tf.nest.map_structure(_dense, tape.gradient(scaled, sources))
+
+
+def _dense(gradient: Any) -> Any:
+    return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient

@@ -1,0 +1,51 @@
+"""Where a DTensor's local part lies in the whole."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, distribute_tensor
+
+from parity.core.pieces import Index, Piece, positions
+
+
+def placed(tensor: DTensor) -> Iterator[tuple[Piece, torch.Tensor]]:
+    """This rank's piece without its array, and its local tensor; nothing if it is off the mesh.
+
+    It takes a collective only for a partial value that is neither a sum nor a mean.
+    """
+    mesh = tensor.device_mesh
+    if (coordinates := mesh.get_coordinate()) is None:
+        return
+    if not all(_is_term(each) for each in tensor.placements if each.is_partial()):
+        kept = [Replicate() if each.is_partial() else each for each in tensor.placements]
+        tensor = tensor.redistribute(placements=kept)
+    term, factor = [], 1.0
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_partial():
+            term.append(coordinates[axis])
+            factor /= mesh.size(axis) if placement.reduce_op == "avg" else 1
+    piece = Piece(dist.get_rank(), None, index_of(tensor), term=tuple(term), factor=factor)
+    yield piece, tensor.to_local()
+
+
+def index_of(tensor: DTensor) -> Index | None:
+    """torch cuts the positions as it has cut the tensor, however uneven or strided that is."""
+    dims = [getattr(each, "dim", None) for each in tensor.placements]
+    dims = [None if dim is None else dim % tensor.ndim for dim in dims]
+    if set(dims) == {None}:
+        return None
+    index = [positions(range(size)) for size in tensor.shape]
+    for dim in {each for each in dims if each is not None}:
+        shape = [-1 if each == dim else 1 for each in range(tensor.ndim)]
+        cuts = [
+            p if d == dim else Replicate() for p, d in zip(tensor.placements, dims, strict=True)
+        ]
+        numbers = torch.arange(tensor.shape[dim]).reshape(shape)
+        mine = distribute_tensor(numbers, tensor.device_mesh, cuts, src_data_rank=None)
+        index[dim] = positions(mine.to_local().flatten().cpu().numpy())
+    return tuple(index)
+
+
+def _is_term(placement: Placement) -> bool:
+    return type(placement) is Partial and placement.reduce_op in ("sum", "avg")

@@ -1,0 +1,110 @@
+"""torch's tensors: a `parity.frameworks.Framework`."""
+
+import contextlib
+import sys
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from parity.core.pieces import Piece
+from parity.frameworks import Function, Tensors
+
+NAME = "torch"
+A_PROCESS_PER_RANK = True
+
+
+def owns(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def from_numpy(array: np.ndarray) -> Any:
+    array = np.array(array, order="C")
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def zeros_like(tensor: Any) -> Any:
+    return torch.zeros_like(tensor)
+
+
+def like(tensor: Any, array: np.ndarray) -> Any:
+    new = from_numpy(array).to(tensor.device)
+    if _is_dtensor(tensor):
+        from torch.distributed.tensor import distribute_tensor
+
+        new = distribute_tensor(new, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    return new.requires_grad_(tensor.requires_grad)
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    """The whole value as it is now, in memory of its own. For a DTensor that is a collective."""
+    tensor = gathered(torch.as_tensor(tensor).detach())
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    # Cloning waits for a collective in flight, and a storage that NumPy has seen can't be freed.
+    tensor = tensor.clone().cpu().resolve_conj().resolve_neg()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def pieces(tensor: Any) -> list[Piece]:
+    if _is_dtensor(tensor):
+        from parity.frameworks.torch import dtensors
+
+        placed = dtensors.placed(tensor.detach())
+        return [replace(piece, array=to_numpy(local)) for piece, local in placed]
+    rank, _ = process() or (0, 1)
+    return [Piece(rank, to_numpy(tensor))]
+
+
+def gathered(tensor: Any) -> Any:
+    return tensor.full_tensor() if _is_dtensor(tensor) else tensor
+
+
+def _is_dtensor(tensor: Any) -> bool:
+    # The module is slow to import, and without it there is no DTensor.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def wait(tensors: Tensors) -> None:
+    if any(getattr(each, "is_cuda", False) for each in tensors.values()):
+        torch.cuda.synchronize()
+
+
+def process() -> tuple[int, int] | None:
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    return dist.get_rank(), dist.get_world_size()
+
+
+def float64() -> contextlib.AbstractContextManager[Any]:
+    # The default dtype stays, so that `torch.randn` draws what it drew for the reference.
+    return contextlib.nullcontext()
+
+
+def compiled(function: Function) -> Function:
+    # After a few compilations of the same code, torch gives up and runs it eagerly.
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False)
+
+
+def as_keras_runs(function: Function) -> Function:
+    return function
+
+
+def jvp(function: Function, at: Tensors, tangents: Tensors) -> Tensors:
+    with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no forward mode
+        return torch.func.jvp(function, (dict(at),), ({name: tangents[name] for name in at},))[1]
+
+
+def vjp(function: Function, at: Tensors, cotangents: Tensors) -> Tensors:
+    outputs, pull_back = torch.func.vjp(lambda tensors: dict(function(tensors)), dict(at))
+    return pull_back({name: cotangents[name] for name in outputs})[0]

@@ -1,0 +1,118 @@
+"""Keras on torch."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from parity.core.holdings import CollectiveLog
+from parity.frameworks.keras import private
+from parity.frameworks.keras.backends import Pass
+from parity.frameworks.keras.capture import Capture
+from parity.frameworks.keras.nest import Nest
+from parity.frameworks.torch import private as torch_private
+from parity.frameworks.torch import storage
+from parity.frameworks.torch.tensors import from_numpy as from_numpy
+from parity.frameworks.torch.tensors import to_numpy as to_numpy
+
+RANKS_ARE_PROCESSES = True
+TWIN_MODE = "eager"
+
+calibrating = rebuilding = contextlib.nullcontext
+
+
+def free(variable: Any) -> None:
+    storage.free(variable.value)
+
+
+def refill(variable: Any, array: np.ndarray) -> None:
+    storage.refill(variable.value, array)
+
+
+def output_shapes(model: Any, x: Any) -> Any:
+    with torch.no_grad():
+        return model(x)
+
+
+def reseed() -> None:
+    """Dropout with no seed of its own draws from torch's generator."""
+    private.reset_global_seed()
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(0)
+
+
+def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
+    def step(gradients: Sequence[Any]) -> None:
+        with torch.no_grad():
+            model.optimizer.apply(list(gradients), model.trainable_variables)
+
+    return step
+
+
+def densify(optimizer: Any, notify: Callable[[], None]) -> None:
+    """Keras' gradients are always dense here."""
+
+
+def local_ranks(world_size: int) -> tuple[int, ...]:
+    return (dist.get_rank() if dist.is_initialized() else 0,)
+
+
+def local_shards(tensor: Any) -> list[Any]:
+    with torch.no_grad():
+        return [tensor.to_local() if isinstance(tensor, DTensor) else tensor]
+
+
+def set_shards(variable: Any, shards: Sequence[np.ndarray]) -> None:
+    with torch.no_grad():
+        local_shards(variable.value)[0].copy_(from_numpy(shards[0]))
+
+
+def compiler() -> str:
+    return "torch.compile"
+
+
+class Gradients:
+    """Always eager: capturing layer outputs would break up a compiled graph anyway."""
+
+    def __init__(
+        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
+    ) -> None:
+        self._model, self._capture, self._nest = model, capture, nest
+        self._watched, self._cotangents = watched, cotangents
+
+    def __call__(self, batch: Mapping[str, Any]) -> Pass:
+        model = self._model
+        inputs = {name: batch[name].requires_grad_() for name in self._watched}
+        with self._capture.outputs() as layers:
+            loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
+        scaled = model.optimizer.scale_loss(loss)
+        weights = [variable.value for variable in model.trainable_variables]
+        taps = layers if self._cotangents else {}
+        sources = [
+            each for each in [*weights, *inputs.values(), *taps.values()] if each.requires_grad
+        ]
+        found = {}
+        if scaled.requires_grad and sources:
+            gradients = torch.autograd.grad(scaled, sources, allow_unused=True)
+            found = dict(zip(map(id, sources), gradients, strict=True))
+        return Pass(
+            loss,
+            outputs,
+            layers,
+            [found.get(id(each)) for each in weights],
+            {name: found.get(id(each)) for name, each in inputs.items()},
+            {name: found.get(id(each)) for name, each in taps.items()},
+        )
+
+    def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
+        if not torch_private.ranks_are_real():
+            return None
+        weights = {name: each.value for name, each in zip(names, self._model.weights, strict=True)}
+        with torch_private.Recorder(weights) as recorder:
+            self(batch)
+        return recorder.log()

@@ -1,1 +1,0 @@
-"""Subjects that are plain functions of named tensors: `Pair` and `Derivatives`."""

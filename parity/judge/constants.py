@@ -1,0 +1,103 @@
+"""Every threshold that a verdict or a diagnosis depends on, each with its reason."""
+
+# The verdict
+
+K = 4.0
+"""A tensor passes if gap ≤ K · floor. docs/verdict.md has the study that fixes it."""
+NARROW_EPS = 1e-4
+"""A compute dtype whose eps is larger than this has 16 bits."""
+MUST_SEE, MUST_SEE_IN_16_BITS = 0.1, 1.0
+"""A check that would miss a relative error of this size is inconclusive."""
+SUM_IN_TURN = 1 / 4
+"""n terms added in turn typically err by √n times this, in eps and in the max norm."""
+EQUAL_TERMS = 1 / 16
+"""The roundings of m equal terms add up rather than cancel, to about m times this, in eps."""
+LONE_NUMBER = 2.0
+"""An inner product needs this much more room than a norm does, which averages its luck."""
+
+# Nudged runs
+
+DRAWS, DRAWS_IF_FEW, FEW_ENTRIES = 3, 9, 8
+"""For a model. Three draws are enough where every norm averages over many entries."""
+FUNCTION_DRAWS, FUNCTION_DRAWS_IF_FEW, FUNCTION_FEW_ENTRIES = 8, 16, 64
+"""A function is cheap to call, and often returns lone numbers. The odds that such a number's
+rounding exceeds K times the largest draw are about 1e-2 for 3 draws, 2e-4 for 8 and 1e-6 for 16."""
+UNSTEADY = 64
+"""In eps. Two calls on the same inputs may differ by this much through threads alone."""
+TYPICAL_ENTRY = 2.0
+"""Rounding may well move any one entry by this many times the root mean square."""
+
+# True zeros
+
+SIGNAL = 2.0
+"""A tensor that is over this many times its floor is more than rounding."""
+ZERO_IN_TWIN = 1e-6
+"""Of the floor. A true zero shrinks in float64 as eps does, by 2e-9."""
+VANISHED = 1e-13
+"""Of the largest gradient. One that has merely faded with depth is far above this in float64."""
+TINY = 16
+"""In eps of its neighbours: without a twin, how large a true zero's rounding may be."""
+
+# Ties
+
+TIE_REACHES = (64, 64, 64, 32, 16, 16, 8, 8)
+"""In eps, for each try. Where samples keep landing on ties, only the nearer are looked for."""
+LAST_TIE_REACHES = (4, 4, 4, 4)
+"""Inputs that can only move together always have some value near a tie, and get more tries."""
+ONE_SIDED = 0.5
+"""Opposite nudges of a smooth value cancel. It jumps if this share of their effect is left."""
+LEAST_JUMP = 64
+"""In eps of the largest entry. Anything smaller is rounding."""
+ALL_NOISE = 1e-2
+"""Rounding is one-sided too. A tensor is taken for noise if most entries bend by this share."""
+OFF_THE_TIE = 1e-3
+"""How far a user's own inputs are moved off a tie."""
+
+# The float64 twin
+
+TWIN_NUDGES = (1e-10, 1e-7)
+"""float32 rounds the first away, so only in float64 do both move the outputs in proportion."""
+IN_PROPORTION = 1e-2
+TWIN_SLOPE_NOISE = 1e-4
+"""In floors per eps: what float64's own rounding does to the slope of the smaller nudge."""
+TWIN_FLOORS = 16
+"""A twin that is further off than this many floors may be computing something else."""
+OTHER_DRAWS = 1e-3
+"""Other random numbers change a tensor by at least this share."""
+
+# Running a failure again in float64
+
+MOST_STEPS_RERUN = 10
+"""Both sides run free, and in time even float64 drifts apart."""
+SHRUNK = 0.05
+"""A gap that falls to this share depends on precision."""
+STAYS_IN_FLOAT32 = 64
+"""In float32 eps: the rounding of a part that ignores the dtype policy."""
+
+# The starting point
+
+JITTER = 0.1
+"""Added to a weight whose entries are all equal, since a zero bias or a unit gain hides faults."""
+STEP_SHARE = 0.02
+"""SGD's rate moves the weights by this share: well clear of their rounding, and still stable."""
+LOSS_SHARE = 0.5
+"""But no further than would take this share off the loss, if that were linear."""
+UPDATE_ERROR, MOST_RATE_RAISE = 0.05, 8
+"""The rate is raised, up to so many times, until such an error in every update would show."""
+FALLBACK_RATE = 0.125
+MOST_POISONED = 16
+"""Weights whose shards are set to NaN in turn. Each costs a forward pass."""
+
+# Diagnosis
+
+EXPLAINS = 0.25
+"""A form accounts for a gap only if it leaves less than this share of it."""
+NEXT_TO_NOTHING = 1e-3
+"""Of the gap. What a form leaves must be rounding, or this small."""
+NEAR_SIZE = 0.02
+"""A factor this close to a number of ranks is taken for it."""
+FAR_ABOVE_LIMIT = 4
+"""Sorting shrinks any difference, so a wrong order is named only this far over the limit."""
+FEW_WRONG, FEW_WRONG_SHARE = 8, 0.01
+"""So few wrong entries are counted."""
+HEAT_MAPS, HEAT_MAP_BLOCKS = 3, 48

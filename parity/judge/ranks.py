@@ -1,0 +1,65 @@
+"""Which ranks a difference lies on. A rank is named only from where its piece really went."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from parity.core.mesh import Mesh
+from parity.core.pieces import Joined, Place, selection
+
+
+def in_words(ranks: Iterable[int], mesh: Mesh) -> str:
+    labels = [mesh.label(rank) if rank < mesh.size else str(rank) for rank in sorted(set(ranks))]
+    return f"rank{'s' * (len(labels) > 1)} {', '.join(labels)}"
+
+
+def wrong_ranks(places: Sequence[Place], wrong: Sequence[np.ndarray], mesh: Mesh) -> str:
+    """A sentence, if some ranks are right and others wrong. `wrong` is a mask for each copy."""
+    entries = [(each, wrong[each.copy][selection(each.index)]) for each in places]
+    holders = {place.rank for place, part in entries if part.size}
+    bad = {place.rank for place, part in entries if part.any()}
+    if not bad or bad == holders:
+        return ""
+    if not (axes := split_axes(places)):
+        return f"It is wrong on {in_words(bad, mesh)} only."
+    along = f"{'axes' if len(axes) > 1 else 'axis'} {', '.join(map(str, axes))}"
+    return f"It is wrong only in the slice of {in_words(bad, mesh)}, along {along}."
+
+
+def disagreement(places: Sequence[Place], mesh: Mesh) -> str:
+    """`places` are those of replicas that differ from the first."""
+    by_first: dict[int, list[int]] = {}
+    for place in places:
+        if place.differs_from is not None:
+            by_first.setdefault(place.differs_from, []).append(place.rank)
+    return "; ".join(
+        f"{in_words(ranks, mesh)} differ{'s' * (len(ranks) == 1)} from {in_words([first], mesh)}"
+        for first, ranks in by_first.items()
+    )
+
+
+def reductions(joined: Joined, mesh: Mesh) -> Iterator[tuple[str, list[int]]]:
+    """Each group of copies that a collective might have combined, and what to call it."""
+    rank_of: dict[int, int] = {}
+    for place in joined.places:
+        rank_of.setdefault(place.copy, place.rank)
+    if len(mesh.shape) > 1:
+        for axis in mesh.names:
+            apart = {copy: mesh.axes_between(rank_of[0], rank) for copy, rank in rank_of.items()}
+            if len(group := [copy for copy, axes in apart.items() if set(axes) <= {axis}]) > 1:
+                yield f"the mesh axis {axis!r}", group
+    yield "the ranks", list(range(len(joined.copies)))
+
+
+def split_axes(places: Sequence[Place]) -> list[int]:
+    indices = {each.index for each in places if each.index}
+    return [axis for axis, each in enumerate(zip(*indices, strict=False)) if len(set(each)) > 1]
+
+
+def boundaries(places: Sequence[Place], axis: int, size: int) -> list[int]:
+    """Where along an axis one shard ends and another begins."""
+    owner = np.zeros(size, int)
+    for number, positions in enumerate({each.index[axis] for each in places if each.index}):
+        owner[list(positions)] = number
+    return [at for at, (a, b) in enumerate(itertools.pairwise(owner), 1) if a != b]

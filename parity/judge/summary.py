@@ -1,0 +1,104 @@
+"""From the verdicts on a job's tensors to the verdict on the job."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from parity.core.errors import CaseError
+from parity.core.records import CHECKS, Check, CheckStatus, Divergence, Status, TensorResult
+
+_DIRECTIONS: dict[Check, Literal["forward", "backward", "optimizer"]] = {
+    **dict.fromkeys(("forward", "outputs", "loss"), "forward"),
+    "gradient": "backward",
+    **dict.fromkeys(("update", "state"), "optimizer"),
+}
+
+
+def first_failure(rows: Sequence[TensorResult]) -> TensorResult | None:
+    failures = [row for row in rows if row.status == "fail"]
+    return min(failures, key=lambda r: (r.step, r.downstream, CHECKS.index(r.check)), default=None)
+
+
+def badness(row: TensorResult) -> tuple[bool, bool, float]:
+    ratio = row.ratio if row.ratio is not None else np.inf if row.status == "fail" else 0.0
+    return row.status == "fail", row.status == "inconclusive", ratio
+
+
+def summary(rows: Sequence[TensorResult], expected: Collection[Check], k: float) -> dict[str, Any]:
+    """Fields of a `Result`. The checks that were `expected` are `not-run` if they have no row."""
+    if not any(r.status == "fail" or (r.ratio is not None and 0 not in r.shape) for r in rows):
+        raise CaseError("nothing was compared")
+    checks: dict[Check, CheckStatus] = {}
+    ratios: dict[Check, float] = {}
+    sensitivity: dict[Check, float] = {}
+    for check in CHECKS:
+        own = [row for row in rows if row.check == check]
+        if own or check in expected:
+            checks[check] = max(own, key=badness).status if own else "not-run"
+        if seen := [row.ratio for row in own if row.ratio is not None]:
+            ratios[check] = max(seen)
+        if seen := [row.sensitivity for row in own if row.sensitivity is not None]:
+            sensitivity[check] = max(seen)
+
+    status: Status = "pass"
+    message, divergence = "", None
+    if first := first_failure(rows):
+        status, message = "fail", _failure_message(first, k)
+        _mark_downstream(rows, first)
+        divergence = Divergence(
+            check=first.check,
+            tensor=first.name,
+            step=first.step,
+            layer=first.layer,
+            direction=_DIRECTIONS.get(first.check, ""),
+        )
+    elif blind := [row for row in rows if row.status == "inconclusive"]:
+        status, message = "inconclusive", _blind_message(blind)
+    elif sensitivity:
+        message = f"A relative error of {max(sensitivity.values()):.1e} would have failed."
+    steps = {0, 1, 2, max(rows, key=badness).step}
+    return {
+        "status": status,
+        "checks": checks,
+        "first_divergence": divergence,
+        "message": message,
+        "k": k,
+        "ratios": ratios,
+        "sensitivity": sensitivity,
+        "tensors": [row for row in rows if row.step in steps or row.status == "fail"],
+    }
+
+
+def _failure_message(row: TensorResult, k: float) -> str:
+    where = f"{row.check} fails at {row.name}, " + (
+        f"step {row.step}" if row.step else "before the first step"
+    )
+    if row.ratio is None:
+        return f"{where}: {row.note}."
+    if row.norm == "fixed":
+        figures = f"gap {row.gap:.3g} is over the fixed tolerance (floor) {row.floor:.3g}"
+    elif not row.floor:
+        figures = f"gap {row.gap:.3g}, floor 0: it must be exactly the same"
+    else:
+        figures = (
+            f"gap {row.gap:.3g}, floor {row.floor:.3g} in the {row.norm} "
+            f"({row.ratio:.3g} times the floor; the limit is {k:g})"
+        )
+    return f"{where}: {figures}{f'; {row.note}' if row.note else ''}."
+
+
+def _mark_downstream(rows: Sequence[TensorResult], first: TensorResult) -> None:
+    # A placement spoils no number, and the other weights of the same layer part with it.
+    for row in rows:
+        beside = (row.check, row.step, row.layer) == (first.check, first.step, first.layer)
+        if row.status == "fail":
+            row.downstream = not beside and "placement" not in (first.check, row.check)
+
+
+def _blind_message(rows: Sequence[TensorResult]) -> str:
+    row = max(rows, key=lambda each: each.sensitivity or 0.0)
+    return (
+        f"{row.check} is inconclusive at {row.name}, step {row.step}: rounding alone is so large "
+        f"that only a relative error of {row.sensitivity:.2g} would have failed."
+    )

@@ -1,0 +1,1 @@
+"""Starts ranks, and calls a side that lives on them."""

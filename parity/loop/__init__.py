@@ -1,0 +1,1 @@
+"""One job, step by step, for every kind of subject."""

@@ -1,0 +1,27 @@
+"""The one function that runs a job, for the command line, pytest and `check` alike."""
+
+import importlib.util
+
+from parity.core.errors import Skip
+from parity.core.jobs import Job
+from parity.core.results import Result
+from parity.loop import steps
+from parity.loop.loading import build_subject
+from parity.processes import hygiene
+from parity.processes.parent import announce
+
+
+def run_job(job: Job, caller: hygiene.Context) -> Result | None:
+    """None if the subject turns out to be one to which the job's axes don't apply."""
+    hygiene.begin(caller)
+    try:
+        for package in job.case.options.needs:
+            if not importlib.util.find_spec(package):
+                raise Skip(f"{package} is not installed")
+        subject = build_subject(job)
+        if not (settled := subject.settle(job)):
+            return None
+        announce(settled)
+        return steps.run(settled, subject.experiment(settled))
+    finally:
+        hygiene.end()

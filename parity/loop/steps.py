@@ -1,0 +1,193 @@
+"""Steps a reference and a candidate side by side, and judges every step."""
+
+import gc
+import tempfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, cast, runtime_checkable
+
+import numpy as np
+
+from parity.calibrate.expectation import Calibrator, Expectation, Expected
+from parity.calibrate.updates import change
+from parity.core.arrays import eps_of, is_float
+from parity.core.errors import in_a_sentence
+from parity.core.jobs import Job
+from parity.core.keys import Key
+from parity.core.pieces import Joined, Value, join, stored_joins
+from parity.core.results import Result
+from parity.core.sides import Batch, Candidate, Experiment, Observation, ResumingCandidate, State
+from parity.core.wording import listed
+from parity.judge.constants import NARROW_EPS
+from parity.judge.floors import Floor, distance
+from parity.judge.tensors import Tolerance
+from parity.judge.verdict import Verdict
+from parity.loop import checkpoint
+from parity.loop.float64 import survival
+from parity.loop.partials import partial_sums
+from parity.loop.proof import Proof
+from parity.processes.worker import CrashError
+
+
+@runtime_checkable
+class WithOwnChecks(Protocol):
+    """An experiment that has more to say of a pass than comparing its tensors does."""
+
+    def check_pass(
+        self, verdict: Verdict, expectation: Expectation, candidate: Any, found: Mapping[Key, Value]
+    ) -> None: ...
+
+
+def run(job: Job, experiment: Experiment) -> Result:
+    return experiment.annotated(job.result(**_Run(job, experiment).fields()))
+
+
+class _Run:
+    def __init__(self, job: Job, experiment: Experiment) -> None:
+        self._job, self._experiment = job, experiment
+        tolerance = Tolerance(experiment.eps, job.atol, job.rtol)
+        self._verdict = Verdict(tolerance, job.mesh, job.case.options.ignore)
+        self._proof = Proof(job, self._verdict)
+        self._calibrator = Calibrator(experiment, job.seed_for("batches"))
+        self._start = experiment.reference.state()
+        self._batches: list[Batch] = []
+        self._inexact: set[Key] = set()
+        """The variables whose replicas have differed."""
+        self._fields: dict[str, Any] = {}
+
+    def fields(self) -> dict[str, Any]:
+        job, experiment, verdict = self._job, self._experiment, self._verdict
+        verdict.expect(*experiment.checks)
+        if experiment.resumes:
+            verdict.expect("checkpoint")
+        # The checkpoint is taken before the last step, so that there is optimizer state to lose
+        # and the reference has already taken the step that follows.
+        resumes = experiment.resumes and job.checkpoint and job.steps > 1
+        with tempfile.TemporaryDirectory(prefix="parity-checkpoint-") as folder:
+            state, expectation = self._train(Path(folder) if resumes else None)
+            self._calibrator.twin.drop()
+            if resumes and not verdict.failed():
+                gc.collect()
+                saved = (Path(folder), job.steps, state, self._inexact, expectation)
+                checkpoint.resume(experiment, verdict, self._proof, *saved)
+                del saved
+        del state, expectation
+        if (first := verdict.first_failure()) and (
+            sentence := survival(experiment, job.mesh, self._start, self._batches, *first)
+        ):
+            verdict.diagnosis.append(sentence)
+        for note in [*experiment.notes, *self._calibrator.notes()]:
+            verdict.note(note)
+        return verdict.fields() | self._fields
+
+    def _train(self, folder: Path | None) -> tuple[State, Expectation]:
+        """Returns the state before the last step taken, and what was expected of that step."""
+        job, verdict = self._job, self._verdict
+        state = free = self._start
+        expectation = self._calibrator.expect(state)
+        with self._experiment.candidate(job.mesh) as candidate:
+            predicts_with = partial(self._calibrator.predicts_with, state, expectation)
+            self._fields |= self._proof.begin(candidate, expectation, predicts_with)
+            del predicts_with
+            self._compare_first_copies(candidate)
+            for step in range(1, job.steps + 1):
+                if folder and step == job.steps and not verdict.failed():
+                    cast(ResumingCandidate, candidate).save(folder)
+                    gc.collect()  # a model is full of cycles, and saving may have copied one
+                if (after := self._step(step, candidate, state, expectation)) is None:
+                    break
+                if job.steps > 2:
+                    free = self._drift(free, after, expectation.batch)
+                if step == job.steps or verdict.failed(besides=["placement"]):
+                    break
+                # Each step is judged by itself: the reference goes on from the candidate's state,
+                # and keeps its own where `ignore=` let the candidate have none.
+                state = {key: each for key, each in state.items() if key.role != "slot"} | after
+                del expectation, after
+                expectation = self._calibrator.expect(state)
+        return state, expectation
+
+    def _compare_first_copies(self, candidate: Candidate) -> None:
+        for key, value in candidate.state().items():
+            found, floor = join(value), Floor()
+            if len(found.copies) > 1 and is_float(first := found.copies[0]):
+                floor = distance(first) * eps_of(first.dtype)
+            self._verdict.compare_copies(key, 0, found, floor)
+
+    def _step(
+        self, step: int, candidate: Candidate, state: State, expectation: Expectation
+    ) -> State | None:
+        """The candidate's state after the step; None if it had already failed, and then raised."""
+        verdict, experiment, batch = self._verdict, self._experiment, expectation.batch
+        vectors = {key.name: each for key, each in state.items() if key.role == "weight"}
+        vectors |= {name: batch[name] for name in sorted(experiment.inputs.nudged)}
+        verdict.biases = {name: each for name, each in vectors.items() if each.ndim == 1}
+        self._batches.append(batch)
+        seen = self._compare_pass(step, expectation, candidate.observe(batch))
+        if isinstance(experiment, WithOwnChecks):
+            experiment.check_pass(verdict, expectation, candidate, seen)
+
+        replays = experiment.eps > NARROW_EPS and experiment.reference.adaptive
+        if not replays or expectation.skipped or verdict.failed(besides=["placement"]):
+            replays, seen = False, {}
+        try:
+            found = dict(candidate.step(batch))
+        except Exception as error:
+            # Such as Keras' "No gradients provided": what failed before it says more.
+            if not verdict.failed() or isinstance(error, CrashError):
+                raise
+            verdict.note(f"The candidate's training step then raised {in_a_sentence(error)}.")
+            return None
+        after = stored_joins((key, join(value)) for key, value in candidate.state().items())
+        self._inexact |= {key for key, each in after.items() if len(each.copies) > 1}
+        found |= stored_joins((k, v.mapped(partial(change, state, k))) for k, v in after.items())
+        stepped = expectation.stepped
+        if replays:
+            stepped = self._calibrator.replayed(state, expectation, {**seen, **found})
+            verdict.note("The update is judged by the reference's optimizer on these gradients.")
+        verdict.compare(step, stepped.trace, found, stepped.floors)
+        self._proof.reread(candidate.holdings(), step)
+        return {key: each.first for key, each in after.items() if each.first is not None}
+
+    def _compare_pass(
+        self, step: int, expectation: Expectation, observation: Observation[Value]
+    ) -> Mapping[Key, Value]:
+        """Returns what was compared of the candidate's pass."""
+        verdict, expected, trace = self._verdict, expectation.observed, dict(observation.trace)
+        if expectation.skipped:
+            verdict.note(f"Loss scaling skips step {step}: its gradients are not compared.")
+            trace = {key: value for key, value in trace.items() if key.check != "gradient"}
+        forward = stored_joins((key, join(v)) for key, v in trace.items() if key.check == "forward")
+        reasons = {**self._uncaptured(expected, forward), **observation.left_out}
+        for reason in dict.fromkeys(reasons.values()):
+            names = sorted(key.name for key, each in reasons.items() if each == reason)
+            verdict.note(f"Left out {listed(names)}: {reason}.")
+        reference = {key: value for key, value in expected.trace.items() if key not in reasons}
+        found = {key: value for key, value in {**trace, **forward}.items() if key not in reasons}
+        verdict.compare(step, reference, found, expected.floors)
+        return found
+
+    def _uncaptured(self, expected: Expected, forward: Mapping[Key, Joined]) -> dict[Key, str]:
+        """The layer outputs that can't be judged. The model's own are never left out so."""
+
+        def passes(key: Key) -> bool:
+            floor = expected.floors.get(key, Floor())
+            return self._verdict.passes(key, expected.trace[key], forward[key], floor)
+
+        one_sided = sorted(k for k in expected.trace.keys() ^ forward.keys() if k.role == "layer")
+        reason = "only one side calls this layer where it can be seen"
+        return partial_sums(expected.trace, forward, passes) | dict.fromkeys(one_sided, reason)
+
+    def _drift(self, free: State, candidate: State, batch: Batch) -> State:
+        """Step the reference that has never been reset, and note how far apart the two are."""
+        reference = self._experiment.reference
+        reference.load(free)
+        reference.step(batch)
+        free = reference.state()
+        reference.unload()
+        pairs = [(each, candidate.get(key)) for key, each in free.items() if key.role == "weight"]
+        gaps = [distance(a, b).two for a, b in pairs if b is not None and a.shape == b.shape]
+        size = np.linalg.norm([distance(each).two for each, _ in pairs])
+        self._fields.setdefault("drift", []).append(float(np.linalg.norm(gaps) / (size or 1)))
+        return free

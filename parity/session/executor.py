@@ -1,0 +1,90 @@
+"""Runs jobs one after another in a warm worker, and turns whatever happens into a result."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import parity.subjects  # noqa: F401  (registers the kinds of subject)
+from parity.core import axes
+from parity.core.errors import CaseError, Skip, UsageError
+from parity.core.jobs import Job
+from parity.core.records import Status
+from parity.core.results import Result
+from parity.processes import hygiene
+from parity.processes.worker import Worker, WorkerError
+
+DEFAULT_TIMEOUT = 300.0
+
+
+class Executor:
+    """Keeps one backend's worker alive."""
+
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.timeout = timeout
+        self._worker: Worker | None = None
+
+    @property
+    def backend(self) -> str | None:
+        return self._worker.backend if self._worker else None
+
+    def run(self, job: Job) -> Result | None:
+        """None if the job's axes turn out not to apply to its subject. Raises only `UsageError`."""
+        if job.backend not in axes.installed_backends():
+            return job.result("skip", message=axes.not_installed(job.backend))
+        worker = self._fresh(job.backend)
+        started = time.monotonic()
+        status: Status
+        try:
+            worker.wait_until_ready()
+            started = time.monotonic()
+            result = self.call(job.backend, _run_job, job, hygiene.context())
+        except (Skip, CaseError) as error:
+            status = "skip" if isinstance(error, Skip) else "error"
+            result = (worker.announcement or job).result(status, message=str(error))
+        except WorkerError as error:
+            settled = worker.announcement or job
+            result = settled.result(error.status, message=error.summary, details=error.details)
+        if result:
+            result.seconds = round(time.monotonic() - started, 3)
+        return result
+
+    def call(self, backend: str, function: Callable[..., Any], *args: Any) -> Any:
+        worker = self._warm(backend)
+        try:
+            return worker.call(function, *args, timeout=self.timeout)
+        except (Skip, CaseError, UsageError, WorkerError):
+            raise
+        except BaseException:  # interrupted: the worker is still at it
+            worker.spoiled = True
+            raise
+        finally:
+            if worker.worn_out():
+                self.close()
+
+    def kill(self) -> None:
+        """From any thread."""
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.stop()
+
+    def _fresh(self, backend: str) -> Worker:
+        """A warm worker, unless a library that it has imported has been edited since."""
+        if (worker := self._worker) and worker.backend == backend and worker.outdated():
+            self.close()
+        return self._warm(backend)
+
+    def _warm(self, backend: str) -> Worker:
+        if self._worker is None or self._worker.backend != backend or not self._worker.alive:
+            self.close()
+            self._worker = Worker(backend)
+        return self._worker
+
+
+def _run_job(job: Job, caller: hygiene.Context) -> Result | None:
+    from parity.loop.job import run_job  # only the worker needs it
+
+    return run_job(job, caller)

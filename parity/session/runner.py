@@ -1,0 +1,79 @@
+"""Spreads jobs over executors."""
+
+import queue
+import threading
+from collections import Counter, deque
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+from parity.core.errors import UsageError
+from parity.core.jobs import Job
+from parity.core.results import Result
+from parity.session.executor import Executor
+
+
+@dataclass(frozen=True)
+class Finished:
+    job: Job
+    result: Result | None
+    """None if the job's axes did not apply to its subject."""
+    bad_input: bool = False
+    """The result is an `error` that is due to a bad input file."""
+
+
+def run_jobs(jobs: Sequence[Job], executors: Sequence[Executor]) -> Generator[Finished, None, None]:
+    """Yields jobs as they finish. The executors are closed at the end, or when the caller stops."""
+    waiting: dict[str, deque[Job]] = {}
+    for job in jobs:
+        waiting.setdefault(job.backend, deque()).append(job)
+    finished: queue.SimpleQueue[Finished | BaseException] = queue.SimpleQueue()
+    lock = threading.Lock()
+    serving: dict[Executor, str] = {}
+
+    def take(executor: Executor) -> Job | None:
+        """Changing backend costs a new worker: stay, or else go where there is most left each."""
+        with lock:
+            backend = serving.get(executor, executor.backend or "")
+            if not waiting.get(backend):
+                busy = Counter(serving.values())
+                share = {
+                    name: len(left) / (1 + busy[name]) for name, left in waiting.items() if left
+                }
+                if not share:
+                    return None
+                backend = max(share, key=share.__getitem__)
+            serving[executor] = backend
+            return waiting[backend].popleft()
+
+    def serve(executor: Executor) -> None:
+        try:
+            while job := take(executor):
+                finished.put(run_one(job, executor))
+        except BaseException as error:
+            finished.put(error)
+        finally:
+            executor.close()
+
+    threads = [threading.Thread(target=serve, args=(each,), daemon=True) for each in executors]
+    for thread in threads:
+        thread.start()
+    try:
+        for _ in jobs:
+            if isinstance(item := finished.get(), BaseException):
+                raise item
+            yield item
+    finally:
+        with lock:
+            waiting.clear()
+        for thread in threads:
+            while thread.is_alive():  # it may be just starting a worker
+                for each in executors:
+                    each.kill()
+                thread.join(0.05)
+
+
+def run_one(job: Job, executor: Executor) -> Finished:
+    try:
+        return Finished(job, executor.run(job))
+    except UsageError as error:
+        return Finished(job, job.result("error", message=str(error)), bad_input=True)

@@ -1,0 +1,61 @@
+"""A `Pair`: any two functions of the same tensors."""
+
+import contextlib
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+
+from parity import frameworks
+from parity.core.arrays import is_whole
+from parity.core.jobs import Job
+from parity.core.keys import Key
+from parity.core.mesh import Mesh
+from parity.core.sides import Candidate
+from parity.launch.ranks import on_ranks
+from parity.loop.loading import build_subject
+from parity.subjects.functions import Pair
+from parity.subjects.functions.calling import FunctionReference, FunctionSide, cast, supplied
+from parity.subjects.functions.experiment import FunctionExperiment
+
+_key_of = partial(Key.named, "outputs")
+
+
+@dataclass(frozen=True)
+class World:
+    """The candidate's second argument."""
+
+    size: int
+    rank: int = 0
+    mesh: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """Sizes by axis name."""
+
+
+class PairExperiment(FunctionExperiment):
+    def __init__(self, job: Job, subject: Pair) -> None:
+        self._subject, given = subject, supplied(subject.tensors)
+        nudged = [name for name, each in given.items() if not is_whole(each)]
+        super().__init__(job, given, cast(given, job.dtype), nudged)
+
+    def _reference(self, float64: bool) -> FunctionReference:
+        return FunctionReference(
+            self.job, self._subject.reference, "the reference", _key_of, float64
+        )
+
+    def candidate(self, mesh: Mesh, float64: bool = False) -> AbstractContextManager[Candidate]:
+        if frameworks.load(self.job.backend).A_PROCESS_PER_RANK:
+            return on_ranks(mesh.size, _on_a_rank, self.job, float64)
+        return contextlib.nullcontext(_side(self.job, self._subject, 0, float64))
+
+
+def _on_a_rank(job: Job, float64: bool) -> FunctionSide:
+    subject, place = build_subject(job), frameworks.load(job.backend).process()
+    assert isinstance(subject, Pair) and place is not None
+    return _side(job, subject, place[0], float64)
+
+
+def _side(job: Job, subject: Pair, rank: int, float64: bool) -> FunctionSide:
+    world = World(job.world_size, rank, job.mesh.sizes)
+    return FunctionSide(
+        job, lambda t: subject.candidate(t, world), "the candidate", _key_of, float64
+    )

@@ -1,0 +1,70 @@
+"""A Keras model as a subject: building it, feeding it, and running it through an engine."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from parity.core.errors import CaseError
+from parity.core.files.layout import read_layout
+from parity.core.jobs import Job
+from parity.core.subject import Subject
+from parity.frameworks.keras import lazy
+from parity.subjects.keras.registry import engine_named
+
+
+@dataclass(frozen=True)
+class KerasModel(Subject):
+    """A Keras model, run through `--engine`. The harness supplies whatever is left out.
+
+    Attributes:
+        x: The inputs, as the model takes them; else they are drawn from its signature.
+        y: The targets; else they are drawn to suit the loss.
+        loss: As for `compile`; else the compiled model's, else mean squared error.
+        optimizer: A Keras optimizer or its name. It overrides `--optimizer`.
+        layout: Weight-name patterns to lists of axes, or a `LayoutMap`.
+        sample_weight: As for `train_on_batch`.
+        batch_size: Of drawn inputs.
+    """
+
+    model: Any
+    x: Any = None
+    y: Any = None
+    loss: Any = None
+    optimizer: Any = None
+    layout: Any = None
+    sample_weight: Any = None
+    batch_size: int = 8
+
+    experiment_class = "parity.subjects.keras.experiment:KerasExperiment"
+
+    @classmethod
+    def adopt(cls, value: object) -> Self | None:
+        return cls(value) if lazy.is_model(value) else None
+
+    @property
+    def title(self) -> str:
+        return self.model.name if lazy.is_model(self.model) else super().title
+
+    @property
+    def optimizer_name(self) -> str | None:
+        """Of the subject's own optimizer, if it has one."""
+        own = self.optimizer or getattr(self.model, "optimizer", None)
+        own = getattr(own, "inner_optimizer", own)
+        return (
+            None if own is None else (own if isinstance(own, str) else type(own).__name__).lower()
+        )
+
+    def completed(self, job: Job, dtype: str) -> Self:
+        if not lazy.is_model(self.model):
+            raise CaseError(
+                f"parity.KerasModel takes a keras.Model, not {type(self.model).__name__}"
+            )
+        from parity.subjects.keras.specs import finish_building
+
+        finish_building(self.model, self.x, dtype)
+        return self if job.layout is None else replace(self, layout=read_layout(job.layout))
+
+    def settle(self, job: Job) -> Job | None:
+        if job.own_engine:
+            raise CaseError(f"a Keras model can't run through engine={job.engine!r}")
+        job = replace(job, optimizer=self.optimizer_name or job.optimizer)
+        return engine_named(job.engine).settle(job)

@@ -1,0 +1,118 @@
+"""A Keras subject made ready for one job."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import keras
+import numpy as np
+
+from parity.calibrate.starting import revealing, sgd_rate
+from parity.core import sides
+from parity.core.arrays import eps_of
+from parity.core.jobs import Job
+from parity.core.mesh import Mesh
+from parity.core.results import Result
+from parity.core.sides import Candidate, Experiment
+from parity.core.spill import stored
+from parity.core.wording import listed
+from parity.frameworks.keras import backends, private
+from parity.frameworks.keras.names import variable_keys
+from parity.loop.memory import refuse_if_too_large
+from parity.subjects.keras import KerasModel, other_backend
+from parity.subjects.keras.recipe import Recipe, floats_as, random_layers
+from parity.subjects.keras.reference import KerasReference, Twin, size_in_bytes
+from parity.subjects.keras.registry import engine_named
+from parity.subjects.keras.signature import inputs_for
+
+
+class KerasExperiment(Experiment):
+    def __init__(self, job: Job, subject: KerasModel) -> None:
+        model = subject.model
+        refuse_if_too_large(job, sum(map(size_in_bytes, model.trainable_weights)))
+        self._engine = engine = engine_named(job.engine)
+        self.notes = []
+        self.resumes = engine.checkpoints
+        if self.resumes and any(
+            vars(each).get("lora_enabled") for each in private.all_layers(model)
+        ):
+            self.resumes = False
+            self.notes.append("No checkpoint check: Keras saves LoRA merged into the kernel.")
+        self.eps = max(
+            eps_of(layer.compute_dtype)
+            for layer in private.all_layers(model)
+            if keras.backend.is_float_dtype(layer.compute_dtype)
+            and not isinstance(layer, keras.layers.InputLayer)
+        )
+        rng = np.random.default_rng(job.seed_for("start"))
+        keys = variable_keys(model)
+        start = stored((keys[id(v)], backends.current().to_numpy(v.value)) for v in model.variables)
+        start |= revealing({keys[id(v)]: start[keys[id(v)]] for v in model.trainable_weights}, rng)
+        layers = random_layers(model)
+        self.random = bool(layers) and engine.reproduces_draws
+        if layers and not self.random:
+            self.notes.append(
+                f"Random layers are off on both sides ({listed([each.name for each in layers])}): "
+                f"{engine.name} does not draw what one device draws."
+            )
+        if engine.splits_batch:
+            subject = self._with_even_batch(subject, job.world_size)
+        nest, inputs = inputs_for(job, subject)
+        self.inputs = inputs
+        sample = inputs.draw(np.random.default_rng(job.seed_for("sample")))
+        self._recipe = Recipe(job, nest, start, random=engine.reproduces_draws, sample=sample)
+        self._model = model
+
+        own_optimizer = subject.optimizer_name
+        reference = self._reference(subject)
+        self.reference = reference
+        if own_optimizer is None and job.optimizer == "sgd":
+            weights = {key: start[key] for key in reference.weights}
+            rate = sgd_rate(weights, reference.observe(inputs.draw(rng)).trace, job.steps)
+            reference.model.optimizer.learning_rate = rate
+            self._recipe = replace(self._recipe, rate=rate)
+        self._twin: Callable[[Recipe], sides.Twin] = functools.partial(Twin, mode=engine.mode)
+        if engine.other_backend:
+            self.reference = other_backend.reference(self._recipe)
+            self._twin = other_backend.twin
+
+    def twin(self) -> sides.Twin:
+        return self._twin(replace(self._recipe, float64=True))
+
+    def resume_mesh(self) -> Mesh:
+        mesh = self._recipe.job.mesh
+        return mesh.resized(0, 4 if mesh.size == 2 else 2)
+
+    def annotated(self, result: Result) -> Result:
+        explain, divergence = self._engine.explain, result.first_divergence
+        if explain and divergence and (sentence := explain(self._recipe, self._model, divergence)):
+            result.message += f" {sentence}"
+        return result
+
+    @contextlib.contextmanager
+    def candidate(self, mesh: Mesh, float64: bool = False) -> Iterator[Candidate]:
+        job = replace(self._recipe.job, mesh=mesh)
+        with (
+            floats_as("float64" if float64 else keras.config.floatx()),
+            self._engine.candidate(replace(self._recipe, job=job, float64=float64)) as candidate,
+        ):
+            yield candidate
+
+    def _with_even_batch(self, subject: KerasModel, world_size: int) -> KerasModel:
+        size = subject.batch_size
+        if subject.x is not None or size != KerasModel.batch_size or not size % world_size:
+            return subject
+        return replace(subject, batch_size=size + -size % world_size)
+
+    def _reference(self, subject: KerasModel) -> KerasReference:
+        subject = self._recipe.start_from(subject)
+        self._recipe.compile(subject.model, subject, self._engine.mode)
+        reference = KerasReference(self._recipe, subject.model)
+        if self._engine.dense_gradients:
+            note = (
+                f"The reference's sparse gradients were made dense, as {self._engine.name}'s are: "
+                "on sparse ones Keras' optimizers step wrongly where an id repeats."
+            )
+            backends.current().densify(subject.optimizer, lambda: self.notes.append(note))
+        return reference

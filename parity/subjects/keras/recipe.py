@@ -1,0 +1,152 @@
+"""How to build one side's model, so that every side, in any process, starts as the same model."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from parity.core import spill
+from parity.core.errors import CaseError
+from parity.core.jobs import Job
+from parity.core.keys import Key
+from parity.core.sides import State
+from parity.frameworks.keras import backends, private
+from parity.frameworks.keras.names import variable_keys
+from parity.frameworks.keras.nest import Nest
+from parity.judge.constants import FALLBACK_RATE
+from parity.loop.loading import build_subject
+from parity.subjects.keras import KerasModel
+
+_COMPILE: dict[str, dict[str, bool]] = {
+    "auto": {},
+    "eager": {"run_eagerly": True, "jit_compile": False},
+    "compiled": {"jit_compile": True},
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    job: Job
+    nest: Nest
+    """How a batch is laid out."""
+    start: State = field(repr=False)
+    rate: float = FALLBACK_RATE
+    """The learning rate of the SGD that the harness supplies."""
+    random: bool = True
+    """False if random layers are switched off."""
+    float64: bool = False
+    sample: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    """A batch like those that the candidate will get."""
+
+    def build(self) -> KerasModel:
+        """A new subject, its model in the starting state and not yet compiled."""
+        with backends.current().rebuilding():
+            subject = build_subject(self.job, "float64" if self.float64 else None, weights=False)
+        assert isinstance(subject, KerasModel)
+        return self.start_from(subject)
+
+    def start_from(self, subject: KerasModel) -> KerasModel:
+        model = subject.model
+        if self.float64:
+            _to_float64(model)
+        if not self.random:
+            _silence_random_layers(model)
+        keys = variable_keys(model)
+        variables = {keys[id(each)]: each for each in model.variables}
+        if variables.keys() != self.start.keys():
+            odd = sorted(variables.keys() ^ self.start.keys())
+            raise CaseError(f"the case builds another model each time: see {odd[0].name}")
+        assign(variables, self.start)
+        compiled = getattr(model, "compiled", False)
+        return replace(
+            subject,
+            loss=loss_of(subject),
+            optimizer=self._optimizer(
+                subject.optimizer or (model.optimizer if compiled else None), model
+            ),
+        )
+
+    def compile(self, model: keras.Model, subject: KerasModel, mode: str | None = None) -> None:
+        """Compile `model`, which is the model of a subject from `build`, or a wrapper of it."""
+        model.compile(
+            optimizer=subject.optimizer,
+            loss=subject.loss,
+            loss_weights=private.loss_weights(subject.model),
+            auto_scale_loss=False,
+            **_COMPILE[mode or self.job.mode],
+        )
+
+    def _optimizer(self, own: Any, model: keras.Model) -> keras.optimizers.Optimizer:
+        if own is None and self.job.optimizer == "sgd":
+            optimizer = keras.optimizers.SGD(self.rate)
+        else:
+            optimizer = keras.optimizers.get(self.job.optimizer if own is None else own)
+        if optimizer.built:
+            optimizer = type(optimizer).from_config(optimizer.get_config())
+        scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        half = any(layer.compute_dtype == "float16" for layer in private.all_layers(model))
+        return keras.optimizers.LossScaleOptimizer(optimizer) if half and not scaled else optimizer
+
+
+def loss_of(subject: KerasModel) -> Any:
+    """Mean squared error against random targets, unless there is one: its cotangent is random."""
+    if subject.loss is not None:
+        return subject.loss
+    return getattr(subject.model, "loss", None) or "mean_squared_error"
+
+
+def assign(variables: Mapping[Key, keras.Variable], values: State) -> None:
+    for key, variable in variables.items():
+        if key in values:
+            # A copy, since a backend may keep the buffer and later write to it.
+            variable.assign(np.array(values[key], dtype=variable.dtype))
+            spill.release()
+
+
+@contextlib.contextmanager
+def floats_as(dtype: str) -> Iterator[None]:
+    before = keras.config.floatx()
+    keras.config.set_floatx(dtype)
+    try:
+        yield
+    finally:
+        keras.config.set_floatx(before)
+
+
+def _to_float64(model: keras.Model) -> None:
+    """A loaded model, and any layer with its own `dtype=`, takes no notice of the global policy."""
+    for layer in private.all_layers(model):
+        if layer.compute_dtype != "float64" and not layer.quantization_mode:
+            layer.dtype_policy = "float64"
+    for variable in model.weights:
+        if keras.backend.is_float_dtype(variable.dtype) and variable.dtype != "float64":
+            private.recast(variable, "float64")
+
+
+def random_layers(model: keras.Model) -> list[keras.Layer]:
+    def draws(layer: keras.Layer) -> bool:
+        amounts = [getattr(layer, name) for name in _amounts(layer)]
+        return any(amounts) or not amounts
+
+    return [each for each in private.all_layers(model) if private.own_seeds(each) and draws(each)]
+
+
+def _amounts(layer: keras.Layer) -> list[str]:
+    names = ("rate", "stddev", "dropout", "recurrent_dropout")
+    return [name for name in names if isinstance(vars(layer).get(name), int | float)]
+
+
+def _silence_random_layers(model: keras.Model) -> None:
+    for layer in random_layers(model):
+        if amounts := _amounts(layer):
+            vars(layer).update(dict.fromkeys(amounts, 0.0))
+        elif private.takes_training(layer):
+            vars(layer)["call"] = functools.partial(_in_inference, layer.call)
+
+
+def _in_inference(call: Any, *args: Any, **kwargs: Any) -> Any:
+    return call(*args, **{**kwargs, "training": False})

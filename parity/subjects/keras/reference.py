@@ -1,0 +1,147 @@
+"""The model on one device, and its float64 twin."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from parity.core import spill
+from parity.core.errors import in_reference
+from parity.core.keys import Key
+from parity.core.sides import Batch, Observation, State, Trace
+from parity.frameworks.keras import backends, private
+from parity.subjects.keras.recipe import Recipe, assign, floats_as
+from parity.subjects.keras.side import KerasSide
+
+
+def size_in_bytes(variable: keras.Variable) -> int:
+    return math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
+
+
+class _Loaded(KerasSide):
+    """A side that is given its state before each use, and so need not keep it in between."""
+
+    _unloaded = False
+
+    def state(self) -> State:
+        return self._read(self.variables)
+
+    def unload(self) -> None:
+        for variable in self._large().values():
+            self._backend.free(variable)
+        self._unloaded = True
+        private.forget_last_step(self.model)
+        spill.trim_heap()
+
+    def _load(self, variables: Mapping[Key, keras.Variable], values: State) -> None:
+        large = self._large()
+        for key, variable in large.items():
+            if key in values or self._unloaded:
+                value = values[key] if key in values else np.zeros(tuple(variable.shape))
+                self._backend.refill(variable, np.asarray(value, variable.dtype))
+                spill.release()
+        self._unloaded = False
+        assign({key: each for key, each in variables.items() if key not in large}, values)
+
+    def _large(self) -> dict[Key, keras.Variable]:
+        variables = self.variables
+        sizes = {
+            key: size_in_bytes(each)
+            for key, each in variables.items()
+            if keras.backend.is_float_dtype(each.dtype)
+        }
+        return {key: variables[key] for key in spill.worth_freeing(sizes)}
+
+
+class KerasReference(_Loaded):
+    _wants_cotangents = True
+
+    @property
+    def scales_loss(self) -> bool:
+        return isinstance(self.model.optimizer, keras.optimizers.LossScaleOptimizer)
+
+    @functools.cached_property
+    def adaptive(self) -> bool:
+        optimizer = self.model.optimizer
+        kind = type(getattr(optimizer, "inner_optimizer", optimizer))
+        return kind is not type(keras.optimizers.SGD())  # on torch, that makes another class
+
+    def observe(self, batch: Batch) -> Observation[np.ndarray | None]:
+        with in_reference():
+            return super().observe(batch)
+
+    def step(self, batch: Batch) -> Trace:
+        with in_reference():
+            return super().step(batch)
+
+    def load(self, state: State) -> None:
+        self._load(self.variables, state)
+
+    def apply(self, gradients: Trace) -> None:
+        scale = self.loss_scale()
+
+        def tensor(gradient: np.ndarray | None) -> Any:
+            spill.release()
+            if gradient is None:
+                return None
+            scaled = self._backend.from_numpy(np.asarray(gradient * scale))
+            return keras.ops.convert_to_tensor(scaled)  # on the model's device
+
+        self._optimizer_step([tensor(gradients.get(key.gradient)) for key in self.weights])
+
+    @functools.cached_property
+    def _optimizer_step(self) -> Callable[[Sequence[Any]], None]:
+        return self._backend.optimizer_step(self.model)
+
+
+class Twin(_Loaded):
+    _keeps_float64 = True
+
+    def __init__(self, recipe: Recipe, mode: str | None = None) -> None:
+        """Where modes are what is compared, a twin in the candidate's would share its faults."""
+        self._mode = mode or backends.current().TWIN_MODE
+        with floats_as("float64"):
+            self._subject = subject = recipe.build()
+            # A twin seldom steps, and until then needs no optimizer slots.
+            recipe.compile(subject.model, replace(subject, optimizer="sgd"), self._mode)
+            super().__init__(recipe, subject.model)
+
+    def load(self, state: State) -> None:
+        self._load(
+            self.weights | self.buffers, {k: v for k, v in state.items() if k.role != "slot"}
+        )
+
+    def run_pass(self, batch: Batch) -> backends.Pass:
+        """What a layer casts to float32 would round here as in the reference, and so go unseen."""
+        with self._scope():
+            if self._keeps_float64:
+                buffers = self._read(self.buffers)
+                try:
+                    with private.float64_kept():
+                        return super().run_pass(batch)
+                except Exception:  # the layer needs its cast, as to meet a float32 constant
+                    self._keeps_float64 = False
+                    assign(self.buffers, buffers)
+            return super().run_pass(batch)
+
+    def predict(self, batch: Batch) -> dict[Key, np.ndarray]:
+        """Not worth another program: the output in training shows the same rounding."""
+        return {}
+
+    def step(self, batch: Batch) -> Trace:
+        with self._scope():
+            if self.model.optimizer is not self._subject.optimizer:
+                self.recipe.compile(self.model, self._subject, self._mode)
+                self.model.optimizer.build(self.model.trainable_variables)
+                vars(self).pop("_gradients", None)
+            return super().step(batch)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        with floats_as("float64"), self._backend.calibrating(self.model):
+            yield

@@ -1,0 +1,261 @@
+"""Makes a `TorchModule` ready for one job."""
+
+import math
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from parity.calibrate.starting import revealing, sgd_rate
+from parity.core.arrays import eps_of, identical, is_float
+from parity.core.errors import CaseError
+from parity.core.jobs import Job
+from parity.core.keys import LOSS, Key
+from parity.core.mesh import Mesh
+from parity.core.pieces import join
+from parity.core.sides import Experiment, GivenInputs
+from parity.core.spill import stored
+from parity.frameworks.torch.tensors import to_numpy
+from parity.judge.floors import distance
+from parity.launch.ranks import on_ranks
+from parity.launch.remote import Remote
+from parity.loop.memory import refuse_if_too_large
+from parity.processes.worker import RaisedError
+from parity.subjects.torch import TorchModule, resuming, splitting
+from parity.subjects.torch.candidate import ModuleCandidate
+from parity.subjects.torch.hooks import read_hooks
+from parity.subjects.torch.inputs import argument_names, arguments_in, given_inputs
+from parity.subjects.torch.passes import Pass, Settings, buffers_kept, target_name, watching
+from parity.subjects.torch.reference import ModuleReference, assign
+from parity.subjects.torch.start import Start, start_of
+from parity.subjects.torch.survey import key_of, parameters_of
+
+
+class ModuleExperiment(Experiment):
+    inputs: GivenInputs
+    reference: ModuleReference
+
+    def __init__(self, job: Job, subject: TorchModule) -> None:
+        _refuse_if_unfit(job, subject)
+        self._job, self._subject, self._hooks = job, subject, read_hooks(subject.hooks)
+        self._resume_mesh = resuming.asked_for(subject, job.mesh)
+        self.notes = []
+        if job.data or job.layout:
+            self.notes.append("--data and --layout are not used: a TorchModule brings its own.")
+        dtype = next(each.dtype for each in subject.module.parameters() if each.requires_grad)
+        self.eps = max(eps_of(job.dtype), torch.finfo(dtype).eps)
+        self.inputs = given_inputs(subject, dtype)
+        names = argument_names(subject)
+        compiled, seed = job.mode == "compiled", job.seed_for("draws")
+        settings = Settings(job.dtype, compiled, seed, job.optimizer, names, self.inputs.nudged)
+        self.reference = ModuleReference(subject, settings, parameters_of(subject.module))
+        self._values, self._start = self._starting_values()
+        self._survey_forward()
+        self._survey_splits()
+        self._draw_targets()
+        self._survey_step()
+        self._values = {}  # as large as the module, and the loop keeps a copy of its own
+        self.resumes = not self._hooks.gather or bool(self._hooks.save)
+        if not self.resumes:
+            self.notes.append("Shards that are not DTensors need save and load hooks to be saved.")
+
+    def twin(self) -> ModuleReference:
+        return ModuleReference(self._subject, self._in_float64(), self.reference.survey)
+
+    def candidate(self, mesh: Mesh, float64: bool = False) -> AbstractContextManager[Remote]:
+        settings = self._in_float64() if float64 else self.reference.settings
+        facts = (settings, self.reference.survey, self._start, self.inputs.batch)
+        return on_ranks(mesh.size, ModuleCandidate, self._job, mesh, *facts)
+
+    def resume_mesh(self) -> Mesh:
+        """Another mesh on which the sharded module works, if there is one."""
+        mesh = self._job.mesh
+        others = filter(self._works_on, resuming.to_try(mesh, own_loading=bool(self._hooks.load)))
+        if other := self._resume_mesh or next(others, None):
+            return other
+        what, field = ("mesh", "resume_mesh") if mesh.names else ("world size", "resume_world_size")
+        self.notes.append(
+            f"The checkpoint is reloaded on {mesh.size} ranks, since the sharded module works with "
+            f"no other {what} that was tried. {field}= names one."
+        )
+        return mesh
+
+    def _works_on(self, mesh: Mesh) -> bool:
+        """Code that is written for one mesh raises on another, or is plainly wrong."""
+        try:
+            with self.candidate(mesh) as candidate:
+                found = candidate.observe(self.inputs.batch).trace
+        except (CaseError, RaisedError):
+            return False
+        for key, expected in self._first_results.items():
+            joined, limit = join(found.get(key, expected)), self.eps**0.5 * distance(expected).two
+            if joined.first is None or any(
+                each.shape != expected.shape or distance(each, expected).two > limit
+                for each in joined.copies
+            ):
+                return False
+        return LOSS in found
+
+    def _in_float64(self) -> Settings:
+        return replace(self.reference.settings, dtype="float64", compiled=False, loss_scale=1.0)
+
+    def _starting_values(self) -> tuple[dict[str, np.ndarray], Start]:
+        module = self.reference.module
+        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        built = stored((name, to_numpy(each)) for name, each in tensors.items())
+        survey, rng = self.reference.survey, np.random.default_rng(self._job.seed_for("jitter"))
+        weights = revealing({key: built[key.name] for key in survey.weights}, rng)
+        values = built | {key.name: each for key, each in weights.items()}
+        assign(module, values)
+        return values, start_of(values, [n for n in survey.parameters if values[n] is built[n]])
+
+    def _survey_forward(self) -> None:
+        """Finds the layers, the moving buffers and any randomness, from one forward pass."""
+        reference, module = self.reference, self.reference.module
+        modules = dict(module.named_modules())
+        if not any(each.training for each in modules.values()):
+            reference.survey = replace(reference.survey, training=frozenset())
+        self.random = self._forward_draws()
+        if not self.random or self._subject.reproduces_draws:
+            return
+        owners = {name.rpartition(".")[0] for name in reference.survey.buffers}
+        training = frozenset(name for name in owners if modules[name].training)
+        reference.survey = replace(reference.survey, training=training)
+        reference.survey.set_modes(module, modules)
+        self.random = self._forward_draws()
+        self.notes.append(
+            "The module draws random numbers even in eval mode; both sides get the same seed."
+            if self.random
+            else "Dropout and other random layers are off on both sides. If the sharded module "
+            "draws the same masks from the same seed, say reproduces_draws=True."
+        )
+
+    def _forward_draws(self) -> bool:
+        reference, module = self.reference, self.reference.module
+        seen: dict[Key, torch.Tensor] = {}
+
+        def see(key: Key, tensor: torch.Tensor) -> None:
+            seen[key] = tensor.detach()
+
+        with buffers_kept(module), watching(dict(module.named_modules()), see) as calls:
+            run = Pass(self._subject, reference.settings, self.inputs.batch).forward(module)
+            moved = self._moved_buffers()
+        self._outputs = {key: to_numpy(each) for key, each in run.outputs.items()}
+        if not any(map(is_float, self._outputs.values())):
+            raise CaseError(f"the module returns {type(run.output).__name__}, with no float tensor")
+        variables = {
+            key: shape for key, shape in reference.survey.shapes.items() if key.is_variable
+        }
+        reference.survey = replace(
+            reference.survey,
+            buffers=moved,
+            shapes=variables
+            | {key: tuple(each.shape) for key, each in (seen | run.outputs).items()},
+            narrow=frozenset(
+                k for k, each in seen.items() if each.dtype in (torch.bfloat16, torch.float16)
+            ),
+            calls=dict(calls),
+        )
+        untouched = torch.Generator().manual_seed(reference.settings.seed).get_state()
+        return not torch.equal(torch.get_rng_state(), untouched)
+
+    def _survey_splits(self) -> None:
+        """Finds where the batch's blocks lie in the inputs, targets and layers' outputs."""
+        subject, reference, batch = self._subject, self.reference, self.inputs.batch
+        inputs = {name: batch[name] for name in arguments_in(subject)}
+        if not (splits := splitting.splits_for(self._job, subject.shard_inputs, inputs)):
+            return
+        given = {
+            n: splitting.layout_of_given(a, splits, flattened=n not in inputs)
+            for n, a in batch.items()
+        }
+        layouts = splitting.layouts_of_results(
+            reference.forward, batch, given, splits, self._job, self.eps
+        )
+        for key, output in self._outputs.items():
+            if subject.loss is None and is_float(output) and key not in layouts:
+                raise CaseError(
+                    f"{key.name} has no dimension for the blocks of the batch, so the default "
+                    "loss can't be split: pass loss="
+                )
+            if subject.target is None:
+                given[target_name(key)] = layouts.get(key, ())
+        reference.survey = replace(
+            reference.survey, splits=splits, batch_layouts=given, layouts=layouts
+        )
+
+    def _draw_targets(self) -> None:
+        if self._subject.target is None:
+            rng = np.random.default_rng(self._job.seed_for("target"))
+            for key, output in self._outputs.items():
+                if is_float(output):
+                    target = rng.standard_normal(output.shape, np.result_type(output, np.float32))
+                    self.inputs.batch[target_name(key)] = target
+
+    def _survey_step(self) -> None:
+        """Finds the loss scale, the rate and the optimizer's slots."""
+        reference, batch = self.reference, self.inputs.batch
+        if self._job.dtype == "mixed_float16":
+            self._scale_loss()
+        trace = reference.observe(batch).trace
+        weights = {key: self._values[key.name] for key in reference.survey.weights}
+        reference.settings = replace(
+            reference.settings, rate=sgd_rate(weights, trace, self._job.steps)
+        )
+        found = {key: value for key, value in trace.items() if value is not None}
+        self._first_results = {k: v for k, v in found.items() if k.role in ("output", "loss")}
+        with buffers_kept(reference.module):
+            reference.apply(trace)
+            buffers = {**reference.survey.buffers, **self._moved_buffers()}
+        reference.survey = replace(reference.survey, buffers=buffers)
+        reference.survey = replace(
+            reference.survey,
+            shapes={
+                **reference.survey.shapes,
+                **{k: v.shape for k, v in reference.state().items()},
+            },
+            loss=float(found[LOSS]),
+            input_gradients=math.hypot(
+                *(distance(v).two for k, v in found.items() if k.role == "input")
+            ),
+        )
+        del reference.optimizer
+        assign(reference.module, {key.name: each for key, each in weights.items()})
+
+    def _moved_buffers(self) -> dict[str, Key]:
+        """Caches, which are not saved or change their shape, are no part of the state."""
+        module, start = self.reference.module, self._values
+        saved = module.state_dict().keys() & start.keys()
+        return {
+            name: key_of(name, "buffer")
+            for name, each in module.named_buffers()
+            if name in saved
+            and each.shape == start[name].shape
+            and not identical(to_numpy(each), start[name])
+        }
+
+    def _scale_loss(self) -> None:
+        """A fixed scale that keeps small gradients from vanishing, well short of an overflow."""
+        reference = self.reference
+        for scale in (4096.0, 256.0, 16.0, 1.0):
+            reference.settings = replace(reference.settings, loss_scale=16 * scale)
+            values = reference.observe(self.inputs.batch).trace.items()
+            gradients = [v for key, v in values if key.check == "gradient" and v is not None]
+            if all(np.isfinite(each).all() for each in gradients):
+                break
+        reference.settings = replace(reference.settings, loss_scale=scale)
+        self.notes.append(f"Both sides scale the loss by {scale:g} for the backward pass.")
+
+
+def _refuse_if_unfit(job: Job, subject: TorchModule) -> None:
+    if not isinstance(subject.module, torch.nn.Module):
+        raise CaseError(f"TorchModule takes a torch.nn.Module, not {type(subject.module).__name__}")
+    for name in ("parallelize", "loss", "step"):
+        given = getattr(subject, name)
+        if not callable(given) and (given is not None or name == "parallelize"):
+            raise CaseError(f"{name}= takes a function, not {type(given).__name__}")
+    if not (trained := [each for each in subject.module.parameters() if each.requires_grad]):
+        raise CaseError("the module has no trainable parameter: use parity.Pair for a function")
+    refuse_if_too_large(job, sum(each.nbytes for each in trained if not is_lazy(each)))

@@ -1,1 +1,0 @@
-"""Runs a `TorchModule`: the module in this process, against its sharded form on real ranks."""

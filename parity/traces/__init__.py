@@ -1,0 +1,1 @@
+"""Runs that we can't launch: recorded by a user's script, and judged elsewhere."""
