@@ -1,6 +1,7 @@
 """Operations to try on split tensors, on simulated ranks and under torchrun."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from keras import ops
 from torch.nn import functional
 
 from tensor_parallel_keras.runtimes.torch.moves import forward_pass, pack, shards_of, whole
-from tensor_parallel_keras.runtimes.torch.tensor import Cut
+from tensor_parallel_keras.runtimes.torch.tensor import Cut, SplitTensor
 
 
 def assign_a_slice(x, y):
@@ -85,10 +86,59 @@ OPERATIONS = {
     "custom gradient": lambda x, y: odd_gradient(x) * y,
     "vmap": lambda x, y: ops.vectorized_map(lambda row: row * y[0], x),
     "second derivative": gradient_penalty,
+    # Above, these are mixed with others so that some part gathers on any layout.
+    "one cast": lambda x, y: x.double().float(),
+    "one softmax": lambda x, y: ops.softmax(x, axis=1),
+    "one norm": lambda x, y: ops.norm(x, axis=1),
+    "one layer norm": lambda x, y: functional.layer_norm(x.mT, (6,)),
+    "one pool": lambda x, y: functional.max_pool1d(x.mT, 2),
+    "one matmul": lambda x, y: x @ y.mT,
+    "one attention": lambda x, y: functional.scaled_dot_product_attention(
+        x.movedim(2, 0), y.movedim(2, 0), y.movedim(2, 0)
+    ),
+}
+
+# Gathering gives the right values too, so only these show that a rule ran. With its operands split
+# along these axes, an operation gathers nothing, and its output is split along that one.
+ON_SHARDS = {
+    "broadcast a split one": {(0, None): 0, (2, 2): 2},
+    "operators": {(0, 0): 0, (1, None): 1, (None, 2): 2},
+    "numpy": {(2, None): 2},
+    "where": {(0, 0): 0, (None, 1): 1},
+    "in place": {(1, 1): 1, (2, None): 2},
+    "reshape": {(0, 0): 0},
+    "ones in shapes": {(0, 0): 0, (1, 1): 1, (2, 2): 2},
+    "permute": {(0, 0): 1, (1, 1): 2, (2, 2): 0},
+    "index": {(2, 2): 2},
+    "repeat": {(0, 0): 0, (1, 1): 1},
+    "join": {(0, 0): 0, (2, 2): 3},
+    "split": {(0, 0): 0, (2, 2): 2},
+    "sums": {(1, 1): 1, (0, 2): None},
+    "other reductions": {(2, 2): 1},
+    "pad": {(2, None): 2},
+    "einsum": {(1, None): 1, (None, 1): 2, (2, 2): None},
+    "einsum, three": {(1, None): 0, (None, 1): 1},
+    "lookup": {(0, None): None, (1, None): 2},
+    "convolution": {(None, 0): 1, (1, 1): None},
+    "grouped": {(None, 0): 1},
+    "grouped unevenly": {(None, 1): 1},
+    "depthwise": {(1, 1): 1},
+    "transposed": {(None, 0): 1, (1, 1): None},
+    "dropout": {(0, 0): 0, (2, 2): 2},
+    "custom gradient": {(1, 1): 1},
+    "second derivative": {(0, 0): 0},
+    "one cast": {(1, None): 1},
+    "one softmax": {(2, None): 2},
+    "one norm": {(2, None): 1},
+    "one layer norm": {(2, None): 1},
+    "one pool": {(2, None): 1},
+    "one matmul": {(0, 0): 0, (1, None): 1, (None, 1): 2, (2, 2): None},
+    "one attention": {(2, 2): 0},
 }
 
 
 def outputs_and_gradients(operation, mesh, axes):
+    """The values, and the layout: the output's split axis and the forward pass's gathers."""
     generator = torch.Generator().manual_seed(1)
     leaves = [torch.randn(4, 6, 5, generator=generator).requires_grad_() for _ in axes]
     with forward_pass():
@@ -96,19 +146,26 @@ def outputs_and_gradients(operation, mesh, axes):
         for leaf, axis in zip(leaves, axes, strict=True):
             cut = None if axis is None else Cut.even(mesh, axis, leaf.shape[axis])
             operands.append(leaf if cut is None else pack(shards_of(leaf, cut), cut))
-        output = whole(operation(*operands))
+        with mock.patch.object(Cut, "join", autospec=True, side_effect=Cut.join) as join:
+            result = operation(*operands)
+        split = result.cut.axis if isinstance(result, SplitTensor) else None
+        layout = {"split along": split, "gathers": join.call_count}
+        output = whole(result)
     cotangent = torch.randn(output.shape, generator=generator)
-    return [output, *torch.autograd.grad(output, leaves, cotangent, allow_unused=True)]
+    return [output, *torch.autograd.grad(output, leaves, cotangent, allow_unused=True)], layout
 
 
 def check_operations(mesh, layouts=None):
     """Every operation, with each operand whole or split along each axis."""
+    assert ON_SHARDS.keys() <= OPERATIONS.keys()
     for name, operation in OPERATIONS.items():
-        expected = outputs_and_gradients(operation, mesh, (None, None))
+        expected, _ = outputs_and_gradients(operation, mesh, (None, None))
         for axes in layouts or itertools.product([None, 0, 1, 2], repeat=2):
             try:
-                found = outputs_and_gradients(operation, mesh, axes)
+                found, layout = outputs_and_gradients(operation, mesh, axes)
                 torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+                if axes in ON_SHARDS.get(name, ()):
+                    assert layout == {"split along": ON_SHARDS[name][axes], "gathers": 0}, layout
             except Exception as error:
                 error.add_note(f"In {name!r}, split along {axes} over {mesh.size} ranks.")
                 raise
