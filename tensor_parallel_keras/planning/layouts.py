@@ -63,10 +63,11 @@ def _matching(pattern: str, weights: Sequence[Weight], by_path: bool) -> list[We
         raise ValueError(
             f"The layout key {pattern!r} is not a regular expression: {error}."
         ) from None
+    named = _by_name(regex, weights)
     found = [
         weight
         for weight in weights
-        if regex.fullmatch(weight.name) or (by_path and regex.fullmatch(weight.variable.path))
+        if weight in named or (by_path and regex.fullmatch(weight.variable.path))
     ]
     if found:
         return found
@@ -77,3 +78,15 @@ def _matching(pattern: str, weights: Sequence[Weight], by_path: bool) -> list[We
         f"The layout pattern {pattern!r} matches no weight's whole name. "
         f"Nearest: {', '.join(list(dict.fromkeys(near or names))[:5])}."
     )
+
+
+def _by_name(regex: re.Pattern[str], weights: Sequence[Weight]) -> set[Weight]:
+    """A key without a `~` may date from when repeats were `same_1`, and keeps what it meant then.
+
+    Matching both names at once would not do: `(?!same_1).*` would take in `same~2`.
+    """
+    current = {weight for weight in weights if regex.fullmatch(weight.name)}
+    former = {weight for weight in weights if regex.fullmatch(weight.former_name)}
+    # A layer that really is called `same_1` has the first claim to that name.
+    claimed = {weight.name for weight in current - former} & {w.former_name for w in former}
+    return (current or former) if "~" in regex.pattern or claimed else (former or current)

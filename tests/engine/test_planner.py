@@ -70,7 +70,7 @@ def test_names_are_unique_and_in_the_order_of_the_weights():
 
     model = stack((6,), keras.Sequential([Twins()], name="inner"))
     placements = plan_model(model, 2).placements
-    assert [p.name for p in placements] == ["inner/twins/same/kernel", "inner/twins/same_1/kernel"]
+    assert [p.name for p in placements] == ["inner/twins/same/kernel", "inner/twins/same~2/kernel"]
     assert [p.shape for p in placements] == [tuple(w.shape) for w in model.weights]
 
 
