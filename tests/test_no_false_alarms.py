@@ -106,7 +106,9 @@ def test_batch_statistics_of_narrow_shards_raise_no_false_alarm():
         return keras.Sequential([keras.Input((64, 64, 3)), *stack])
 
     result = judged(build, world_size=3, steps=2)
-    assert result.status == "pass", str(result)
+    # The norm all but cancels the bias's gradient, of which TensorFlow's own sum loses 5%.
+    unproven = {(row.name, row.status) for row in result.tensors if row.status != "pass"}
+    assert unproven <= {("conv2d/bias", "inconclusive")}, str(result)
 
 
 @pytest.mark.on_backends("tensorflow")

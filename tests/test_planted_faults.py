@@ -130,7 +130,7 @@ def test_a_weight_that_xla_gathers_is_not_taken_for_split():
         up = side.inner.get_layer("up")
         whole = jax.NamedSharding(up.kernel.value.sharding.mesh, jax.P())
 
-        def call(x):
+        def call(x, **_):
             kernel = jax.lax.with_sharding_constraint(up.kernel.value, whole)
             return up.activation(jax.lax.with_sharding_constraint(x @ kernel, whole) + up.bias)
 

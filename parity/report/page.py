@@ -52,7 +52,7 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
 
     def row(job: Result, cells: dict[Any, str]) -> list[Any]:
         why = "" if job.status == "pass" else one_line(reason(job), 160)
-        extras = overview.weak_placement(job), why, changed.get(job.id, "")
+        extras = overview.weak_placement(job), why, changed.get(job.id, ""), _ranks(job)
         return [
             job.id,
             [word(value) for value in (*(getattr(job, axis) for axis in _AXES), *extras)],
@@ -62,7 +62,7 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
 
     jobs = [row(job, cells) for job, cells in zip(run.results, matrix.jobs, strict=True)]
     return {
-        "fields": [*_AXES, "weak", "why", "change"],
+        "fields": [*_AXES, "weak", "why", "change", "ranks"],
         "jobs": jobs,
         "words": list(words),
         "ops": list(dict.fromkeys(map(printable, matrix.ops))),
@@ -73,3 +73,9 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
         "hasBaseline": changes is not None,
         "jobsPerChunk": JOBS_PER_CHUNK,
     }
+
+
+def _ranks(job: Result) -> str:
+    if list(job.mesh) == ["world"]:
+        return f"world size {job.world_size}"
+    return printable(f"mesh {', '.join(f'{axis}={size}' for axis, size in job.mesh.items())}")

@@ -17,7 +17,7 @@ function jobList(listed, check, onOpen) {
     const axes = [
       job.backend,
       job.engine,
-      `world size ${job.world_size}`,
+      job.ranks,
       job.dtype,
       job.optimizer,
       job.mode,
