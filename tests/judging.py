@@ -33,7 +33,7 @@ def judged(build, plant=None, rerun_in_float64=False, world_size=2, **axes):
         **{"steps": 1, "checkpoint": False, **axes},
     )
     engine = replace(ENGINES["tensor-parallel"], candidate=candidate)
-    no_rerun = mock.patch("parity.loop.steps.survival", return_value="")
+    no_rerun = mock.patch("parity.loop.steps.SecondLook")
     with (
         mock.patch.dict(ENGINES, {engine.name: engine}),
         contextlib.nullcontext() if rerun_in_float64 else no_rerun,

@@ -214,3 +214,60 @@ def plain_surroundings():
         return output.square().mean()
 
     return parity.TorchModule(mlp()[:3], parallelize, (torch.randn(8, 16),), loss=loss)
+
+
+def decayed(rate, decay):
+    def adamw(decay):
+        return lambda parameters: torch.optim.AdamW(parameters, rate, weight_decay=decay)
+
+    hooks = {"optimizer": adamw(decay)}
+    return parity.TorchModule(
+        mlp(), tensor_parallel, (torch.randn(8, 16),), optimizer=adamw(0.01), hooks=hooks
+    )
+
+
+def muon():
+    module = nn.Sequential(nn.Linear(16, 32, bias=False), nn.GELU(), nn.Linear(32, 16, bias=False))
+    return parity.TorchModule(
+        module,
+        lambda copy, mesh: fully_shard(copy, mesh=mesh),
+        (torch.randn(8, 16),),
+        optimizer=lambda parameters: torch.optim.Muon(parameters, lr=0.02),
+    )
+
+
+class PartlyIdle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.spare = nn.Embedding(16, 8), nn.Linear(8, 8)
+        self.experts = nn.Parameter(torch.randn(4, 8, 8))
+
+    def forward(self, ids):
+        return (self.tokens(ids)[:, None] @ self.experts[ids % 2]).squeeze(1)
+
+
+def partly_idle(loss=None):
+    def step(module, optimizer):
+        for each in module.parameters():
+            if each.grad is not None:
+                each.grad.clamp_(-100, 100)
+        optimizer.step()
+
+    def parallelize(copy, mesh):
+        return fully_shard(copy, mesh=mesh)
+
+    return parity.TorchModule(PartlyIdle(), parallelize, (torch.arange(6),), loss, step=step)
+
+
+def stale_weights():
+    def parallelize(copy, mesh):
+        layer = copy[3]
+        frozen = {}
+
+        def keep(module, arguments, output):
+            return output + (frozen.setdefault("first", output.detach()) - output.detach())
+
+        layer.register_forward_hook(keep)
+        return tensor_parallel(copy, mesh)
+
+    return parity.TorchModule(mlp(), parallelize, (torch.randn(8, 16),))

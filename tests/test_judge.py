@@ -21,6 +21,7 @@ from parity.core.pieces import Piece
 from parity.judge.constants import K
 from parity.judge.floors import Floor, distance
 from parity.judge.placement import describe, problems, split_fraction
+from parity.judge.scales import Scales
 from parity.judge.tensors import Tolerance, judge
 from parity.judge.verdict import Verdict
 
@@ -53,14 +54,17 @@ def verdict_on(reference, candidate, mesh=DEFAULT_MESH, weights=None, **options)
 
 
 @quickly
-@given(arrays)
-def test_a_tensor_passes_against_itself_and_fails_just_past_its_stated_sensitivity(array):
-    floor = distance(array) * (16 * EPS)
+@given(arrays, st.sampled_from([None, -1e4, -1e9, -3e38]), st.integers(0, 999))
+def test_any_one_entry_fails_just_past_the_stated_sensitivity(array, mask, place):
+    if mask:
+        array = np.stack([array, np.full_like(array, mask), np.full_like(array, mask)], -1)
+    floor = Calibration({KERNEL: array}, EPS).floors()[KERNEL]
     row = judge(KERNEL, 1, array, array.copy(), floor, CALIBRATED)
     assert (row.status, row.gap) == ("pass", 0)
-    for factor, status in ((0.9, "pass"), (1.1, "fail")):
-        scaled = np.asarray(array * np.float64(1 + factor * row.sensitivity), np.float32)
-        assert judge(KERNEL, 1, array, scaled, floor, CALIBRATED).status == status
+    assert row.sensitivity < 1e-4
+    wrong, at = array.copy(), np.unravel_index(place % array.size, array.shape)
+    wrong[at] += 1.2 * row.sensitivity * Scales.of(array).each(array)[at]
+    assert judge(KERNEL, 1, array, wrong, floor, CALIBRATED).status == "fail"
 
 
 @quickly
@@ -206,7 +210,10 @@ R, BIAS, PART = normal(16, 12), normal(12, seed=1), normal(16, 12, seed=2)
         (R / 2, "1/N"),
         ((R - BIAS) / 2 + BIAS, "But for a bias"),
         (R + BIAS, "offset equal to 1 × down/bias"),
-        (np.roll(R, 6, axis=1), "wrong order"),
+        (np.roll(R, 6, axis=1), "wrong order along axis 1"),
+        (R.T.reshape(R.shape), "wrong order"),
+        (np.vstack([PART[:1], R[:-1]]), "shifted by one position along axis 0, to the later"),
+        (np.vstack([R[:3], PART[3:4], R[4:]]), "only at index 3 of axis 0"),
         (on_ranks(R[:, :5], PART[:, 5:], along=1), "slice of rank 1, along axis 1"),
         (on_ranks(PART, R - PART), "sum to the reference"),
         (on_ranks(PART + BIAS, R - PART), "sum to the reference"),
@@ -319,3 +326,20 @@ def test_equal_terms_round_alike_and_only_they_widen_the_floor():
     for rows, status in ((terms, "pass"), (normal(2000, 16), "fail")):
         output = {Key.of_output(): rows}
         assert verdict_on(output | exact, output | one_by_one)["status"] == status
+
+
+@pytest.mark.parametrize("noise", [0.03, 0.05, 0.2, 1.0])
+@pytest.mark.parametrize("seed", range(5))
+def test_in_16_bits_a_formless_difference_is_neither_an_order_nor_a_few_entries(noise, seed):
+    reference = normal(32, 16, seed=seed)
+    found = (reference + noise * normal(32, 16, seed=9)) / np.hypot(1, noise)
+    reference, found = ({KERNEL: each.astype(ml_dtypes.bfloat16)} for each in (reference, found))
+    verdict = Verdict(Tolerance(eps_of("bfloat16")), DEFAULT_MESH)
+    verdict.compare(1, reference, found, Calibration(reference, eps_of("bfloat16")).floors())
+    assert verdict.fields()["diagnosis"] == []
+
+
+def test_a_factor_that_grows_from_layer_to_layer_is_named():
+    keys = [weight(f"{layer}/kernel").gradient for layer in "cba"]
+    found = {key: R * 2**depth for depth, key in enumerate(keys, 1)}
+    assert "(2 at c, 4 at b, 8 at a)" in verdict_on(dict.fromkeys(keys, R), found)["diagnosis"][1]

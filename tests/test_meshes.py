@@ -164,3 +164,40 @@ def test_a_weight_that_is_meant_to_be_split_but_is_gathered_fails(judge):
     result = judge("gathers_its_weight")
     assert first(result) == ("placement", "0.weight")
     assert "gathers it whole" in result.message
+
+
+def test_missing_weight_decay_at_a_small_rate_fails(judge):
+    passed(judge("decayed", rate=1e-5, decay=0.01))
+    result = judge("decayed", rate=1e-5, decay=0.0)
+    assert first(result)[0] == "update"
+    assert "in float64" in result.message
+
+
+def test_an_optimizer_that_rounds_in_16_bits_is_inconclusive_and_no_bug(judge):
+    result = judge("muon")
+    assert (result.status, result.checks["gradient"]) == ("inconclusive", "pass")
+    assert "have the optimizer compute in float32" in result.message
+
+
+def test_paths_that_never_ran_are_listed(judge):
+    listed = " ".join(
+        passed(judge("partly_idle", loss=lambda output: output.square().mean())).unexercised
+    )
+    assert "reached spare.bias, spare.weight" in listed
+    assert "shard of tokens.weight on rank 1" in listed
+    assert "index 2, 3 of experts" in listed
+    assert "Clipping never clipped" in listed
+    assert "Clipping" not in " ".join(
+        passed(judge("partly_idle")).unexercised
+    )  # drawn targets grow
+
+
+def test_a_job_in_which_nothing_trains_is_no_pass(judge):
+    result = judge("partly_idle", loss=lambda output: output.square().mean().detach())
+    assert (result.status, result.checks["gradient"]) == ("inconclusive", "inconclusive")
+
+
+def test_a_value_that_is_a_step_behind_is_named(judge):
+    result = judge("stale_weights")
+    assert (*first(result), result.first_divergence.step) == ("forward", "3", 2)
+    assert "a step earlier" in result.diagnosis[0]

@@ -124,3 +124,21 @@ def test_a_constant_that_the_build_draws_is_the_same_on_every_side(seed):
 
     result = judged(build)
     assert result.status == "pass", str(result)
+
+
+@pytest.mark.on_backends("torch")
+def test_a_keras_optimizer_is_made_to_clip_and_to_step():
+    def build(own_targets):
+        import keras
+
+        import parity
+
+        optimizer = keras.optimizers.SGD(0.01, global_clipnorm=50, gradient_accumulation_steps=3)
+        x, y = np.random.default_rng(0).normal(size=(2, 8, 8)) if own_targets else (None, None)
+        return parity.KerasModel(mlp(), x, y, optimizer=optimizer)
+
+    result = judged(lambda: build(False), steps=2)
+    assert (result.status, result.steps, result.unexercised) == ("pass", 3, [])
+    listed = " ".join(judged(lambda: build(True), steps=1).unexercised)
+    assert "never clipped" in listed
+    assert "never stepped" in listed

@@ -11,6 +11,7 @@ from parity.calibrate.ties import Seen, Ties
 from parity.calibrate.twin import TwinRuns
 from parity.calibrate.updates import Replays, calibration_of_step, changes
 from parity.core.arrays import eps_of, identical, is_float, is_whole
+from parity.core.errors import in_a_sentence
 from parity.core.keys import LOSS, Key
 from parity.core.pieces import Value
 from parity.core.sides import Batch, Experiment, State, Trace
@@ -45,10 +46,15 @@ class Calibrator:
         self._eps = experiment.eps
         self._rng = np.random.default_rng(seed)
         self._ties = Ties(experiment, self._rng)
+        self._cannot_round = ""
         self.twin = TwinRuns(experiment)
 
     def notes(self) -> list[str]:
-        return [*self.twin.notes, *self._ties.notes()]
+        unrounded = (
+            "Results inside the reference could not be rounded at random, so the floors may miss "
+            f"such rounding: {self._cannot_round}."
+        )
+        return [*self.twin.notes, *self._ties.notes()] + [unrounded] * bool(self._cannot_round)
 
     def expect(self, state: State) -> Expectation:
         """Draw a batch, and run the reference on it from `state`."""
@@ -68,15 +74,8 @@ class Calibrator:
         of_pass = Calibration(observed, self._eps, inputs=inputs)
         of_step = calibration_of_step(stepped, state, self._eps, observed)
 
-        for size, seed in self._draws(observed) if state or experiment.inputs.nudged else ():
-            start, moved_batch = self._load(state, batch, size, seed)
-            trace = reference.observe(moved_batch).trace
-            of_pass.add(trace)
-            if self._overflows(trace) == skipped:
-                del trace
-                of_step.add(reference.step(moved_batch))
-                for key, value in changes(start, reference.state()):
-                    of_step.add({key: value})
+        for size, seed in self._draws(observed) if experiment.calibrated else ():
+            self._perturbed_run(state, batch, size, seed, skipped, of_pass, of_step)
         reference.unload()
         self.twin.calibrate(of_pass, state, batch, observed)
         floors = of_pass.floors()
@@ -109,6 +108,39 @@ class Calibrator:
         self._reference.unload()
         outputs = [key for key in trace if key.role == "output"]
         return not all(identical(np.asarray(trace[key]), np.asarray(clean[key])) for key in outputs)
+
+    def _perturbed_run(
+        self,
+        state: State,
+        batch: Batch,
+        size: float,
+        seed: int,
+        skipped: bool,
+        of_pass: Calibration,
+        of_step: Calibration,
+    ) -> None:
+        """With its weights and inputs nudged, and the results inside it rounded at random."""
+        reference = self._reference
+
+        def run() -> None:
+            start, moved = self._load(state, batch, size, seed)
+            trace = reference.observe(moved).trace
+            of_pass.add(trace)
+            if self._overflows(trace) == skipped:
+                del trace
+                of_step.add(reference.step(moved))
+                for key, value in changes(start, reference.state()):
+                    of_step.add({key: value})
+
+        if not self._cannot_round:
+            reference.round_randomly(2 * (seed >> 2) + (size > 0) + 1)
+            try:
+                return run()
+            except Exception as error:
+                self._cannot_round = in_a_sentence(error)
+            finally:
+                reference.round_randomly(0)
+        return run()
 
     def _load(self, state: State, batch: Batch, size: float, seed: int) -> tuple[State, Batch]:
         if size:

@@ -12,6 +12,7 @@ from parity.core.keys import Key
 from parity.core.sides import Trace
 from parity.judge import constants
 from parity.judge.floors import Floor, distance
+from parity.judge.scales import Scales
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Noise:
         return replace(self, nudges=self.nudges | floor)
 
     def beside(self, other: "Noise") -> "Noise":
-        """Of two shards together."""
+        """Of two shards together. Each had scales of its own, so the shares are dropped."""
 
         def both(a: Floor, b: Floor) -> Floor:
             return Floor(math.hypot(a.two, b.two), max(a.largest, b.largest))
@@ -68,17 +69,20 @@ class Calibration:
         `inputs` tell how long the sums are, and give a scale."""
         self._reference = {k: v for k, v in reference.items() if v is not None and is_float(v)}
         self.noise = {key: Noise.of(value, eps) for key, value in self._reference.items()}
+        self._scales = {key: scales_for(key, value) for key, value in self._reference.items()}
         inputs, forward = list(inputs), forward or reference
         self._scale = max(
             (distance(each).largest for each in inputs if is_float(each)), default=0.0
         )
         longest = max((in_any_order(each.shape) for each in inputs), default=0.0)
-        self._orders = {}
+        orders = {}
         for key, value in forward.items():
             if (key.role == "layer" or key.is_models_output) and value is not None:
-                self._orders[key] = longest = max(longest, in_any_order(value.shape))
+                orders[key] = longest = max(longest, in_any_order(value.shape))
         worst = max(longest, _of_equal_terms(forward))
-        self._orders = {key: self._orders.get(key, worst) for key in self.noise}
+        self.orders = {key: orders.get(key, worst) for key in self.noise}
+        for key, noise in self.noise.items():
+            self.raise_to(key, self._scales[key].at_least(noise.eps))
 
     def add(self, other: Trace) -> None:
         """Take in a nudged run."""
@@ -86,13 +90,16 @@ class Calibration:
             self.add_pair(key, self._reference.get(key), value)
 
     def add_pair(self, key: Key, a: np.ndarray | None, b: np.ndarray | None) -> None:
-        if a is not None and b is not None and a.shape == b.shape:
-            self.raise_to(key, distance(a, b))
+        if key in self.noise and a is not None and b is not None and a.shape == b.shape:
+            self.raise_to(key, self._scales[key].distance(a, b))
 
     def add_twin(self, twin: Trace) -> None:
         for key, value in self._reference.items():
             if (true := twin.get(key)) is not None and true.shape == value.shape:
-                found = {"twin_gap": distance(value, true), "twin_size": distance(true)}
+                found = {
+                    "twin_gap": self._scales[key].distance(value, true),
+                    "twin_size": distance(true),
+                }
                 self.noise[key] = replace(self.noise[key], **found)  # type: ignore[arg-type]
 
     def raise_to(self, key: Key, floor: Floor) -> None:
@@ -101,7 +108,7 @@ class Calibration:
 
     def floors(self) -> dict[Key, Floor]:
         """Tensors that are not floats get no floor: they must be equal."""
-        return floors_of(self.noise, self._orders, self._scale)
+        return floors_of(self.noise, self.orders, self._scale)
 
 
 def floors_of(
@@ -118,14 +125,26 @@ def floors_of(
     for key, noise in tensors.items():
         # Kernels accumulate in float32 or wider.
         long_sum = orders[key] * min(noise.eps, eps_of("float32"))
-        floors[key] = noise.floor | noise.size * long_sum
+        floor = noise.floor | noise.size * long_sum
+        by_entry, by_slice = (
+            constants.ENTRY_MARGIN * max(share, long_sum) if share else 0.0
+            for share in (floor.by_entry, floor.by_slice)
+        )
+        floors[key] = replace(floor, by_entry=by_entry, by_slice=by_slice)
         layer, check = in_layer[key.check, key.layer], in_check[key.check] or scale
         if _is_zero(key, noise, layer, check):
             least = noise.eps * (layer or check)
             if key.role == "named" and (shown := (noise.size | noise.nudges).largest):
                 least = min(least, constants.TINY * shown)  # its neighbours may be unrelated to it
-            floors[key] |= Floor(least * noise.entries**0.5, least, zero=True)
+            floors[key] = Floor(floor.two, floor.largest) | Floor(
+                least * noise.entries**0.5, least, zero=True
+            )
     return floors
+
+
+def scales_for(key: Key, reference: np.ndarray) -> Scales:
+    """An optimizer magnifies the rounding of a few entries, so only a pass is judged by entry."""
+    return Scales.of(reference) if key.check in ("forward", "outputs", "gradient") else Scales()
 
 
 def in_any_order(shape: tuple[int, ...]) -> float:

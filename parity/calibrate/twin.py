@@ -26,7 +26,7 @@ class TwinRuns:
 
     def calibrate(self, nudges: Calibration, state: State, batch: Batch, observed: Trace) -> None:
         """Add the twin's run from `state` to the nudged ones."""
-        if (trace := self._trace(nudges.floors(), state, in_float64(batch), observed)) is None:
+        if (trace := self._trace(nudges, state, in_float64(batch), observed)) is None:
             return
         # One that is only partly float64 shows real rounding, but not what is truly zero.
         (nudges.add_twin if self._exact else nudges.add)(trace)
@@ -40,17 +40,18 @@ class TwinRuns:
         self._twin = None
 
     def _trace(
-        self, floors: Mapping[Key, Floor], state: State, batch: Batch, observed: Trace
+        self, nudges: Calibration, state: State, batch: Batch, observed: Trace
     ) -> Trace | None:
-        first, self._tried = not self._tried, True
+        first, self._tried, floors = not self._tried, True, nudges.floors()
         try:
             if not (twin := self._experiment.twin() if first else self._twin):
                 return None
             twin.load(state)
-            trace = twin.observe(batch).trace
-            if not (objection := self._objection(observed, trace, floors)):
+            exact = twin.observe(batch).trace
+            trace = {key: _with_masks_of(observed.get(key), v) for key, v in exact.items()}
+            if not (objection := self._objection(observed, trace, floors, nudges.orders)):
                 if first:
-                    self._judge_precision(twin, state, batch, trace, floors)
+                    self._judge_precision(twin, state, batch, exact, floors)
                 twin.unload()
                 self._twin = twin
                 return trace
@@ -62,7 +63,13 @@ class TwinRuns:
         self.notes.append(f"The float64 twin was not used, so nudges set the floors: {objection}.")
         return None
 
-    def _objection(self, reference: Trace, twin: Trace, floors: Mapping[Key, Floor]) -> str:
+    def _objection(
+        self,
+        reference: Trace,
+        twin: Trace,
+        floors: Mapping[Key, Floor],
+        orders: Mapping[Key, float],
+    ) -> str:
         for key, floor in floors.items():
             ours, theirs = reference[key], twin.get(key)
             if ours is None or theirs is None or (key.check != "forward" and key.role != "named"):
@@ -74,10 +81,11 @@ class TwinRuns:
                 limit = max(constants.K * floor.two, min(far, constants.OTHER_DRAWS * size))
                 cause = "as with other random numbers"
             else:
-                limit = max(far, self._experiment.eps**0.5 * size)
+                # A long sum may lose each of its small terms to a large one.
+                limit = max(far * max(1, orders[key]), self._experiment.eps**0.5 * size)
                 cause = "so it may compute something else"
             if distance(ours, theirs).two > limit:
-                return f"its {key.name} is further off than the nudges explain, {cause}"
+                return f"its {key.name} is further off than any rounding that was measured, {cause}"
         return ""
 
     def _judge_precision(
@@ -119,6 +127,15 @@ class TwinRuns:
                 "The inputs hold only whole numbers and are not nudged, so only the dtypes of its "
                 "outputs show that the twin is float64."
             )
+
+
+def _with_masks_of(ours: np.ndarray | None, twin: np.ndarray | None) -> np.ndarray | None:
+    """A mask of `finfo.min` is another number in float64, and that is no rounding."""
+    if ours is None or twin is None or ours.shape != twin.shape or ours.dtype.kind == "c":
+        return twin
+    if not is_float(twin) or distance(twin).largest <= float(np.finfo(np.float32).max):
+        return twin
+    return np.where(np.abs(twin) > np.finfo(np.float32).max, widened(ours), twin)
 
 
 def in_float64(batch: Batch) -> Batch:

@@ -35,6 +35,7 @@ def describe(result: JobRecord) -> str:
         lines.append(result.message)
     lines += [f"diagnosis: {sentence}" for sentence in result.diagnosis]
     lines += [f"note: {note}" for note in result.notes]
+    lines += [f"not exercised: {path}" for path in result.unexercised]
     lines += _tensor_table(result)
     if result.details:
         lines.append(result.details.rstrip())

@@ -47,4 +47,5 @@ def summary_of(error: BaseException) -> str:
 
 def in_a_sentence(error: Exception) -> str:
     """Any exception in a few words. One from another process has been summed up there."""
-    return (getattr(error, "summary", None) or summary_of(error))[:200].rstrip(".")
+    own = str(error) if isinstance(error, CaseError) else getattr(error, "summary", None)
+    return (own or summary_of(error))[:200].rstrip(".")

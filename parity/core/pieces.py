@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from parity.core import spill
 from parity.core.arrays import identical, is_float, widened
 from parity.core.keys import Key
 
+Name = TypeVar("Name", bound=Hashable)
 Index = tuple[range | tuple[int, ...], ...]
 """For each axis, the positions in the whole tensor. `positions` makes equal ones compare equal."""
 
@@ -124,11 +125,11 @@ def stored_pieces(pairs: Iterable[tuple[Key, list[Piece]]]) -> dict[Key, list[Pi
     return {k: [replace(p, array=kept[k, number]) for p, number in v] for k, v in found.items()}
 
 
-def stored_joins(pairs: Iterable[tuple[Key, Joined]]) -> dict[Key, Joined]:
+def stored_joins(pairs: Iterable[tuple[Name, Joined]]) -> dict[Name, Joined]:
     """As `spill.stored`."""
-    found: dict[Key, tuple[Joined, int]] = {}
+    found: dict[Name, tuple[Joined, int]] = {}
 
-    def arrays() -> Iterable[tuple[tuple[Key, int], np.ndarray]]:
+    def arrays() -> Iterable[tuple[tuple[Name, int], np.ndarray]]:
         for key, joined in pairs:
             found[key] = replace(joined, copies=()), len(joined.copies)
             yield from (((key, number), each) for number, each in enumerate(joined.copies))

@@ -17,6 +17,8 @@ Check = Literal[
 ]
 CHECKS: tuple[Check, ...] = get_args(Check)
 
+Norm = Literal["2-norm", "max norm", "entrywise", "float64", "fixed"]
+
 CheckStatus = Literal["fail", "inconclusive", "not-run", "pass"]
 
 Status = Literal[
@@ -55,14 +57,14 @@ class TensorResult(Record):
     status: CheckStatus
     layer: str = ""
     shape: tuple[int, ...] = ()
-    norm: Literal["2-norm", "max norm", "fixed"] | None = None
+    norm: Norm | None = None
     """The norm in which the tensor came closest to its limit; gap and floor are in that norm."""
     gap: float | None = None
     floor: float | None = None
     ratio: float | None = None
     """gap ÷ floor. The tensor fails above `Result.k`."""
     sensitivity: float | None = None
-    """The smallest relative error that would have failed."""
+    """An error of this share of its scale in any one entry would have failed."""
     max_abs: float | None = None
     """The largest absolute error, which is also the `--atol` that would have passed."""
     max_abs_index: tuple[int, ...] | None = None
@@ -123,9 +125,11 @@ class JobRecord(Record):
     ratios: dict[Check, float] = {}
     """The largest gap ÷ floor of each check."""
     sensitivity: dict[Check, float] = {}
-    """The smallest relative error that each check would have seen in any of its tensors."""
+    """The largest sensitivity among each check's tensors."""
     diagnosis: list[str] = []
     notes: list[str] = []
+    unexercised: list[str] = []
+    """The paths that never ran, about which a pass says nothing."""
     details: str = ""
     """A traceback, or the stacks and last output of the processes."""
     tensors: list[TensorResult] = []

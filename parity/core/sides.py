@@ -93,6 +93,9 @@ class Reference(Twin, Protocol):
     def scales_loss(self) -> bool:
         """Whether the optimizer skips a step whose gradients overflow."""
 
+    def round_randomly(self, seed: int) -> None:
+        """From now on, move each intermediate result by up to its last bit; 0 stops that."""
+
     def apply(self, gradients: Trace) -> None:
         """Have the optimizer take one step on these (unscaled) gradients."""
 
@@ -161,6 +164,10 @@ class Experiment(ABC):
     """Whether the inputs' first axis counts samples. If not, they are one sample together."""
     random: bool = False
     """Whether the reference draws random numbers."""
+    calibrated: bool = True
+    """False if no floor is needed at all."""
+    reruns_cheaply: bool = True
+    """Whether a small one is worth running in float64 even when nothing looks amiss."""
     resumes: bool = False
     """Whether the `checkpoint` check applies."""
 
@@ -168,8 +175,17 @@ class Experiment(ABC):
     def twin(self) -> Twin | None: ...
 
     @abstractmethod
-    def candidate(self, mesh: Mesh, float64: bool = False) -> AbstractContextManager[Candidate]:
-        """A new candidate in the starting state. Only one is open at a time."""
+    def candidate(
+        self, mesh: Mesh, float64: State | None = None
+    ) -> AbstractContextManager[Candidate]:
+        """A new candidate in the starting state. Only one is open at a time.
+
+        Given `float64`, it computes in float64, and those variables start with those values.
+        """
+
+    def clipped(self, gradients: Trace) -> bool | None:
+        """Whether the reference's step on these gradients clipped them; None if it never would."""
+        return None
 
     def resume_mesh(self) -> Mesh:
         """On which to reload the checkpoint. It is asked while no candidate is open."""

@@ -21,6 +21,8 @@ class Framework(Protocol):
 
     NAME: str
     A_PROCESS_PER_RANK: bool
+    RUNS_AS_WRITTEN: bool
+    """Whether its operations can be rounded at random without tracing the function."""
 
     def owns(self, value: Any) -> bool: ...
 
@@ -78,6 +80,11 @@ class Process(Protocol):
 
 def load(name: str) -> Framework:
     return cast(Framework, importlib.import_module(f"{__name__}.{name}.tensors"))
+
+
+def randomly_rounded(name: str, function: Function) -> Callable[[Tensors, int], Tensors]:
+    """The function with a second argument: a seed for rounding each operation's results."""
+    return importlib.import_module(f"{__name__}.{name}.rounding").function(function)
 
 
 def this_process() -> Process:

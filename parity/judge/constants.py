@@ -15,6 +15,19 @@ EQUAL_TERMS = 1 / 16
 LONE_NUMBER = 2.0
 """An inner product needs this much more room than a norm does, which averages its luck."""
 
+# Entries at their own scale
+
+UNEVEN = 64
+"""A tensor is judged entry by entry too if its largest entry is this many times its typical one."""
+MASK_SPREAD, MASK_LEVELS = 8, 3
+"""Masks are within this factor of the largest entry, and may come in so many far-apart sizes."""
+SMALL_SLICE, SHORTEST_SLICE = 8, 4
+"""A row or column has its own scale if all of it is this many times below the typical entry. A
+shorter one may be that small by chance."""
+ENTRY_MARGIN = 2.0
+"""A few entries may decide a relative norm, so its floor averages less luck than the others do."""
+SAMPLED_ENTRIES = 1 << 16
+
 # Nudged runs
 
 DRAWS, DRAWS_IF_FEW, FEW_ENTRIES = 3, 9, 8
@@ -67,6 +80,20 @@ OTHER_DRAWS = 1e-3
 
 # Running a failure again in float64
 
+SUSPECT = 1.25
+"""In floors. Where a rerun is dear, only a gap above this earns a second look."""
+STEPS_CONFIRMED = 2
+REAL_GAP = 1e-4
+"""Of the tensor, or of an entry's scale. In float64 a larger gap counts, whatever the floor."""
+CONSTANTS = 16
+"""In float32 floors: what constants that stay in float32 may do to a float64 run."""
+FINE_NUDGE, FINE_CHANGE = 5e-5, 0.02
+"""A real gap changes by less than this share under such a nudge, while a cast swallows the nudge or
+rounds it anew."""
+COARSE_NUDGE, COARSE_CHANGE = 2**-8, 0.5
+"""This one makes even 16 bits round anew, which changes a gap of rounding by 1.4 times its size."""
+COARSE_NUDGES_IF_FEW, FEW_IN_GAP = 4, 16
+"""A gap in fewer entries comes back by chance about one time in five."""
 MOST_STEPS_RERUN = 10
 """Both sides run free, and in time even float64 drifts apart."""
 SHRUNK = 0.05
@@ -85,6 +112,8 @@ LOSS_SHARE = 0.5
 UPDATE_ERROR, MOST_RATE_RAISE = 0.05, 8
 """The rate is raised, up to so many times, until such an error in every update would show."""
 FALLBACK_RATE = 0.125
+TARGET_SCALES = (1.0, 8.0, 64.0, 512.0, 4096.0)
+"""Drawn targets grow until the optimizer clips, if it has a limit."""
 MOST_POISONED = 16
 """Weights whose shards are set to NaN in turn. Each costs a forward pass."""
 
@@ -97,7 +126,13 @@ NEXT_TO_NOTHING = 1e-3
 NEAR_SIZE = 0.02
 """A factor this close to a number of ranks is taken for it."""
 FAR_ABOVE_LIMIT = 4
-"""Sorting shrinks any difference, so a wrong order is named only this far over the limit."""
+"""Which entries are wrong is said only of a gap that is this far over the limit."""
 FEW_WRONG, FEW_WRONG_SHARE = 8, 0.01
 """So few wrong entries are counted."""
+SORTED_BY_CHANCE = 0.2
+"""Sorting n values shrinks any gap about √n times. A claim of order must be well inside that."""
+MICRO_BATCHES = (2, 4)
+MOST_SLICES_MATCHED = 512
+PURE_FACTOR = 1e-2
+"""A gradient is the reference times a factor if it leaves this share of the gap unexplained."""
 HEAT_MAPS, HEAT_MAP_BLOCKS = 3, 48

@@ -1,6 +1,6 @@
 """Recognises the form of a difference, and says it in a sentence."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from parity.core.records import HeatMap
 from parity.judge import constants, ranks
 from parity.judge.constants import K
 from parity.judge.floors import Floor, distance
+from parity.judge.scales import Scales
 
 
 class Difference:
@@ -18,28 +19,43 @@ class Difference:
 
     def __init__(self, reference: np.ndarray, joined: Joined, floor: Floor, mesh: Mesh) -> None:
         self._joined, self._floor, self._mesh = joined, floor, mesh
-        self._right = right = widened(reference)
-        self._copies = [widened(each) for each in joined.copies]
-        self._worst = max(self._copies, key=lambda each: distance(each, right).two)
-        self._gap = distance(self._worst, right).two
+        right, copies = widened(reference), [widened(each) for each in joined.copies]
+        scales = Scales.of(reference, by_entry=bool(floor.by_entry or floor.by_slice))
+        shares = [each for each in (floor.by_entry, floor.by_slice) if each]
+        self._limits = K * np.minimum(
+            floor.largest, shares[-1] * scales.each(reference) if shares else np.inf
+        )
+        """For each entry."""
+        # Masks that both sides have would drown every form.
+        masks = ~np.isfinite(right) | (np.abs(right) > scales.masks_above)
+        with np.errstate(invalid="ignore"):
+            same = [(each == right) | (np.abs(each - right) <= self._limits) for each in copies]
+        if masks.any() and all(each[masks].all() for each in same):
+            right, *copies = (np.where(masks, 0, each) for each in (right, *copies))
+            self._limits = np.where(masks, 0, self._limits)
+            self._floor = distance(self._limits / K) if floor.by_entry else floor
+        self._right, self._copies = right, copies
+        gaps = [distance(each, right).two for each in copies]
+        self.worst_copy = int(np.argmax(gaps))
+        self._worst, self._gap = copies[self.worst_copy], gaps[self.worst_copy]
 
-    def forms(self, biases: Mapping[str, np.ndarray]) -> Iterator[str]:
+    def forms(
+        self, biases: Mapping[str, np.ndarray], lookalikes: Iterable[tuple[str, np.ndarray]]
+    ) -> Iterator[str]:
+        """`lookalikes` are read only if no simpler form fits."""
         if not self._gap or self._right.dtype.kind == "c" or not np.isfinite(self._right).all():
             return
         if missing := self._missing_reduction():
             yield missing
             return
+        form = self._zeros() or self._factor() or self._offset(biases) or self._shift()
+        form = form or self._order() or self._few() or self._one_slice()
+        matches = (text for text, each in lookalikes if self._looks_like(each))
         where = "" if self._joined.summed else self._wrong_ranks()
-        if (
-            form := self._zeros()
-            or self._factor()
-            or self._offset(biases)
-            or self._order()
-            or self._few()
-        ):
-            yield form
-        if where:
-            yield where
+        yield from filter(None, [form or next(matches, ""), where])
+
+    def _looks_like(self, other: np.ndarray) -> bool:
+        return other.shape == self._worst.shape and self._same(self._worst, widened(other))
 
     def _same(self, a: np.ndarray, b: np.ndarray, scale: float = 1.0) -> bool:
         """Whether a form accounts for the gap: what is left is rounding, or next to nothing."""
@@ -54,9 +70,20 @@ class Difference:
         return distance(_less_mean_row(self._worst - right)).two > self._gap / 2
 
     def _wrong(self, copy: np.ndarray) -> np.ndarray:
-        return np.asarray(np.abs(copy - self._right) > K * self._floor.largest)
+        return np.asarray(np.abs(copy - self._right) > self._limits)
+
+    def _far_over(self, copy: np.ndarray) -> bool:
+        return bool((np.abs(copy - self._right) > constants.FAR_ABOVE_LIMIT * self._limits).any())
+
+    def _right_but_for(self, wrong: np.ndarray) -> bool:
+        """Whether those entries are plainly wrong, and the others are no more than rounding."""
+        rest = np.where(wrong, 0, self._worst - self._right)
+        within = distance(rest).two <= min(K * self._floor.two, constants.EXPLAINS * self._gap)
+        return within and self._far_over(self._worst)
 
     def _wrong_ranks(self) -> str:
+        if not self._far_over(self._worst):  # near the limit, it is chance which entries cross it
+            return ""
         wrong = [self._wrong(each) for each in self._copies]
         return ranks.wrong_ranks(self._joined.places, wrong, self._mesh)
 
@@ -113,20 +140,71 @@ class Difference:
         )
 
     def _order(self) -> str:
-        limit = self._floor * K
-        if self._right.size <= 2 or self._gap <= constants.FAR_ABOVE_LIMIT * limit.two:
+        right, found, limit = self._right, self._worst, self._floor * K
+        if right.size <= 2 or not self._far_over(found):
             return ""
-        left = distance(np.sort(self._worst, axis=None), np.sort(self._right, axis=None))
-        moved = np.count_nonzero(self._wrong(self._worst)) > 1
-        if moved and left.two <= limit.two and left.largest <= limit.largest:
-            return "It has the right values in the wrong order."
+        sentence = "It has the right values in the wrong order"
+        advice = "look for shards joined in another order, or a fused kernel cut as one block."
+        for axis in reversed(range(right.ndim)):
+            a, b = (
+                np.moveaxis(each, axis, 0).reshape(right.shape[axis], -1) for each in (found, right)
+            )
+            if (
+                1 < len(a) <= constants.MOST_SLICES_MATCHED
+                and a.shape[1] >= constants.SHORTEST_SLICE
+            ):
+                nearest = ((b * b).sum(axis=1) - 2 * a @ b.T).argmin(axis=1)
+                if len(set(nearest)) == len(a) and self._same(a, b[nearest]):
+                    return f"{sentence} along axis {axis}: {advice}"
+        left = distance(np.sort(found, axis=None), np.sort(right, axis=None))
+        by_chance = constants.SORTED_BY_CHANCE * self._gap / right.size**0.5
+        if left.two <= min(limit.two, by_chance) and left.largest <= limit.largest:
+            return f"{sentence}: {advice}"
+        return ""
+
+    def _one_slice(self) -> str:
+        wrong = self._wrong(self._worst)
+        for axis, size in enumerate(wrong.shape if wrong.ndim > 1 else ()):
+            others = tuple(each for each in range(wrong.ndim) if each != axis)
+            slices = np.asarray(wrong.any(others, keepdims=True))
+            if size > 2 and slices.sum() == 1 and self._right_but_for(slices):
+                return f"It is wrong only at index {slices.argmax()} of axis {axis}."
+        return ""
+
+    def _shift(self) -> str:
+        """The entries that come in at the edge may be anything."""
+        for axis, size in enumerate(self._right.shape):
+            right, found = (np.moveaxis(each, axis, 0) for each in (self._right, self._worst))
+            for a, b, way in ((found[1:], right[:-1], "later"), (found[:-1], right[1:], "earlier")):
+                inside = distance(found[1:-1], right[1:-1]).two > constants.EXPLAINS * self._gap
+                if size > 2 and inside and self._same(a, b):
+                    return (
+                        f"It is the reference shifted by one position along axis {axis}, to the "
+                        f"{way} index: look for an off-by-one in labels, position ids or a shard's "
+                        "offset."
+                    )
         return ""
 
     def _few(self) -> str:
-        count, size = int(self._wrong(self._worst).sum()), self._right.size
-        if 0 < count <= min(constants.FEW_WRONG, size * constants.FEW_WRONG_SHARE):
+        wrong = self._wrong(self._worst)
+        count, size = int(wrong.sum()), wrong.size
+        if 0 < count <= min(
+            constants.FEW_WRONG, size * constants.FEW_WRONG_SHARE
+        ) and self._right_but_for(wrong):
             return f"Only {count} of its {size} entries {'is' if count == 1 else 'are'} wrong."
         return ""
+
+
+def pure_factor(reference: np.ndarray, found: np.ndarray, floor: Floor) -> float | None:
+    """The positive factor by which a tensor differs from the reference, if that is all."""
+    size, gap = distance(reference).two, distance(found, reference).two
+    if not size or not (factor := distance(found).two / size):
+        return None
+    left = distance(found, widened(reference) * factor).two
+    allowed = min(
+        constants.EXPLAINS * gap, max(constants.PURE_FACTOR * gap, K * factor * floor.two)
+    )
+    return factor if left <= allowed else None
 
 
 def _less_mean_row(a: np.ndarray) -> np.ndarray:

@@ -20,12 +20,16 @@ class Floor:
     """In the max norm."""
     zero: bool = False
     """The tensor's true value is zero, so no relative error means anything."""
+    by_entry: float = 0.0
+    """As a share of each entry's scale, where some entries dwarf the rest; else 0."""
+    by_slice: float = 0.0
+    """The same with small rows and columns at their own scale, where there are any; else 0."""
 
     def __or__(self, other: "Floor") -> "Floor":
-        two, largest = max(self.two, other.two), max(self.largest, other.largest)
-        return Floor(two, largest, self.zero or other.zero)
+        return Floor(*map(max, vars(self).values(), vars(other).values()))
 
     def __mul__(self, factor: float) -> "Floor":
+        """The shares are dropped, since they hold for one tensor only."""
         return Floor(self.two * factor, self.largest * factor, self.zero)
 
 

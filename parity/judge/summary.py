@@ -78,6 +78,13 @@ def _failure_message(row: TensorResult, k: float) -> str:
         return f"{where}: {row.note}."
     if row.norm == "fixed":
         figures = f"gap {row.gap:.3g} is over the fixed tolerance (floor) {row.floor:.3g}"
+    elif row.norm == "float64":
+        figures = f"gap {row.gap:.3g} in float64, where the floor is {row.floor:.3g}"
+    elif row.norm == "entrywise":
+        figures = (
+            f"gap {row.gap:.3g}, floor {row.floor:.3g} of an entry's own scale "
+            f"({row.ratio:.3g} times the floor; the limit is {k:g})"
+        )
     elif not row.floor:
         figures = f"gap {row.gap:.3g}, floor 0: it must be exactly the same"
     else:
@@ -97,8 +104,18 @@ def _mark_downstream(rows: Sequence[TensorResult], first: TensorResult) -> None:
 
 
 def _blind_message(rows: Sequence[TensorResult]) -> str:
-    row = max(rows, key=lambda each: each.sensitivity or 0.0)
+    """Of the first check that is blind, since those after it inherit its rounding."""
+    row = min(rows, key=lambda each: (CHECKS.index(each.check), -(each.sensitivity or 0.0)))
+    where = f"{row.check} is inconclusive at {row.name}, step {row.step}"
+    if row.sensitivity is None:
+        return f"{where}: {row.note}."
+    advice = (
+        "Raise the learning rate, or have the optimizer compute in float32 throughout."
+        if row.check in ("update", "state")
+        else "The reference itself loses that precision, as in a cancellation, a saturated "
+        "softmax or a narrower type: try milder inputs or weights, or a wider dtype."
+    )
     return (
-        f"{row.check} is inconclusive at {row.name}, step {row.step}: rounding alone is so large "
-        f"that only a relative error of {row.sensitivity:.2g} would have failed."
+        f"{where}: rounding alone is so large that only a relative error of {row.sensitivity:.2g} "
+        f"would have failed. {advice}"
     )

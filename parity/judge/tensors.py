@@ -6,9 +6,10 @@ import numpy as np
 
 from parity.core.arrays import eps_of, is_float, widened
 from parity.core.keys import Key
-from parity.core.records import TensorResult
+from parity.core.records import Norm, TensorResult
 from parity.judge.constants import MUST_SEE, MUST_SEE_IN_16_BITS, NARROW_EPS, K
 from parity.judge.floors import Floor, chunks, distance
+from parity.judge.scales import Scales
 
 
 @dataclass(frozen=True)
@@ -52,33 +53,58 @@ def judge(
     if row.note or candidate is None:
         return row
 
-    size, gap = distance(reference), distance(candidate, reference)
+    scales = Scales.of(reference, by_entry=bool(floor.by_entry or floor.by_slice))
+    size, gap = distance(reference), scales.distance(reference, candidate)
     worst = _scan(reference, candidate, tolerance, row)
     if size.two and (other := distance(candidate).two):
         # The law of cosines, in a form that keeps its digits near 1.
         apart = abs(size.two - other)
         row.cosine = 1 - max(0.0, gap.two - apart) / size.two * (gap.two + apart) / other / 2
-    if tolerance.fixed:
+    blind = False
+    if tolerance.fixed:  # whoever fixes the tolerance has chosen what it can see
         row.norm, (row.ratio, row.gap, row.floor) = "fixed", worst
-        limit = (tolerance.atol or 0.0) + (tolerance.rtol or 0.0) * size.largest
-        row.sensitivity = limit / size.largest if size.largest else None
+        limit = (tolerance.atol or 0.0) + (tolerance.rtol or 0.0) * scales.typical
+        row.sensitivity = limit / scales.typical if scales.typical else None
     else:
-        in_two = (_over(gap.two, floor.two), gap.two, floor.two)
-        in_max = (_over(gap.largest, floor.largest), gap.largest, floor.largest)
-        row.norm = "2-norm" if in_two[0] >= in_max[0] else "max norm"
-        row.ratio, row.gap, row.floor = in_two if row.norm == "2-norm" else in_max
-        if size.largest:
-            row.sensitivity = K * min(floor.two / size.two, floor.largest / size.largest)
+        row.norm, row.ratio, row.gap, row.floor = closest(gap, floor)
+        if size.largest and is_float(reference):
+            must_see = tolerance.must_see(reference.dtype)
+            row.sensitivity = _sensitivity(floor, scales, must_see)
+            blind = K * min(floor.two / size.two, floor.largest / size.largest) > must_see
     if floor.zero or not is_float(reference):
-        row.sensitivity = None
+        row.sensitivity, blind = None, False
         row.note = "truly zero" if floor.zero else ""
-
-    if row.ratio > tolerance.k or (not is_float(reference) and np.any(reference != candidate)):
-        return row
-    blind = row.sensitivity is not None and row.sensitivity > tolerance.must_see(reference.dtype)
-    # Whoever fixes the tolerance has chosen what it can see.
-    row.status = "inconclusive" if blind and not tolerance.fixed else "pass"
+    if row.ratio <= tolerance.k and (is_float(reference) or np.all(reference == candidate)):
+        row.status = "inconclusive" if blind else "pass"
     return row
+
+
+def closest(gap: Floor, floor: Floor) -> tuple[Norm, float, float, float]:
+    """The norm in which a gap comes closest to its limit, with the ratio, the gap and the floor.
+
+    A gap that is over the limit as a whole is never given as `entrywise`.
+    """
+    pairs: list[tuple[Norm, float, float]] = [
+        ("2-norm", gap.two, floor.two),
+        ("max norm", gap.largest, floor.largest),
+    ]
+    if max(_over(found, limit) for _, found, limit in pairs) <= K:
+        shares = [(gap.by_entry, floor.by_entry), (gap.by_slice, floor.by_slice)]
+        pairs += [("entrywise", found, limit) for found, limit in shares if limit]
+    norm, found, limit = max(pairs, key=lambda each: _over(*each[1:]))
+    return norm, _over(found, limit), found, limit
+
+
+def _sensitivity(floor: Floor, scales: Scales, must_see: float) -> float:
+    """The share of its scale by which any one entry could not be wrong without failing.
+
+    Small slices count at their own scale, unless rounding is most of what they hold.
+    """
+    typical = K * min(
+        floor.largest / scales.typical, floor.by_entry or np.inf, floor.by_slice or np.inf
+    )
+    own = K * min(floor.largest / scales.least, floor.by_slice) if floor.by_slice else np.inf
+    return max(typical, own) if own <= must_see else typical
 
 
 def _structural_fault(key: Key, reference: np.ndarray, candidate: np.ndarray | None) -> str:

@@ -1,8 +1,8 @@
 """The verdict on one job, built up a trace at a time."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,28 @@ from parity.core.records import Check, CheckStatus, TensorResult
 from parity.core.sides import Trace
 from parity.core.wording import listed
 from parity.judge import ranks
-from parity.judge.constants import HEAT_MAPS, K
-from parity.judge.diagnosis import Difference, heat_map
+from parity.judge.constants import HEAT_MAPS, NEAR_SIZE, K
+from parity.judge.diagnosis import Difference, heat_map, pure_factor
 from parity.judge.floors import Floor, distance
 from parity.judge.summary import badness, first_failure, summary
 from parity.judge.tensors import Tolerance, judge
+
+Lookalikes = Callable[[Key], Iterable[tuple[str, np.ndarray]]]
+"""What a tensor would be after some well-known mistakes, each with its sentence."""
+
+
+@dataclass
+class Compared:
+    """A row of the verdict that came from comparing two tensors."""
+
+    key: Key
+    row: TensorResult
+    floor: Floor
+    as_a_whole: TensorResult | None = None
+    """If it fails only entry by entry: the row that stands should float64 show that as rounding."""
+    forms: list[str] = field(default_factory=list)
+    factor: float | None = None
+    """If it is the reference times a factor."""
 
 
 class Verdict:
@@ -37,10 +54,12 @@ class Verdict:
         self._ignore = ignore or {}
         self._ignored: dict[str, set[str]] = {pattern: set() for pattern in self._ignore}
         self._expected: set[Check] = set()
-        self._forms: dict[tuple[int, Key], list[str]] = {}
-        self._keys: dict[int, Key] = {}
-        """Of the failing rows, by their `id`."""
-        self._layouts: dict[Key, tuple[Place, ...]] = {}
+        self.compared: list[Compared] = []
+        self.lookalikes: Lookalikes = lambda key: ()
+        self._apart: dict[int, tuple[int, Key]] = {}
+        """For each failing row of `replicas`, by its `id`: the step and tensor that it is about."""
+        self._heat_maps = 0
+        self.layouts: dict[Key, tuple[Place, ...]] = {}
 
     def expect(self, *checks: Check) -> None:
         """These checks apply: they are `not-run` if nothing is compared under them."""
@@ -50,10 +69,10 @@ class Verdict:
         if text not in self.notes:
             self.notes.append(text)
 
-    def fact(self, key: Key, step: int, problem: str = "") -> None:
-        """Record a finding that is not a comparison. It fails if there is a problem."""
+    def fact(self, key: Key, step: int, problem: str = "", if_so: CheckStatus = "fail") -> None:
+        """Record a finding that is not a comparison. It passes unless there is a problem."""
         if not self.ignores(key):
-            status: CheckStatus = "fail" if problem else "pass"
+            status: CheckStatus = if_so if problem else "pass"
             where: dict[str, Any] = {"check": key.check, "name": key.name, "layer": key.layer}
             self.rows.append(TensorResult(**where, step=step, status=status, note=problem))
 
@@ -92,21 +111,21 @@ class Verdict:
     def compare_copies(self, key: Key, step: int, found: Joined, floor: Floor) -> None:
         """Every replica of a piece must be the first, up to rounding."""
         if key.is_variable:
-            self._layouts[key] = found.places
+            self.layouts[key] = found.places
         plain = key.is_variable or key.check == "outputs"
         shown = key.under("replicas", "" if plain else key.check)
         if not found.replicated or self.ignores(shown):
             return
-        first, *others = found.copies
+        (first, *others), whole = found.copies, Floor(floor.two, floor.largest, floor.zero)
         if found.problem or not others:
             self.fact(shown, step, found.problem and f"it {found.problem}")
             return
-        rows = [judge(shown, step, first, each, floor, self.tolerance) for each in others]
+        rows = [judge(shown, step, first, each, whole, self.tolerance) for each in others]
         self.rows.append(row := max(rows, key=badness))
         if row.status != "fail":
             row.status, row.sensitivity = "pass", None  # the tensor's own check says what is seen
             return
-        self._keys[id(row)] = key
+        self._apart[id(row)] = step, key
         failing = [p for p in found.places if p.copy and rows[p.copy - 1].status == "fail"]
         apart = [place for place in failing if _stands_apart(place, found, floor)] or failing
         row.note = f"{ranks.disagreement(apart, self.mesh)}. {row.note}".strip(". ")
@@ -125,12 +144,15 @@ class Verdict:
         return bool(matches)
 
     def failed(self, *, besides: Iterable[Check] = ()) -> bool:
-        return any(row.status == "fail" and row.check not in besides for row in self.rows)
+        """Beyond doubt, so that there is no point in going on."""
+        doubtful = {id(each.row) for each in self.compared if each.as_a_whole}
+        failing = (row for row in self.rows if row.status == "fail" and id(row) not in doubtful)
+        return any(row.check not in besides for row in failing)
 
-    def first_failure(self) -> tuple[TensorResult, Key] | None:
+    def first_failure(self) -> Compared | None:
         """If it is one of comparing a tensor."""
         row = first_failure(self.rows)
-        return (row, self._keys[id(row)]) if row and id(row) in self._keys else None
+        return next((each for each in self.compared if each.row is row), None)
 
     def fields(self) -> dict[str, Any]:
         """The judge's part of a `Result`, `status` included."""
@@ -138,38 +160,75 @@ class Verdict:
             if not names:
                 raise CaseError(f"ignore={pattern!r} matches no tensor")
             self.note(f"Ignored {listed(sorted(names))}: {self._ignore[pattern]}")
-        first = self.first_failure()
-        forms = self._forms.get((first[0].step, first[1]), []) if first else []
+        first, row = self.first_failure(), first_failure(self.rows)
+        if about := self._apart.get(id(row)):
+            first = next(
+                (each for each in self.compared if (each.row.step, each.key) == about), None
+            )
+        forms = [*first.forms, *self._factors_by_layer(first)] if first else []
         fields = summary(self.rows, self._expected, self.tolerance.k)
         return fields | {"diagnosis": forms + self.diagnosis, "notes": self.notes}
+
+    def diagnose(
+        self,
+        compared: Compared,
+        expected: np.ndarray,
+        found: Joined,
+        floor: Floor,
+        with_forms: bool = True,
+    ) -> None:
+        """Give a failure its heat map and forms. All copies have the reference's shape."""
+        found = self._placed(compared.key, found)
+        floor = distance(expected) * self.tolerance.eps if floor == Floor() else floor
+        difference = Difference(expected, found, floor, self.mesh)
+        if with_forms and compared.row.ratio is not None:
+            compared.forms = list(difference.forms(self.biases, self.lookalikes(compared.key)))
+        compared.row.heat_map = heat_map(
+            expected, found.copies[difference.worst_copy], found.places
+        )
 
     def _judge(
         self, key: Key, step: int, expected: np.ndarray, found: Joined, floor: Floor
     ) -> None:
-        copies = found.copies or (None,)
-        rows = [judge(key, step, expected, each, floor, self.tolerance) for each in copies]
-        self.rows.append(row := max(rows, key=badness))
+        def rows_under(floor: Floor) -> list[TensorResult]:
+            copies = found.copies or (None,)
+            return [judge(key, step, expected, each, floor, self.tolerance) for each in copies]
+
+        self.rows.append(row := max(rows := rows_under(floor), key=badness))
+        self.compared.append(compared := Compared(key, row, floor))
         if row.status != "fail":
             if key.check == "checkpoint":
                 # What a reload keeps is compared exactly, however little the next step can see.
                 row.status, row.sensitivity = "pass", None
             return
-        self._keys[id(row)] = key
+        if row.norm == "entrywise":
+            whole = max(rows_under(Floor(floor.two, floor.largest)), key=badness)
+            compared.as_a_whole = whole if whole.status != "fail" else None
         # Where only another copy of a weight has moved wrongly, `replicas` is the cause.
         row.downstream = key.check == "update" and key.is_variable and rows[0].status != "fail"
         if not found.copies or any(each.shape != expected.shape for each in found.copies):
             return
+        if key.role == "weight" and key.check == "gradient":
+            compared.factor = pure_factor(expected, found.copies[rows.index(row)], floor)
         earliest = first_failure([each for each in self.rows if each.check != "replicas"])
-        if len(self._forms) < HEAT_MAPS or row is earliest:
-            found = self._placed(key, found)
-            floor = distance(expected) * self.tolerance.eps if floor == Floor() else floor
-            forms = Difference(expected, found, floor, self.mesh).forms(self.biases)
-            self._forms[step, key] = list(forms) if row.ratio is not None else []
-            row.heat_map = heat_map(expected, found.copies[rows.index(row)], found.places)
+        if self._heat_maps < HEAT_MAPS or row is earliest:
+            self._heat_maps += 1
+            self.diagnose(compared, expected, found, floor, with_forms=row is earliest)
+
+    def _factors_by_layer(self, first: Compared) -> list[str]:
+        step = first.row.step
+        factors = {c.key.layer: c.factor for c in self.compared if c.factor and c.row.step == step}
+        if first.factor is None or max(factors.values()) / min(factors.values()) < 1 + NEAR_SIZE:
+            return []
+        each = listed([f"{factor:.3g} at {layer}" for layer, factor in factors.items()])
+        return [
+            f"Each layer's gradient has a factor of its own ({each}): the same mistake is made in "
+            "every layer's backward pass. Look for a collective whose backward sums again."
+        ]
 
     def _placed(self, key: Key, found: Joined) -> Joined:
         """A gradient that the engine has gathered lay where its weight does."""
-        layout = self._layouts.get(key.owner, ()) if key.role == "weight" else ()
+        layout = self.layouts.get(key.owner, ()) if key.role == "weight" else ()
         gathered = len(found.copies) == 1 and not ranks.split_axes(found.places)
         if key.check == "gradient" and gathered and ranks.split_axes(layout):
             return replace(found, places=tuple(replace(each, copy=0) for each in layout))

@@ -1,72 +1,146 @@
-"""Rounding or bug? Runs both sides again in float64, and sees whether the gap is still there."""
+"""Both sides again in float64, where rounding is out of the way."""
 
-from collections.abc import Sequence
-from functools import partial
-from operator import attrgetter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 
+import numpy as np
+
+from parity.calibrate.nudges import nudged
 from parity.calibrate.twin import in_float64
 from parity.calibrate.updates import change
-from parity.core.arrays import eps_of, is_float
-from parity.core.errors import in_a_sentence
-from parity.core.keys import Key
+from parity.core.arrays import is_float, widened
+from parity.core.keys import REPORTED_LOSS, Key
 from parity.core.mesh import Mesh
-from parity.core.pieces import Joined, join
-from parity.core.records import TensorResult
+from parity.core.pieces import Joined, join, stored_joins
 from parity.core.sides import Batch, Experiment, Side, State
 from parity.judge import constants
-from parity.judge.floors import distance
+from parity.judge.floors import Floor, distance
+from parity.judge.scales import Scales
+
+Tensor = tuple[int, Key]
+"""A step, and which tensor of it."""
 
 
-def survival(
-    experiment: Experiment,
-    mesh: Mesh,
-    start: State,
-    batches: Sequence[Batch],
-    first: TensorResult,
-    key: Key,
-) -> str:
-    """A sentence for the diagnosis, or nothing where the question does not arise."""
-    if first.check != key.check or key.check == "checkpoint":
-        return ""
-    if not first.gap or first.step > constants.MOST_STEPS_RERUN:
-        return ""
-    try:
+@dataclass(frozen=True)
+class Rerun:
+    """One tensor on both sides. All copies have the reference's shape."""
+
+    expected: np.ndarray
+    found: Joined
+
+    @cached_property
+    def scales(self) -> Scales:
+        return Scales.of(self.expected)
+
+    @cached_property
+    def gap(self) -> Floor:
+        gap = Floor()
+        for each in self.found.copies:
+            gap |= self.scales.distance(self.expected, each)
+        return gap
+
+    def errors(self) -> np.ndarray:
+        """Of the worst copy."""
+        worst = max(self.found.copies, key=lambda each: distance(each, self.expected).two)
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(widened(worst) - widened(self.expected), posinf=0, neginf=0)
+
+
+class Reruns:
+    def __init__(
+        self, experiment: Experiment, mesh: Mesh, start: State, batches: Sequence[Batch]
+    ) -> None:
+        self._experiment, self._mesh, self._start, self._batches = experiment, mesh, start, batches
+
+    def run(
+        self, wanted: Collection[Tensor], nudge: float = 0.0, seed: int = 0
+    ) -> dict[Tensor, Rerun]:
+        """Both sides run free from the start. A tensor that either lacks is absent."""
+        experiment, last = self._experiment, max(step for step, _ in wanted)
+        batches, weights = list(map(in_float64, self._batches[:last])), {}
+        if nudge:
+            weights = {key: each for key, each in self._start.items() if key.role == "weight"}
+            weights = nudged(weights, weights, nudge, seed, graded=True, in_float64=True)
+            inputs = experiment.inputs.nudged
+            batches = [nudged(each, inputs, nudge, seed + 1, graded=True) for each in batches]
         if not (twin := experiment.twin()):
-            return ""
-        twin.load(start)
-        expected = _value(twin, key, batches[: first.step]).first
+            return {}
+        twin.load(self._start | weights)
+        ours = _collected(twin, batches, wanted)
         del twin
-        if expected is None or not is_float(expected):
-            return ""
-        with experiment.candidate(mesh, float64=True) as candidate:
-            found = _value(candidate, key, batches[: first.step])
-    except Exception as error:
-        return f"It could not be run again in float64: {in_a_sentence(error)}."
-    if found.first is None or any(each.shape != expected.shape for each in found.copies):
-        return ""
-    norm = attrgetter("two" if first.norm == "2-norm" else "largest")
-    gap = max(norm(distance(each, expected)) for each in found.copies)
-    if gap <= constants.SHRUNK * first.gap:
-        return (
-            f"The gap shrinks in float64, to {gap:.3g}, so it depends on precision: look for a sum "
-            "or a cast in too narrow a type. It is still more than the reference's own rounding."
-        )
-    if gap <= constants.STAYS_IN_FLOAT32 * eps_of("float32") * norm(distance(expected)):
-        return (
-            f"The gap survives in float64 ({gap:.3g}), but is no more than float32's rounding: it "
-            "is a very small bug, or a part of the model computes in float32 whatever its policy."
-        )
-    return f"The gap survives in float64 ({gap:.3g}): it is a bug, not rounding."
+        with experiment.candidate(self._mesh, float64=weights) as candidate:
+            theirs = _collected(candidate, batches, wanted)
+        return {
+            tensor: Rerun(expected, found)
+            for tensor, joined in ours.items()
+            if (expected := joined.first) is not None
+            and is_float(expected)
+            and (found := theirs.get(tensor, Joined())).first is not None
+            and all(each.shape == expected.shape for each in found.copies)
+        }
+
+    def steady(self, suspects: dict[Tensor, Rerun]) -> set[Tensor]:
+        """Those whose gap stays as it is when weights and inputs are nudged.
+
+        A mistake is a smooth function of them. What a cast to a narrower type does is not, and such
+        a cast survives a run in float64.
+        """
+        if not (self._start or self._experiment.inputs.nudged):
+            return set()
+        weights = {
+            tensor: 1 / each.scales.each(each.expected)
+            if each.gap.by_entry or each.gap.by_slice
+            else 1.0
+            for tensor, each in suspects.items()
+        }
+        errors = {tensor: each.errors() * weights[tensor] for tensor, each in suspects.items()}
+        sizes = {tensor: distance(each) for tensor, each in errors.items()}
+        few = {
+            t for t, size in sizes.items() if size.two**2 < constants.FEW_IN_GAP * size.largest**2
+        }
+        coarse = (constants.COARSE_NUDGE, constants.COARSE_CHANGE)
+        tests = [
+            (constants.FINE_NUDGE, constants.FINE_CHANGE),
+            *[coarse] * constants.COARSE_NUDGES_IF_FEW,
+        ]
+        steady = set(suspects)
+        for seed, (nudge, share) in enumerate(tests):
+            if not (wanted := steady & few if seed > 1 else set(steady)):
+                break
+            again = self.run(wanted, nudge, 2 * seed)
+            for tensor in wanted:
+                other = again.get(tensor)
+                if (
+                    other is None
+                    or other.expected.shape != errors[tensor].shape
+                    or distance(other.errors() * weights[tensor], errors[tensor]).two
+                    > share * sizes[tensor].two
+                ):
+                    steady.remove(tensor)
+        return steady
 
 
-def _value(side: Side, key: Key, batches: Sequence[Batch]) -> Joined:
-    *earlier, last = map(in_float64, batches)
-    for batch in earlier:
-        side.step(batch)
-    if not key.is_variable:
-        trace = side.observe(last).trace
-        return join(trace[key] if key in trace else side.step(last).get(key))
-    before = join(side.state().get(key)).first
-    side.step(last)
-    moved = partial(change, {} if before is None else {key: before}, key)
-    return join(side.state().get(key)).mapped(moved)
+def _collected(
+    side: Side, batches: Sequence[Batch], wanted: Collection[Tensor]
+) -> dict[Tensor, Joined]:
+    def tensors() -> Iterator[tuple[Tensor, Joined]]:
+        for step, batch in enumerate(batches, 1):
+            keys = {key for at, key in wanted if at == step}
+            variables = {key for key in keys if key.is_variable}
+            if of_pass := keys - variables - {REPORTED_LOSS}:
+                trace = side.observe(batch).trace
+                yield from (((step, key), join(trace[key])) for key in of_pass & trace.keys())
+                del trace
+            if step == len(batches) and keys == of_pass:
+                return
+            state = side.state() if variables else {}
+            before = {
+                k: v for k in variables & state.keys() if (v := join(state[k]).first) is not None
+            }
+            yield from (((step, k), join(v)) for k, v in side.step(batch).items() if k in keys)
+            state = side.state() if variables else {}
+            for key in variables & state.keys():
+                yield (step, key), join(state[key]).mapped(partial(change, before, key))
+
+    return stored_joins(tensors())

@@ -17,16 +17,28 @@ from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.pieces import Joined, Value, join, stored_joins
 from parity.core.results import Result
-from parity.core.sides import Batch, Candidate, Experiment, Observation, ResumingCandidate, State
+from parity.core.sides import (
+    Batch,
+    Candidate,
+    Experiment,
+    Observation,
+    ResumingCandidate,
+    State,
+    Trace,
+)
+from parity.core.spill import worth_freeing
 from parity.core.wording import listed
 from parity.judge.constants import NARROW_EPS
 from parity.judge.floors import Floor, distance
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
 from parity.loop import checkpoint
-from parity.loop.float64 import survival
+from parity.loop.coverage import Coverage
+from parity.loop.float64 import Reruns
+from parity.loop.lookalikes import lookalikes
 from parity.loop.partials import partial_sums
 from parity.loop.proof import Proof
+from parity.loop.second_look import SecondLook
 from parity.processes.worker import CrashError
 
 
@@ -54,6 +66,9 @@ class _Run:
         self._batches: list[Batch] = []
         self._inexact: set[Key] = set()
         """The variables whose replicas have differed."""
+        self._coverage = Coverage(experiment, job.mesh)
+        self._earlier: Trace = {}
+        """The reference's forward tensors of the step before."""
         self._fields: dict[str, Any] = {}
 
     def fields(self) -> dict[str, Any]:
@@ -73,10 +88,17 @@ class _Run:
                 checkpoint.resume(experiment, verdict, self._proof, *saved)
                 del saved
         del state, expectation
-        if (first := verdict.first_failure()) and (
-            sentence := survival(experiment, job.mesh, self._start, self._batches, *first)
-        ):
-            verdict.diagnosis.append(sentence)
+        small = not worth_freeing({key: each.nbytes for key, each in self._start.items()})
+        reruns = Reruns(experiment, job.mesh, self._start, self._batches)
+        verdict.mesh = job.mesh
+        verdict.lookalikes = partial(
+            lookalikes, experiment, job.mesh, self._start, self._batches[0], {}
+        )
+        SecondLook(verdict, reruns).take(small, experiment.reruns_cheaply)
+        if self._coverage.never_trained:
+            problem = "no weight gets a gradient even in the reference, as with a detached loss"
+            verdict.fact(Key.named("gradient", "every weight"), 1, problem, if_so="inconclusive")
+        self._fields["unexercised"] = list(self._coverage.unexercised())
         for note in [*experiment.notes, *self._calibrator.notes()]:
             verdict.note(note)
         return verdict.fields() | self._fields
@@ -123,7 +145,14 @@ class _Run:
         vectors = {key.name: each for key, each in state.items() if key.role == "weight"}
         vectors |= {name: batch[name] for name in sorted(experiment.inputs.nudged)}
         verdict.biases = {name: each for name, each in vectors.items() if each.ndim == 1}
+        verdict.lookalikes = partial(
+            lookalikes, experiment, self._job.mesh, state, batch, self._earlier
+        )
+        self._earlier = {
+            k: v for k, v in expectation.observed.trace.items() if k.check == "forward"
+        }
         self._batches.append(batch)
+        self._coverage.add(expectation, verdict.layouts)
         seen = self._compare_pass(step, expectation, candidate.observe(batch))
         if isinstance(experiment, WithOwnChecks):
             experiment.check_pass(verdict, expectation, candidate, seen)

@@ -19,7 +19,7 @@ _TENSOR_FIELDS = (
 )
 _JOB_FIELDS = (
     *("k", "seed", "steps", "seconds", "times", "sensitivity", "collectives"),
-    *("diagnosis", "notes", "drift", "reproduce"),
+    *("diagnosis", "notes", "unexercised", "drift", "reproduce"),
 )
 
 

@@ -16,14 +16,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from parity import frameworks
-from parity.calibrate.noise import Noise
+from parity.calibrate.noise import Noise, scales_for
 from parity.calibrate.nudges import nudged
 from parity.core import axes
 from parity.core.arrays import eps_of, is_float, is_whole
 from parity.core.errors import UsageError
+from parity.core.keys import Key
 from parity.core.pieces import Joined, join
 from parity.core.records import CHECKS, Check
-from parity.judge.floors import distance
 from parity.traces import files
 from parity.traces.files import Entry, Index, Launch
 from parity.traces.launches import launch_of
@@ -180,7 +180,9 @@ class Recorder:
         recorded = self._recorded(entry.key())
         if is_float(recorded) and recorded.shape == arrays[0].shape:
             noise = entry.noise or Noise.of(recorded, self._eps or 0.0)
-            entry.noise = noise.raised_to(distance(recorded, arrays[0]))
+            scales = scales_for(Key.named(entry.check, entry.name), recorded)
+            moved = scales.distance(recorded, arrays[0]) | scales.at_least(noise.eps)
+            entry.noise = noise.raised_to(moved)
 
     def _recorded(self, key: str, spool: np.ndarray | None = None) -> np.ndarray:
         start, shape, dtype = self._places[key]

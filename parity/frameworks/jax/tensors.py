@@ -12,6 +12,7 @@ from parity.frameworks import Function, Tensors
 
 NAME = "jax"
 A_PROCESS_PER_RANK = False
+RUNS_AS_WRITTEN = False
 
 
 def owns(value: Any) -> bool:

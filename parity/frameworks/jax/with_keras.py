@@ -12,9 +12,9 @@ import numpy as np
 from parity.core.errors import CaseError
 from parity.core.holdings import CollectiveLog
 from parity.core.keys import Key
-from parity.frameworks.jax import hlo
+from parity.frameworks.jax import hlo, rounding
 from parity.frameworks.keras import private
-from parity.frameworks.keras.backends import Pass
+from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
 from parity.frameworks.keras.capture import Capture
 from parity.frameworks.keras.nest import Nest
 
@@ -148,6 +148,8 @@ class Gradients:
         def forward(trainable: Any, inputs: Any, taps: Any) -> Any:
             # A cotangent is the gradient of a zero that is added to the layer's output.
             def tap(name: Key, output: Any) -> Any:
+                if ROUNDING_SEED in batch:
+                    output = rounding.in_a_graph(output, batch[ROUNDING_SEED])
                 return output + taps[name] if name in taps else output
 
             with self._capture.outputs(jax.extend.core.get_opaque_trace_state, tap) as layers:

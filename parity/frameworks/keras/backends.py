@@ -14,6 +14,9 @@ from parity.core.keys import Key
 from parity.frameworks.keras.capture import Capture
 from parity.frameworks.keras.nest import Nest
 
+ROUNDING_SEED = "rounding seed"
+"""If a batch has it, each layer's output is rounded at random, unless it is 0."""
+
 
 @dataclass(frozen=True)
 class Pass:

@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.framework import random_seed
+from tensorflow.python.framework import op_callbacks, random_seed
 
 
 @contextlib.contextmanager
@@ -40,3 +40,22 @@ def keep_strategies_apart() -> None:
     bases = itertools.count(step=16)
     assert hasattr(tf.distribute.MirroredStrategy, "_collective_key_base")
     tf.distribute.MirroredStrategy._collective_key_base = property(lambda _: next(bases))
+
+
+@contextlib.contextmanager
+def replacing_results(
+    replace: Callable[[str, Sequence[tf.Tensor], list[tf.Tensor]], list[tf.Tensor]],
+) -> Iterator[None]:
+    """In the graph being traced, `replace(kind, inputs, outputs)` gives each op's outputs."""
+    ours = tf.compat.v1.get_default_graph()
+
+    def callback(
+        kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        return replace(kind, inputs, list(outputs)) if graph is ours and outputs else None
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)

@@ -11,10 +11,11 @@ from tensorflow.experimental import dtensor
 from parity.core.errors import CaseError
 from parity.core.keys import Key
 from parity.frameworks.keras import private
-from parity.frameworks.keras.backends import Pass
+from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
 from parity.frameworks.keras.capture import Capture
 from parity.frameworks.keras.nest import Nest
 from parity.frameworks.tensorflow import private as tensorflow_private
+from parity.frameworks.tensorflow import rounding
 
 RANKS_ARE_PROCESSES = False
 TWIN_MODE = "eager"
@@ -119,10 +120,14 @@ class Gradients:
     def _run(self, batch: Mapping[str, Any]) -> Any:
         model = self._model
         inputs = {name: batch[name] for name in self._watched}
-        with (
-            tf.GradientTape() as tape,
-            self._capture.outputs(tf.compat.v1.get_default_graph) as layers,
-        ):
+
+        def tap(key: Key, output: Any) -> Any:
+            return rounding.in_a_graph(output, batch[ROUNDING_SEED])
+
+        capturing = self._capture.outputs(
+            tf.compat.v1.get_default_graph, tap if ROUNDING_SEED in batch else None
+        )
+        with tf.GradientTape() as tape, capturing as layers:
             tape.watch(inputs)
             loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
             scaled = model.optimizer.scale_loss(loss)

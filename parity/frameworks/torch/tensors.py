@@ -16,6 +16,7 @@ from parity.frameworks import Function, Tensors
 
 NAME = "torch"
 A_PROCESS_PER_RANK = True
+RUNS_AS_WRITTEN = True
 
 
 def owns(value: Any) -> bool:

@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from parity.core.holdings import CollectiveLog
+from parity.core.keys import Key
 from parity.frameworks.keras import private
-from parity.frameworks.keras.backends import Pass
+from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
 from parity.frameworks.keras.capture import Capture
 from parity.frameworks.keras.nest import Nest
 from parity.frameworks.torch import private as torch_private
-from parity.frameworks.torch import storage
+from parity.frameworks.torch import rounding, storage
 from parity.frameworks.torch.tensors import from_numpy as from_numpy
 from parity.frameworks.torch.tensors import to_numpy as to_numpy
 
@@ -88,7 +89,11 @@ class Gradients:
     def __call__(self, batch: Mapping[str, Any]) -> Pass:
         model = self._model
         inputs = {name: batch[name].requires_grad_() for name in self._watched}
-        with self._capture.outputs() as layers:
+
+        def tap(key: Key, output: Any) -> Any:
+            return rounding.in_a_graph(output, batch[ROUNDING_SEED])
+
+        with self._capture.outputs(tap=tap if ROUNDING_SEED in batch else None) as layers:
             loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
         scaled = model.optimizer.scale_loss(loss)
         weights = [variable.value for variable in model.trainable_variables]

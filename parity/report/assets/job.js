@@ -68,6 +68,7 @@ function jobBody(job, details, check, width) {
         checks.map((name) => html("span", {}, badge(job.looks[name]), name)),
       ),
     verdictBox(job, details),
+    details.unexercised.map((path) => paragraph(html("b", {}, "Not exercised: "), path)),
     details.notes.map((note) => paragraph(muted(note))),
     details.reproduce && command(details.reproduce),
     details.details && html("pre", { tabindex: 0 }, details.details),

@@ -1,6 +1,7 @@
 """A user's function of named tensors as a side: NumPy in, NumPy out, and no variables."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -44,6 +45,7 @@ class FunctionSide:
         def checked(tensors: Tensors) -> Tensors:
             return named(function(tensors), what)
 
+        self._as_written: Function = checked
         self._function: Function = checked
         # The float64 run stands for the true value, so it needs no compiling of its own.
         if job.mode == "compiled" and not float64:
@@ -57,7 +59,7 @@ class FunctionSide:
     def call(self, batch: Batch, reseed: int = 0) -> dict[Key, list[Piece] | None]:
         precision = self._framework.float64 if self._float64 else contextlib.nullcontext
         with precision(), lazy.seeded(self._seed ^ reseed):
-            outputs = self._function(self._tensors(batch))
+            outputs = self._run(self._tensors(batch))
         found = {}
         for name in sorted(outputs):  # reading may be a collective, so every rank keeps one order
             try:
@@ -88,12 +90,30 @@ class FunctionSide:
     def holdings(self) -> None:
         """A function has no weights whose placement could be read."""
 
+    def _run(self, tensors: Tensors) -> Tensors:
+        return self._function(tensors)
+
     def _tensors(self, batch: Batch) -> Tensors:
         return {name: self._framework.from_numpy(array) for name, array in batch.items()}
 
 
 class FunctionReference(FunctionSide):
     adaptive = scales_loss = False
+    random = False
+    _rounding_seed = 0
+
+    def round_randomly(self, seed: int) -> None:
+        self._rounding_seed = seed
+
+    def _run(self, tensors: Tensors) -> Tensors:
+        seed = self._rounding_seed
+        return self._rounded(tensors, seed) if seed else self._function(tensors)
+
+    @functools.cached_property
+    def _rounded(self) -> Callable[[Tensors, int], Tensors]:
+        if self.random and not self._framework.RUNS_AS_WRITTEN:
+            raise CaseError("once traced, it would draw other random numbers")
+        return frameworks.randomly_rounded(self._framework.NAME, self._as_written)
 
     def observe(self, batch: Batch, reseed: int = 0) -> Observation[np.ndarray | None]:
         return Observation({key: join(v).first for key, v in self.call(batch, reseed).items()})

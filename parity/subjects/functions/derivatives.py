@@ -21,7 +21,7 @@ from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import Value, join
-from parity.core.sides import Batch, Candidate
+from parity.core.sides import Batch, Candidate, State
 from parity.core.wording import listed
 from parity.frameworks import Framework, Tensors
 from parity.judge.constants import LONE_NUMBER
@@ -63,9 +63,13 @@ class DerivativesExperiment(FunctionExperiment):
             self.job, self._sides.autodiff, "autodiff", _key_of, float64, traceable=True
         )
 
-    def candidate(self, mesh: Mesh, float64: bool = False) -> AbstractContextManager[Candidate]:
+    def candidate(
+        self, mesh: Mesh, float64: State | None = None
+    ) -> AbstractContextManager[Candidate]:
         what = "the hand-written derivative"
-        side = FunctionSide(self.job, self._sides.by_hand, what, _key_of, float64, traceable=True)
+        side = FunctionSide(
+            self.job, self._sides.by_hand, what, _key_of, float64 is not None, traceable=True
+        )
         return contextlib.nullcontext(side)
 
     def check_pass(

@@ -29,14 +29,14 @@ class FunctionExperiment(Experiment):
     def __init__(self, job: Job, given: Batch, batch: Batch, nudged: Collection[str]) -> None:
         """`given` are the subject's tensors, and `batch` is what both sides are called with."""
         self.job, self.eps, self.notes = job, eps_of(job.dtype), []
-        self._calibrated = job.atol is None and job.rtol is None
-        self.inputs = GivenInputs(batch, frozenset(nudged if self._calibrated else ()))
+        self.calibrated = job.atol is None and job.rtol is None
+        self.inputs = GivenInputs(batch, frozenset(nudged if self.calibrated else ()))
         self.reference = self._reference(float64=False)
         self._times: dict[str, float] = {}
         outputs = {k: v for k, v in self.reference.observe(batch).trace.items() if v is not None}
         if not outputs:
             raise CaseError("the reference returned no tensors, so there is nothing to compare")
-        if self._calibrated:
+        if self.calibrated:
             self._look_for_randomness(batch, outputs)
         ids = {name: each for name, each in given.items() if is_float(each) and is_whole(each)}
         if lost := [
@@ -50,7 +50,7 @@ class FunctionExperiment(Experiment):
     def _reference(self, float64: bool) -> FunctionReference: ...
 
     def twin(self) -> FunctionReference | None:
-        return self._reference(float64=True) if self._calibrated else None
+        return self._reference(float64=True) if self.calibrated else None
 
     def check_pass(
         self,
@@ -85,6 +85,7 @@ class FunctionExperiment(Experiment):
             if same is not None and same.shape == value.shape and is_float(value):
                 rounding = max(self.eps, eps_of(value.dtype)) * distance(value).two
                 unsteady += [key.name] * (distance(value, same).two > UNSTEADY * rounding)
+        self.reference.random = self.random
         if unsteady:
             self.notes.append(
                 "Two calls of the reference with the same inputs and seed gave different values "

@@ -11,7 +11,7 @@ from parity.core.arrays import is_whole
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.mesh import Mesh
-from parity.core.sides import Candidate
+from parity.core.sides import Candidate, State
 from parity.launch.ranks import on_ranks
 from parity.loop.loading import build_subject
 from parity.subjects.functions import Pair
@@ -42,10 +42,12 @@ class PairExperiment(FunctionExperiment):
             self.job, self._subject.reference, "the reference", _key_of, float64
         )
 
-    def candidate(self, mesh: Mesh, float64: bool = False) -> AbstractContextManager[Candidate]:
+    def candidate(
+        self, mesh: Mesh, float64: State | None = None
+    ) -> AbstractContextManager[Candidate]:
         if frameworks.load(self.job.backend).A_PROCESS_PER_RANK:
-            return on_ranks(mesh.size, _on_a_rank, self.job, float64)
-        return contextlib.nullcontext(_side(self.job, self._subject, 0, float64))
+            return on_ranks(mesh.size, _on_a_rank, self.job, float64 is not None)
+        return contextlib.nullcontext(_side(self.job, self._subject, 0, float64 is not None))
 
 
 def _on_a_rank(job: Job, float64: bool) -> FunctionSide:

@@ -47,11 +47,15 @@ class KerasModel(Subject):
     @property
     def optimizer_name(self) -> str | None:
         """Of the subject's own optimizer, if it has one."""
-        own = self.optimizer or getattr(self.model, "optimizer", None)
-        own = getattr(own, "inner_optimizer", own)
+        own = self._own_optimizer
         return (
             None if own is None else (own if isinstance(own, str) else type(own).__name__).lower()
         )
+
+    @property
+    def _own_optimizer(self) -> object:
+        own = self.optimizer or getattr(self.model, "optimizer", None)
+        return getattr(own, "inner_optimizer", own)
 
     def completed(self, job: Job, dtype: str) -> Self:
         if not lazy.is_model(self.model):
@@ -67,4 +71,8 @@ class KerasModel(Subject):
         if job.own_engine:
             raise CaseError(f"a Keras model can't run through engine={job.engine!r}")
         job = replace(job, optimizer=self.optimizer_name or job.optimizer)
+        # An optimizer that accumulates gradients must get to step.
+        accumulated = getattr(self._own_optimizer, "gradient_accumulation_steps", None) or 1
+        if job.steps == Job.steps:
+            job = replace(job, steps=max(job.steps, accumulated))
         return engine_named(job.engine).settle(job)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -14,13 +15,16 @@ from parity.core.arrays import eps_of
 from parity.core.jobs import Job
 from parity.core.mesh import Mesh
 from parity.core.results import Result
-from parity.core.sides import Candidate, Experiment
+from parity.core.sides import Candidate, Experiment, State, Trace
 from parity.core.spill import stored
 from parity.core.wording import listed
 from parity.frameworks.keras import backends, private
 from parity.frameworks.keras.names import variable_keys
+from parity.judge.constants import TARGET_SCALES
+from parity.judge.floors import distance
 from parity.loop.memory import refuse_if_too_large
 from parity.subjects.keras import KerasModel, other_backend
+from parity.subjects.keras.inputs import KerasInputs
 from parity.subjects.keras.recipe import Recipe, floats_as, random_layers
 from parity.subjects.keras.reference import KerasReference, Twin, size_in_bytes
 from parity.subjects.keras.registry import engine_named
@@ -28,6 +32,8 @@ from parity.subjects.keras.signature import inputs_for
 
 
 class KerasExperiment(Experiment):
+    reruns_cheaply = False  # the candidate is compiled again
+
     def __init__(self, job: Job, subject: KerasModel) -> None:
         model = subject.model
         refuse_if_too_large(job, sum(map(size_in_bytes, model.trainable_weights)))
@@ -59,7 +65,6 @@ class KerasExperiment(Experiment):
         if engine.splits_batch:
             subject = self._with_even_batch(subject, job.world_size)
         nest, inputs = inputs_for(job, subject)
-        self.inputs = inputs
         sample = inputs.draw(np.random.default_rng(job.seed_for("sample")))
         self._recipe = Recipe(job, nest, start, random=engine.reproduces_draws, sample=sample)
         self._model = model
@@ -67,6 +72,7 @@ class KerasExperiment(Experiment):
         own_optimizer = subject.optimizer_name
         reference = self._reference(subject)
         self.reference = reference
+        self.inputs = inputs = self._make_it_clip(reference, inputs, job.seed_for("batches"))
         if own_optimizer is None and job.optimizer == "sgd":
             weights = {key: start[key] for key in reference.weights}
             rate = sgd_rate(weights, reference.observe(inputs.draw(rng)).trace, job.steps)
@@ -91,13 +97,48 @@ class KerasExperiment(Experiment):
         return result
 
     @contextlib.contextmanager
-    def candidate(self, mesh: Mesh, float64: bool = False) -> Iterator[Candidate]:
-        job = replace(self._recipe.job, mesh=mesh)
+    def candidate(self, mesh: Mesh, float64: State | None = None) -> Iterator[Candidate]:
+        recipe = replace(self._recipe, job=replace(self._recipe.job, mesh=mesh))
+        if float64 is not None:
+            recipe = replace(recipe, float64=True, start=recipe.start | float64)
         with (
-            floats_as("float64" if float64 else keras.config.floatx()),
-            self._engine.candidate(replace(self._recipe, job=job, float64=float64)) as candidate,
+            floats_as("float64" if recipe.float64 else keras.config.floatx()),
+            self._engine.candidate(recipe) as candidate,
         ):
             yield candidate
+
+    def clipped(self, gradients: Trace) -> bool | None:
+        optimizer = getattr(self._model.optimizer, "inner_optimizer", self._model.optimizer)
+        sizes = [
+            distance(v) for key, v in gradients.items() if key.role == "weight" and v is not None
+        ]
+        reached = {
+            "global_clipnorm": math.hypot(*(each.two for each in sizes)),
+            "clipnorm": max((each.two for each in sizes), default=0.0),
+            "clipvalue": max((each.largest for each in sizes), default=0.0),
+        }
+        over = [
+            size > limit
+            for name, size in reached.items()
+            if (limit := getattr(optimizer, name, None))
+        ]
+        return any(over) if over else None
+
+    def _make_it_clip(
+        self, reference: KerasReference, inputs: KerasInputs, batch_seed: int
+    ) -> KerasInputs:
+        """Where the targets are ours to draw, larger ones give gradients that reach the limit."""
+        targets = [n for n in keras.tree.flatten(self._recipe.nest.y) if n in inputs.fields]
+        if self.clipped({}) is None or not targets:
+            return inputs
+        for scale in TARGET_SCALES:
+            scaled = {name: replace(inputs.fields[name], scale=scale) for name in targets}
+            larger = replace(inputs, fields={**inputs.fields, **scaled})
+            if self.clipped(
+                reference.observe(larger.draw(np.random.default_rng(batch_seed))).trace
+            ):
+                return larger
+        return inputs
 
     def _with_even_batch(self, subject: KerasModel, world_size: int) -> KerasModel:
         size = subject.batch_size

@@ -20,6 +20,8 @@ class Field:
     """Ids are below this."""
     padded: bool = False
     """Id 0 is padding."""
+    scale: float = 1.0
+    """Of normal values."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class KerasInputs:
         elif spec.kind == "one-hot":
             values = rng.integers(shape[-1], size=(*shape[:-1], 1)) == np.arange(shape[-1])
         elif spec.kind == "normal":
-            values = rng.standard_normal(shape, np.float32)
+            values = spec.scale * rng.standard_normal(shape, np.float32)
         else:
             values = rng.exponential(size=shape)
             if spec.kind == "simplex":

@@ -92,6 +92,9 @@ class _Elsewhere:
     def unload(self) -> None:
         self._ask("unload")
 
+    def round_randomly(self, seed: int) -> None:
+        self._ask("round_randomly", seed)
+
     def apply(self, gradients: Trace) -> None:
         self._ask("apply", gradients)
 

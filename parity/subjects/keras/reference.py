@@ -60,6 +60,16 @@ class _Loaded(KerasSide):
 
 class KerasReference(_Loaded):
     _wants_cotangents = True
+    _rounding_seed = 0
+
+    def round_randomly(self, seed: int) -> None:
+        self._rounding_seed = seed
+
+    def run_pass(self, batch: Batch) -> backends.Pass:
+        """The seed is an argument, so that one compiled program serves every run."""
+        return super().run_pass(
+            batch | {backends.ROUNDING_SEED: np.array(self._rounding_seed, np.int32)}
+        )
 
     @property
     def scales_loss(self) -> bool:

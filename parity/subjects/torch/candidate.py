@@ -33,7 +33,7 @@ from parity.subjects.torch import TorchModule, checkpoints, layer_outputs, optim
 from parity.subjects.torch.hooks import read_hooks
 from parity.subjects.torch.matching import Matched
 from parity.subjects.torch.passes import Pass, Settings, buffers_kept, default_dtype, local
-from parity.subjects.torch.reference import take_step
+from parity.subjects.torch.reference import assign, take_step
 from parity.subjects.torch.shards import Shards
 from parity.subjects.torch.sharing import Share
 from parity.subjects.torch.splitting import NO_BATCH_DIMENSION
@@ -55,7 +55,7 @@ class ModuleCandidate:
         start.apply(subject.module)  # `parallelize` may read the original too
         module = copy.deepcopy(subject.module)
         if settings.dtype == "float64":
-            module.double()
+            assign(module.double(), start.in_float64)
         torch.manual_seed(settings.seed)
         with warnings.catch_warnings(record=True) as warned, default_dtype(settings):
             warnings.simplefilter("always")

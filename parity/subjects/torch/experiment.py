@@ -15,9 +15,10 @@ from parity.core.jobs import Job
 from parity.core.keys import LOSS, Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import join
-from parity.core.sides import Experiment, GivenInputs
+from parity.core.sides import Experiment, GivenInputs, State, Trace
 from parity.core.spill import stored
 from parity.frameworks.torch.tensors import to_numpy
+from parity.judge.constants import TARGET_SCALES
 from parity.judge.floors import distance
 from parity.launch.ranks import on_ranks
 from parity.launch.remote import Remote
@@ -55,6 +56,7 @@ class ModuleExperiment(Experiment):
         self._survey_forward()
         self._survey_splits()
         self._draw_targets()
+        self._can_clip = self._make_it_clip()
         self._survey_step()
         self._values = {}  # as large as the module, and the loop keeps a copy of its own
         self.resumes = not self._hooks.gather or bool(self._hooks.save)
@@ -64,10 +66,16 @@ class ModuleExperiment(Experiment):
     def twin(self) -> ModuleReference:
         return ModuleReference(self._subject, self._in_float64(), self.reference.survey)
 
-    def candidate(self, mesh: Mesh, float64: bool = False) -> AbstractContextManager[Remote]:
-        settings = self._in_float64() if float64 else self.reference.settings
-        facts = (settings, self.reference.survey, self._start, self.inputs.batch)
+    def candidate(self, mesh: Mesh, float64: State | None = None) -> AbstractContextManager[Remote]:
+        settings, start = self.reference.settings, self._start
+        if float64 is not None:
+            settings = self._in_float64()
+            start = replace(start, in_float64={key.name: each for key, each in float64.items()})
+        facts = (settings, self.reference.survey, start, self.inputs.batch)
         return on_ranks(mesh.size, ModuleCandidate, self._job, mesh, *facts)
+
+    def clipped(self, gradients: Trace) -> bool | None:
+        return self.reference.changed_gradients if self._can_clip else None
 
     def resume_mesh(self) -> Mesh:
         """Another mesh on which the sharded module works, if there is one."""
@@ -194,6 +202,30 @@ class ModuleExperiment(Experiment):
                     target = rng.standard_normal(output.shape, np.result_type(output, np.float32))
                     self.inputs.batch[target_name(key)] = target
 
+    def _make_it_clip(self) -> bool:
+        """Whether the subject's `step` clips large gradients. Drawn targets grow until it does."""
+        if not self._subject.step:
+            return False
+        reference, batch = self.reference, self.inputs.batch
+
+        def clips(gradients: Trace) -> bool:
+            with buffers_kept(reference.module):
+                reference.apply(gradients)
+            del reference.optimizer
+            assign(reference.module, self._values)
+            clipped, reference.changed_gradients = reference.changed_gradients, False
+            return clipped
+
+        drawn = [name for name in map(target_name, self._outputs) if name in batch]
+        for scale in TARGET_SCALES if self._subject.target is self._subject.loss is None else (1,):
+            larger = {name: scale * batch[name] for name in drawn if scale > 1}
+            if clips(trace := reference.observe(batch | larger).trace):
+                batch.update(larger)
+                return True
+        return clips(
+            {k: np.full_like(v, TARGET_SCALES[-1]) for k, v in trace.items() if v is not None}
+        )
+
     def _survey_step(self) -> None:
         """Finds the loss scale, the rate and the optimizer's slots."""
         reference, batch = self.reference, self.inputs.batch
@@ -222,6 +254,7 @@ class ModuleExperiment(Experiment):
             ),
         )
         del reference.optimizer
+        reference.changed_gradients = False
         assign(reference.module, {key.name: each for key, each in weights.items()})
 
     def _moved_buffers(self) -> dict[str, Key]:

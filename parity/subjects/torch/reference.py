@@ -11,9 +11,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from parity.core.arrays import checksum
 from parity.core.keys import LOSS, Key
 from parity.core.sides import Batch, Observation, State, Trace
 from parity.core.spill import release, stored, trim_heap, worth_freeing
+from parity.frameworks.torch import rounding
 from parity.frameworks.torch.storage import free, refill
 from parity.frameworks.torch.tensors import from_numpy, to_numpy
 from parity.subjects.torch import TorchModule, optimizers
@@ -39,6 +41,12 @@ class ModuleReference:
         self._numbers: set[Key] = set()
         """The slots that the optimizer keeps as Python numbers."""
         self._unloaded: set[Key] = set()
+        self._rounding_seed = 0
+        self.changed_gradients = False
+        """Whether the subject's own `step` has changed a gradient before the optimizer saw it."""
+
+    def round_randomly(self, seed: int) -> None:
+        self._rounding_seed = seed
 
     @cached_property
     def optimizer(self) -> Optimizer:
@@ -100,13 +108,14 @@ class ModuleReference:
                 stack.callback(tensor.register_hook(partial(keep, key)).remove)
 
         with contextlib.ExitStack() as stack, buffers_kept(self.module):
+            stack.enter_context(rounding.scope(self._rounding_seed))
             for key in self.survey.weights:
                 hook = self._parameters[key].register_hook(lambda _, k=key: finished.append(k))
                 stack.callback(hook.remove)
             with watching(dict(self.module.named_modules()), see):
                 run = Pass(self._subject, self.settings, batch).forward(self.module)
             loss = run.backward(self.module, Hooks())
-        if self.settings.compiled:  # hooks would change what the compiler does
+        if self.settings.compiled and not self._rounding_seed:  # hooks would change the compiling
             with buffers_kept(self.module):
                 run = Pass(self._subject, self.settings, batch).forward(self._run)
                 loss = run.backward(self.module, Hooks())
@@ -135,16 +144,36 @@ class ModuleReference:
         return found | {key: to_numpy(each) for key, each in outputs.items()}
 
     def step(self, batch: Batch) -> Trace:
-        run = Pass(self._subject, self.settings, batch).forward(self._run)
-        loss = run.backward(self.module, Hooks())
-        take_step(self._subject.step, self.module, self.optimizer)
+        with rounding.scope(self._rounding_seed):
+            run = Pass(self._subject, self.settings, batch)
+            run.forward(self.module if self._rounding_seed else self._run)
+            loss = run.backward(self.module, Hooks())
+            self._take_step()
         return {LOSS: to_numpy(loss)}
 
     def apply(self, gradients: Trace) -> None:
         for key in self.survey.weights:
             given, parameter = gradients.get(key.gradient), self._parameters[key]
             parameter.grad = None if given is None else from_numpy(given).to(parameter.dtype)
-        take_step(self._subject.step, self.module, self.optimizer)
+        self._take_step()
+
+    def _take_step(self) -> None:
+        def marks() -> list[int]:
+            found = (each.grad for each in self._parameters.values())
+            return [checksum(to_numpy(each)) for each in found if each is not None]
+
+        def compare(*_: object) -> None:
+            self.changed_gradients |= marks() != before
+
+        with contextlib.ExitStack() as stack:
+            if (
+                self._subject.step
+                and isinstance(self.optimizer, Optimizer)
+                and not self._rounding_seed
+            ):
+                before = marks()
+                stack.enter_context(self.optimizer.register_step_pre_hook(compare))
+            take_step(self._subject.step, self.module, self.optimizer)
 
 
 def take_step(

@@ -1,6 +1,6 @@
 """Brings each rank's own build of the module to the reference's starting values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import nn
@@ -17,6 +17,8 @@ _MOST_SENT = 2**26  # bytes; a pretrained module is rebuilt by each rank, and on
 class Start:
     sent: dict[str, np.ndarray]
     checksums: dict[str, int]
+    in_float64: dict[str, np.ndarray] = field(default_factory=dict)
+    """Finer values, for a copy that has been made float64."""
 
     def apply(self, module: nn.Module) -> None:
         assign(module, self.sent)

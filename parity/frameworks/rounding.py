@@ -1,0 +1,30 @@
+"""Random rounding, as in Monte Carlo arithmetic: what the frameworks' `rounding` modules share.
+
+A result moves by -1, 0 or +1 in its last bit. The move is a hash of its size and a seed, so equal
+values round alike, as they really do: ties stay ties, and what cancels exactly still does. Whole
+numbers stay as they are, since counts, ids and masks are exact.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from parity.core.arrays import eps_of
+
+
+def last_bit_moves(bits: Any, seed: Any, as_ints: Callable[[Any], Any]) -> Any:
+    """For any framework's tensors. `bits` are those of the values' sizes, as int32.
+
+    `as_ints` turns truth values into int32.
+    """
+    mixed = (bits + seed) * 0x2545F491
+    mixed = mixed * (mixed | 1)
+    return as_ints((mixed & 1 << 30) > 0) - as_ints((mixed & 1 << 29) > 0)
+
+
+def of_log_sum(dtype: str, terms: int) -> float:
+    """The absolute error of the log of a sum that is near 1, as inside a fused log-softmax.
+
+    No relative change of the result shows it, and it is all that a confident model's loss holds.
+    """
+    return max(eps_of(dtype), eps_of("float32") * math.sqrt(terms) / 4)
