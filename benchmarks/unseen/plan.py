@@ -62,7 +62,9 @@ def planned(half, seed):
     if model:
         mesh = Mesh.of_size(2) if generated.sharding == "tensor" else Mesh.named({"data": 2})
     source = Source("function", str(CASE_FILE), "subject", arguments=arguments)
-    case = Case(CASE_FILE.name, "subject", f"subject[{seed}]", "generated", source)
+    trains = model or generated.facts["operations"][-1].endswith("optimizer")
+    op = "training" if trains else "function"
+    case = Case(CASE_FILE.name, "subject", f"subject[{seed}]", op, source)
     job = Job(case, "torch", mesh=mesh, dtype=dtype, seed=seed, checkpoint=False, must_split=False)
     facts = {"arguments": arguments, "dtype": dtype, "kind": kind, "effect": found.get("candidate")}
     return job, facts | generated.facts

@@ -111,8 +111,8 @@ class Program:
         }
         with torch.enable_grad():
             y = self._forward({**t, **leaves}, side)
-            cotangent = t["cotangent"].to(y.dtype) if y.ndim else None
-            found = torch.autograd.grad(y, list(leaves.values()), cotangent, materialize_grads=True)
+            loss = (y * t["cotangent"]).sum() if y.ndim else y
+            found = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
         pairs = list(zip(leaves, found, strict=True))
         return {"y": y.detach()} | {f"d_{name}": value for name, value in pairs[::-1]}
 

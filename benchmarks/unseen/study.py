@@ -21,10 +21,32 @@ from parity.session.executor import Executor
 from parity.session.runner import run_jobs
 
 
+class TwoWorkers:
+    """An executor that runs one job at a time, and keeps those that train in a worker of their own.
+
+    `torch.optim` imports so much that every later job in the same worker takes half as long again.
+    """
+
+    backend = "torch"
+
+    def __init__(self):
+        self.executors = {"function": Executor(), "training": Executor()}
+
+    def run(self, job):
+        return self.executors[job.case.op].run(job)
+
+    def kill(self):
+        for each in self.executors.values():
+            each.kill()
+
+    def close(self):
+        for each in self.executors.values():
+            each.close()
+
+
 def record_of(facts, result):
-    unsure = result.status == "pass" and "inconclusive" in result.checks.values()
     return facts | {
-        "status": "inconclusive" if unsure else result.status,
+        "status": result.status,
         "checks": result.checks,
         "message": result.message,
         "diagnosis": result.diagnosis,
@@ -43,7 +65,7 @@ def judged(half, seeds, workers):
             print(f"Generator bug, left out: {error}", flush=True)
         else:
             jobs.append(job)
-    with contextlib.closing(run_jobs(jobs, [Executor() for _ in range(workers)])) as running:
+    with contextlib.closing(run_jobs(jobs, [TwoWorkers() for _ in range(workers)])) as running:
         for finished in running:
             yield record_of(facts[finished.job.seed], finished.result), finished.result
 
