@@ -27,6 +27,7 @@ def distances(generated, sides):
     `generated` is built with `exact`, so its narrow parts run in float64 too. An entry is a mask if
     the program says that its output holds masks, and it is under `MASK`. A tensor is left out as
     truly zero if it is all zeros, or if moving the inputs by 1e-12 changes it by a thousandth.
+    Three times that change is taken off every gap, as an allowance for float64's own rounding.
     """
     rng = torch.Generator().manual_seed(0)
 
@@ -38,10 +39,12 @@ def distances(generated, sides):
     largest = dict.fromkeys(sides, 0.0)
     for name, value in reference.items():
         correct = torch.atleast_1d(value)
-        if (moved[name] - correct).abs().max() >= 1e-3 * correct.abs().max():
+        change = (moved[name] - correct).abs().max()
+        if change >= 1e-3 * correct.abs().max():
             continue
         scale = scales(correct, (correct < MASK) & (generated.holds_mask and name == "y"))
         for side, found in others.items():
-            ratios = ((found[name] - correct).abs() / scale).nan_to_num(1e30).clamp(max=1e30)
+            gap = (found[name] - correct).abs() - 3 * change
+            ratios = (gap / scale).nan_to_num(1e30).clamp(max=1e30)
             largest[side] = max(largest[side], ratios.max().item())
     return largest
