@@ -1,6 +1,6 @@
 """From the verdicts on a job's tensors to the verdict on the job."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -56,7 +56,7 @@ def summary(rows: Sequence[TensorResult], expected: Collection[Check], k: float)
     elif blind := [row for row in rows if row.status == "inconclusive"]:
         status, message = "inconclusive", _blind_message(blind)
     elif sensitivity:
-        message = f"A relative error of {max(sensitivity.values()):.1e} would have failed."
+        message = _pass_message(sensitivity)
     steps = {0, 1, 2, max(rows, key=badness).step}
     return {
         "status": status,
@@ -101,6 +101,14 @@ def _mark_downstream(rows: Sequence[TensorResult], first: TensorResult) -> None:
         beside = (row.check, row.step, row.layer) == (first.check, first.step, first.layer)
         if row.status == "fail":
             row.downstream = not beside and "placement" not in (first.check, row.check)
+
+
+def _pass_message(sensitivity: Mapping[Check, float]) -> str:
+    """A step is judged far more coarsely than a pass, since the stored weights round it."""
+    of_step = [each for check, each in sensitivity.items() if check in ("update", "state")]
+    of_pass = [each for check, each in sensitivity.items() if check not in ("update", "state")]
+    remark = f" ({max(of_step):.1e} in the optimizer's step)" if of_step and of_pass else ""
+    return f"A relative error of {max(of_pass or of_step):.1e} would have failed{remark}."
 
 
 def _blind_message(rows: Sequence[TensorResult]) -> str:

@@ -81,7 +81,7 @@ class SecondLook:
                         row, each.as_a_whole, "its smallest entries differ, by rounding only"
                     )
                     each.as_a_whole = None
-            elif ratio > 2 * K:
+            elif ratio > 2 * K and not each.key.is_variable:
                 trusted = False  # in float64 the sides compute something that they did not before
             elif closest(rerun.gap, self._floor(each, rerun))[1] > K:
                 if tensor in reruns and (

@@ -24,6 +24,7 @@ _WATCHED = (
     *("keras", "tensor_parallel_keras", "parity."),
     *("torch.nn", "torch.optim", "torch.distributed", "jax.numpy", "jax.lax", "jax.nn"),
 )
+_MANY_MODULES = 100
 _TOP_LEVEL = ("jax", "numpy", "tensorflow", "torch")
 
 
@@ -37,6 +38,7 @@ class Context:
 
 
 _before: list[tuple[Context, dict[str, Any]]] = []
+_modules_frozen = 0
 _classes: dict[str, list[type]] = {}
 _attributes: dict[int, list[Any]] = {}
 
@@ -52,11 +54,15 @@ def begin(caller: Context) -> None:
 
 
 def end() -> None:
+    global _modules_frozen
     own, settings = _before.pop()
     forget_users_modules()
     _enter(own)
     lazy.clear()
     gc.collect()
+    if len(sys.modules) > _modules_frozen + _MANY_MODULES:
+        _modules_frozen = len(sys.modules)
+        gc.freeze()  # or every later collection would walk the libraries that this case imported
     if _settings() != settings or lazy.settings_changed() or _patched():
         spoil()
 

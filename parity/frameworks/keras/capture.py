@@ -45,7 +45,7 @@ class Capture:
                     found[key := Key.of_layer(name, calls[name], part)] = leaf
                     if tap and (tapped := tap(key, leaf)) is not leaf:
                         private.keep_mask(leaf, tapped)
-                        leaves[index], changed = tapped, True
+                        found[key], leaves[index], changed = tapped, tapped, True
             return keras.tree.pack_sequence_as(result, leaves) if changed else result
 
         with wrapped_calls(self._layers, record):

@@ -26,7 +26,10 @@ def settings() -> dict[str, object]:
 
 
 def seed(seed: int) -> None:
-    torch.manual_seed(seed)
+    if torch.accelerator.is_available():
+        torch.manual_seed(seed)
+    else:  # for each kind of device that has not started, `manual_seed` would format the stack
+        torch.default_generator.manual_seed(seed)
 
 
 def clear() -> None:

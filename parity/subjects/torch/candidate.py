@@ -122,7 +122,10 @@ class ModuleCandidate:
 
     def step(self, batch: Batch) -> Mapping[Key, Value]:
         self._unpoisoned.clear()
-        if (loss := self._whole_pass(batch, self._run)[1]) is None:
+        loss = self._whole_pass(batch, self._run)[1]
+        if loss is None or all(each.grad is None for each in self._module.parameters()):
+            self._reshard()
+        if loss is None:
             return {}
         take_step(self._hooks.step or self._subject.step, self._module, self._optimizer, self._mesh)
         return {LOSS: self._share.loss(loss)}
@@ -193,10 +196,13 @@ class ModuleCandidate:
     def _undone(self) -> Iterator[None]:
         with buffers_kept(self._module):
             yield
+        self._reshard()
+        self._module.zero_grad()
+
+    def _reshard(self) -> None:
         for each in self._module.modules():
             if isinstance(each, FSDPModule):
                 each.reshard()  # after a forward pass alone, its parameters are still gathered
-        self._module.zero_grad()
 
     def _unplaced_outputs(self, run: Pass) -> tuple[dict[Key, str], bool]:
         """The outputs that can't be judged, with the reason, and whether a loss can be computed."""

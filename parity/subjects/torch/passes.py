@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from parity.core.errors import CaseError
 from parity.core.keys import Key
 from parity.core.sides import Batch
+from parity.frameworks.torch import process
 from parity.frameworks.torch.tensors import from_numpy, gathered
 from parity.subjects.torch import TorchModule
 from parity.subjects.torch.hooks import Hooks, call
@@ -62,7 +63,7 @@ class Pass:
 
     def forward(self, module: Callable[..., Any]) -> "Pass":
         arguments = self._arguments()
-        torch.manual_seed(self._settings.seed)
+        process.seed(self._settings.seed)
         with self._casting():
             named = isinstance(self._subject.inputs, Mapping)
             self.output = module(**arguments) if named else module(*arguments.values())
