@@ -21,7 +21,7 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[all,hub,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[all,hub,transformers,dev]'
 	@touch $@
 
 # The report page's tests need Chromium. Without it they are skipped, except in CI.

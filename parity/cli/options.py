@@ -41,6 +41,12 @@ mode = _list("--mode", "auto (as Keras runs on that backend), eager, compiled.")
 steps = click.option(
     "--steps", default=2, show_default=True, help="Training steps; each is judged."
 )
+accumulate = click.option(
+    "--accumulate",
+    default=1,
+    metavar="N",
+    help="Send the candidate's batch through in N micro-batches before each step.",
+)
 out = click.option("--out", type=FILE, metavar="DIR", default="reports", show_default=True)
 seed = click.option("--seed", default=0, show_default=True)
 keyword = click.option("-k", "keyword", metavar="EXPR", help="As pytest's, over id and op.")

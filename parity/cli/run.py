@@ -19,6 +19,7 @@ from parity.cli.options import FILE
 @options.optimizer
 @options.mode
 @options.steps
+@options.accumulate
 @options.seed
 @click.option("--profile", default="quick", metavar="quick|full", help="How much of the catalogue.")
 @options.keyword

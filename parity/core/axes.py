@@ -16,6 +16,7 @@ OPTIMIZERS = (
 
 MAX_WORLD_SIZE = 8
 MAX_STEPS = 10_000
+MAX_MICRO_BATCHES = 1024
 
 
 def installed_backends() -> tuple[str, ...]:

@@ -60,6 +60,8 @@ class Job:
     mode: str = "auto"
     seed: int = 0
     steps: int = 2
+    accumulate: int = 1
+    """The candidate's batch goes through in so many micro-batches, and the reference's in one."""
     atol: float | None = None
     rtol: float | None = None
     data: Path | None = None
@@ -95,6 +97,7 @@ class Job:
             case=self.case.name,
             engine=self.engine_name or self.engine,
             mesh=self.mesh.sizes,
+            accumulate=self.accumulate,
             status=status,
             reproduce=self.command(),
             **{name: getattr(self, name) for name in names},
@@ -125,6 +128,7 @@ class Job:
             "mode",
             "seed",
             "steps",
+            "accumulate",
             "atol",
             "rtol",
             "data",

@@ -112,6 +112,8 @@ class JobRecord(Record):
     mode: str
     seed: int
     steps: int
+    accumulate: int = 1
+    """Micro-batches in each of the candidate's steps."""
     status: Status
     checks: dict[Check, CheckStatus] = {}
     first_divergence: Divergence | None = None

@@ -180,8 +180,8 @@ class Difference:
                 if size > 2 and inside and self._same(a, b):
                     return (
                         f"It is the reference shifted by one position along axis {axis}, to the "
-                        f"{way} index: look for an off-by-one in labels, position ids or a shard's "
-                        "offset."
+                        f"{way} index: look for an off-by-one in labels, position ids or where a "
+                        "shard starts."
                     )
         return ""
 

@@ -29,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--parity-mesh", action="append", default=[], help="such as data=2,model=2; repeatable")
     add("--parity-profile", default="quick", help="quick or full")
     add("--parity-steps", type=int, default=2, help="default: 2")
+    add("--parity-accumulate", type=int, default=1, help="micro-batches a step; default: 1")
     add("--parity-seed", type=int, default=0, help="default: 0")
     add("--parity-timeout", type=float, default=300.0, help="seconds a job; default: 300")
     add("--parity-out", default="reports", help="where the reports go; default: reports")

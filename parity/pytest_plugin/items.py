@@ -36,6 +36,7 @@ class Run:
             mode=comma_list(option.parity_mode),
             profile=option.parity_profile,
             steps=option.parity_steps,
+            accumulate=option.parity_accumulate,
             seed=option.parity_seed,
         )
         file = option.parity_known_failures or project_at(config.rootpath).known_failures

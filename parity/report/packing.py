@@ -18,7 +18,7 @@ _TENSOR_FIELDS = (
     *("max_abs", "max_abs_index", "max_rel", "max_rel_index", "downstream"),
 )
 _JOB_FIELDS = (
-    *("k", "seed", "steps", "seconds", "times", "sensitivity", "collectives"),
+    *("k", "seed", "steps", "accumulate", "seconds", "times", "sensitivity", "collectives"),
     *("diagnosis", "notes", "unexercised", "drift", "reproduce"),
 )
 

@@ -276,6 +276,7 @@ function runFacts(details) {
   return [
     `seed ${details.seed}`,
     count(details.steps, "step"),
+    ...(details.accumulate > 1 ? [`${details.accumulate} micro-batches a step`] : []),
     `${number(details.seconds)} s`,
     ...calls,
   ].join(" · ");

@@ -98,6 +98,7 @@ def _product(
             **point,
             seed=settings.seed,
             steps=settings.steps,
+            accumulate=settings.accumulate,
             atol=settings.atol,
             rtol=settings.rtol,
             data=settings.data,

@@ -25,6 +25,7 @@ class Settings:
     mode: tuple[str, ...] = ()
     profile: str = "quick"
     steps: int = 2
+    accumulate: int = 1
     seed: int = 0
     atol: float | None = None
     rtol: float | None = None
@@ -45,6 +46,7 @@ class Settings:
         for name in self.engine:
             engine_named(name)
         axes.within("the number of steps", self.steps, 1, axes.MAX_STEPS)
+        axes.within("the number of micro-batches", self.accumulate, 1, axes.MAX_MICRO_BATCHES)
         axes.within("the seed", self.seed, 0, 2**63)
         for name, limit in (("atol", self.atol), ("rtol", self.rtol)):
             if limit is not None and not 0 <= limit < math.inf:

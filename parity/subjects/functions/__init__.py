@@ -19,7 +19,7 @@ class Pair(Subject):
 
     experiment_class = "parity.subjects.functions.pair:PairExperiment"
     engine_name = "pair"
-    fixed_axes: ClassVar = {"optimizer": "none", "steps": 1}
+    fixed_axes: ClassVar = {"optimizer": "none", "steps": 1, "accumulate": 1}
 
     def default_backend(self, installed: tuple[str, ...]) -> str:
         if len(installed) > 1:
@@ -40,4 +40,4 @@ class Derivatives(Subject):
 
     experiment_class = "parity.subjects.functions.derivatives:DerivativesExperiment"
     engine_name = "derivatives"
-    fixed_axes: ClassVar = {"optimizer": "none", "steps": 1, "mesh": Mesh((1,))}
+    fixed_axes: ClassVar = {"optimizer": "none", "steps": 1, "accumulate": 1, "mesh": Mesh((1,))}
