@@ -11,6 +11,7 @@ from parity.cli.options import Terminated
 from parity.cli.plan import plan
 from parity.cli.report import report
 from parity.cli.run import run
+from parity.cli.script import script
 from parity.cli.search import search
 from parity.cli.selftest import selftest
 from parity.core.errors import UsageError
@@ -30,7 +31,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[run, plan, search, compare, report, selftest],
+    commands=[script, run, plan, search, compare, report, selftest],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="keras-parity")

@@ -5,6 +5,7 @@ from typing import Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, model_validator
 
 Check = Literal[
+    "data",
     "placement",
     "forward",
     "outputs",

@@ -1,0 +1,135 @@
+"""`parity script`."""
+
+import math
+import time
+from pathlib import Path
+
+import click
+
+from parity.cli import options
+from parity.core.errors import UsageError
+
+_TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
+
+
+@click.command(short_help="Judge an unedited training script against its run on one device.")
+@click.option("--reference", metavar="COMMAND", help="Trains in one process.")
+@click.option("--candidate", metavar="COMMAND|DIR", help="Trains sharded, or is from --record.")
+@click.option(
+    "--steps",
+    type=click.IntRange(1, 1000),
+    default=2,
+    metavar="N",
+    help="Optimizer steps; each is judged.  [default: 2]",
+)
+@options.out
+@click.option("--layout", type=options.FILE, help="Where shards lie, if that can't be found out.")
+@click.option("--mesh", metavar="AXIS=N,...", help="Names for the ranks, and for --layout's axes.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=300,
+    metavar="SECONDS",
+    help="For each run of a command.  [default: 300]",
+)
+@click.option("--seed", default=0, show_default=True, help="For a script that sets none.")
+@click.option("--strict", is_flag=True, help="Exit with status 1 if the result is inconclusive.")
+@click.option("--atol", type=_TOLERANCE, metavar="X", help="Use fixed tolerances.")
+@click.option("--rtol", type=_TOLERANCE, metavar="X")
+@click.option("--record", type=options.FILE, metavar="DIR", help="Only record COMMAND, into DIR.")
+@click.argument("words", nargs=-1, metavar="[-- COMMAND]")
+def script(
+    reference: str | None,
+    candidate: str | None,
+    steps: int,
+    out: Path,
+    layout: Path | None,
+    mesh: str | None,
+    timeout: float,
+    seed: int,
+    strict: bool,
+    atol: float | None,
+    rtol: float | None,
+    record: Path | None,
+    words: tuple[str, ...],
+) -> None:
+    """Run a training script in one process and sharded, and judge the difference.
+
+    \b
+    parity script --reference "python train.py" \\
+                  --candidate "torchrun --nproc-per-node 4 train.py --tp 2"
+
+    The script needs no edits. Both commands run in the current folder, the reference several
+    times, and each is stopped after --steps optimizer steps.
+
+    Exit status: 0 it passes; 1 it fails, crashes or can't be judged; 2 bad usage, or inconclusive.
+    """
+    if any(each is not None and math.isnan(each) for each in (timeout, atol, rtol)):
+        raise UsageError("--timeout, --atol and --rtol take numbers, and not nan")
+    if record:
+        if reference or candidate or not words:
+            raise UsageError("--record takes one command and no other: --record DIR -- COMMAND")
+        raise SystemExit(_record(words, record, steps, seed, timeout))
+    if words:
+        raise UsageError(f"unexpected {words[0]!r}: put each command in quotes")
+    if not (reference and reference.strip() and candidate and candidate.strip()):
+        raise UsageError("give both --reference COMMAND and --candidate COMMAND")
+
+    from rich.console import Console
+
+    from parity.cli import session
+    from parity.core.files.layout import read_layout
+    from parity.core.mesh import Mesh
+    from parity.core.results import Results
+    from parity.core.wording import printable
+    from parity.session.outcome import environment, exit_status
+    from parity.subjects.script.job import run_script
+    from parity.subjects.script.request import Script
+
+    session.check_folder(out)
+    request = Script(
+        reference,
+        Path(candidate) if _is_folder(candidate) else candidate,
+        steps,
+        timeout,
+        seed,
+        Mesh.named(mesh) if mesh else None,
+        read_layout(layout) if layout else {},
+        layout,
+        atol,
+        rtol,
+    )
+    console = Console(highlight=False, markup=False, emoji=False)
+    started = time.monotonic()
+
+    def progress(text: str) -> None:
+        console.print(f"[{time.monotonic() - started:3.0f} s] {text}", style="dim", soft_wrap=True)
+
+    try:
+        result = run_script(request, progress)
+    except KeyboardInterrupt:
+        session.publish(Results(partial=True, environment=environment()), out, console)
+        raise
+    remarks = [f"Note: {each}" for each in result.notes]
+    remarks += [f"Not exercised: {each}" for each in result.unexercised]
+    remarks += [result.details, result.message if result.status == "pass" else ""]
+    console.print(printable("\n".join(["", *filter(None, remarks), ""])), soft_wrap=True)
+    session.publish(results := Results(environment=environment(), results=[result]), out, console)
+    raise SystemExit(exit_status(results, strict))
+
+
+def _is_folder(text: str) -> bool:
+    try:
+        return Path(text).is_dir()
+    except OSError:  # a command may be too long for a file's name
+        return False
+
+
+def _record(words: tuple[str, ...], folder: Path, steps: int, seed: int, timeout: float) -> int:
+    from parity.subjects.script.running.record import record
+
+    if problem := record(words, folder, steps, seed, timeout):
+        click.echo(f"parity: {problem}", err=True)
+        return 1
+    click.echo(f"Recorded. Judge it with: parity script --reference COMMAND --candidate {folder}")
+    return 0

@@ -1,0 +1,1 @@
+"""From the recordings of both sides to a verdict."""

@@ -1,0 +1,162 @@
+"""Judges the optimizer's part of a step: `update`, `state` and `replicas`."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from parity.calibrate.updates import change
+from parity.core.arrays import eps_of, identical, is_float
+from parity.core.keys import Key
+from parity.core.pieces import Joined, Piece, join
+from parity.core.records import TensorResult
+from parity.core.wording import listed
+from parity.judge.floors import Floor, distance
+from parity.judge.verdict import Verdict
+from parity.subjects.script.judging.expected import Expectation
+from parity.subjects.script.matching.placement import Placement
+from parity.subjects.script.matching.wholes import Whole
+from parity.subjects.script.recording import Rank
+
+
+def compare_first_copies(verdict: Verdict, placement: Placement) -> None:
+    for whole in placement.placed:
+        found = placement.joined(whole, "value", 1)
+        if found.problem:
+            verdict.fact(whole.key.under("placement"), 0, f"it {found.problem}")
+        elif whole.role != "buffer":  # DDP copies rank 0's buffers only as each pass begins
+            verdict.compare_copies(whole.key, 0, found, _own_rounding(found))
+        if whole.trained and not all(np.isfinite(each).all() for each in found.copies):
+            verdict.fact(whole.key.under("placement"), 0, "its first values are not all finite")
+
+
+class UpdateJudge:
+    def __init__(self, verdict: Verdict, placement: Placement, reference: Rank, step: int) -> None:
+        self._verdict, self._placement, self._step = verdict, placement, step
+        self._reference = reference
+
+    def judge(self, expectation: Expectation, is_last: bool) -> None:
+        verdict, step = self._verdict, self._step
+        wholes = [
+            each
+            for each in self._placement.placed
+            if each.trained or expectation.moved(each) or self._moved(each)
+        ]
+        expected, first, left_out = expectation.of_step(wholes), len(verdict.rows), set()
+        by_name = {each.name: each for each in wholes}
+        for key, value in expected.trace.items():
+            whole = by_name[key.weight or key.name]
+            if value is None:
+                continue
+            if key.role == "slot":
+                found = self._placement.slot(whole, step, key.part, value.shape)
+                if found is None or (found.problem and value.shape != whole.shape):
+                    left_out.add(key.part)
+                    continue
+            else:
+                before = self._placement.joined(whole, "value", step).first
+                found = self._placement.joined(whole, "value", step + 1)
+                found = found.mapped(partial(change, {} if before is None else {key: before}, key))
+            found = found.mapped(partial(np.asarray, dtype=value.dtype))
+            verdict.compare(step, {key: value}, {key: found}, expected.floors)
+            if key.role == "weight" and not is_last:
+                self._compare_copies(whole)
+        if left_out:
+            verdict.note(
+                f"Left out the optimizer's {listed(sorted(left_out))}: the candidate's keeps no "
+                "such slot, or keeps it in a layout that is unknown."
+            )
+        self._compare_settings(wholes, verdict.rows[first:])
+
+    def _moved(self, whole: Whole) -> bool:
+        before, after = (self._placement.joined(whole, "value", self._step + n) for n in (0, 1))
+        return any(not identical(a, b) for a in before.copies[:1] for b in after.copies)
+
+    def _compare_copies(self, whole: Whole) -> None:
+        """Those that a rank computes with and does not step, as under ZeRO-1."""
+        owned = self._placement.joined(whole, "value", self._step + 1).first
+        pieces = []
+        for shard, cut in self._placement.copies[whole.name]:
+            value = shard.run.get("value", self._step + 1, shard.variable.id)
+            if owned is not None and shard.reached and cut.index is None and value is not None:
+                pieces.append(Piece(shard.run.rank, cut.take(value, whole.shape)))
+        if len(pieces) > 1:
+            found = join(pieces)
+            self._verdict.compare_copies(whole.key, self._step, found, _own_rounding(found))
+
+    def _compare_settings(self, wholes: list[Whole], rows: list[TensorResult]) -> None:
+        """We can't choose a script's rate, and a small one is lost in the rounding of the weights.
+
+        So the settings are compared too. Where they and the gradients are the same, such an update
+        has nothing left to hide.
+        """
+        verdict, trained = self._verdict, [each for each in wholes if each.trained]
+        apart = {each.name: next(self._settings_apart(each), "") for each in trained}
+        updates = {row.name: row for row in rows if row.check == "update"}
+        for whole in (each for each in trained if apart[each.name]):
+            row = updates.get(whole.name)
+            if row and row.status == "fail":
+                row.note = "; ".join(filter(None, [row.note, apart[whole.name]]))
+            else:
+                verdict.fact(whole.key, self._step, apart[whole.name])
+        seen = any(row.status == "pass" and row.sensitivity for row in updates.values())
+        blind = [
+            updates[each.name]
+            for each in trained
+            if each.name in updates and updates[each.name].status == "inconclusive"
+            if not apart[each.name] and (seen or self._same_optimizer(each))
+        ]
+        for row in blind:
+            row.status, row.sensitivity, row.note = "pass", None, "judged by its settings"
+        if blind:
+            verdict.note(
+                f"The update of {listed([row.name for row in blind])} at step {self._step} is lost "
+                "in the rounding of the weights. It passes by its gradient and the optimizer's "
+                "settings, which are the reference's."
+            )
+
+    def _settings_apart(self, whole: Whole) -> Iterator[str]:
+        ours = self._reference.steps[self._step].settings.get(whole.variables[0], {})
+        for shard, _ in self._placement.parts[whole.name]:
+            theirs = shard.run.steps[self._step].settings.get(shard.variable.id, {})
+            for name in (each for each in ours if each in theirs):
+                # A setting may have been through float32 on one side.
+                if not math.isclose(ours[name], theirs[name], rel_tol=4 * eps_of("float32")):
+                    yield (
+                        f"its {name} is {theirs[name]:.6g} on rank {shard.run.rank}, and "
+                        f"{ours[name]:.6g} in the reference"
+                    )
+
+    def _same_optimizer(self, whole: Whole) -> bool:
+        ours = self._reference.steps[self._step].optimizers.get(whole.variables[0])
+        return ours is not None and all(
+            shard.run.steps[self._step].optimizers.get(shard.variable.id) == ours
+            for shard, _ in self._placement.parts[whole.name]
+        )
+
+
+def _own_rounding(found: Joined) -> Floor:
+    if len(found.copies) > 1 and is_float(first := found.copies[0]):
+        return distance(first) * eps_of(first.dtype)
+    return Floor()
+
+
+def compare_skips(verdict: Verdict, reference: Rank, ranks: list[Rank], step: int) -> bool:
+    """Judge which sides loss scaling has skipped this step on. Returns whether they agree."""
+    key = Key("update", "the optimizer's step", "", "named")
+    ours = reference.steps[step].skipped
+    theirs = [each.rank for each in ranks if each.steps[step].skipped]
+    if 0 < len(theirs) < len(ranks):
+        where = ", ".join(map(str, theirs))
+        verdict.fact(key, step, f"loss scaling skips it on rank {where} only")
+    elif ours != bool(theirs):
+        side = "reference" if ours else "candidate"
+        problem = (
+            f"loss scaling skips it in the {side} only. Gradients may rightly overflow sooner on "
+            "one side: start from a lower scale"
+        )
+        verdict.fact(key, step, problem, if_so="inconclusive")
+    elif ours:
+        verdict.note(f"Loss scaling skips step {step}: its gradients are not compared.")
+    return len(theirs) == len(ranks) * ours

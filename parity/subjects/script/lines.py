@@ -1,0 +1,127 @@
+"""The lines of a rank's index, in the order of the run. A later line overrides an earlier one."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, TypeAdapter
+
+from parity.core.pieces import Index, positions
+
+FORMAT = 1
+
+Shape = tuple[NonNegativeInt, ...]
+Runs = list[list[tuple[NonNegativeInt, NonNegativeInt]]]
+"""An `Index`: for each axis, the start and stop of each run of positions."""
+Name = tuple[int, str]
+"""The number of a model, and a path in it."""
+Kind = Literal["value", "start", "gradient", "unclipped", "slot", "input", "output", "loss"]
+"""A variable has a `value` as a step begins, and a `start` once it has been given another."""
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class Header(_Line):
+    line: Literal["header"] = "header"
+    format: int
+    rank: NonNegativeInt
+    world_size: PositiveInt
+    backend: str
+    started: float
+
+
+class Model(_Line):
+    """A module that is part of no other."""
+
+    line: Literal["model"] = "model"
+    id: int
+    label: str
+
+
+class Layer(_Line):
+    line: Literal["layer"] = "layer"
+    id: int
+    names: list[Name]
+
+
+class Variable(_Line):
+    line: Literal["variable"] = "variable"
+    id: int
+    names: list[Name]
+    """Empty for a tensor that only an optimizer holds."""
+    role: Literal["weight", "frozen", "buffer"]
+    whole: Shape | None = None
+    """The shape of which the runtime says that this is a part."""
+    index: Runs | None = None
+    start: NonNegativeInt | None = None
+    """Where it begins in the flattened whole, if it is a flat shard."""
+
+
+class Tensor(_Line):
+    line: Literal["tensor"] = "tensor"
+    kind: Kind
+    step: int
+    of: int = 0
+    """A variable's or a layer's id; for a loss, the number of the backward pass."""
+    part: str = ""
+    batch: int = 0
+    """Which of the step's forward passes."""
+    call: int = 1
+    dtype: str = ""
+    shape: Shape = ()
+    offset: NonNegativeInt = 0
+    whole: Shape | None = None
+    index: Runs | None = None
+    term: tuple[int, ...] = ()
+    factor: float = 1.0
+    tracked: bool = False
+    """Of an input: it wants a gradient, as what an earlier stage of a pipeline sends does."""
+
+
+class Step(_Line):
+    line: Literal["step"] = "step"
+    step: int
+    skipped: bool = False
+    """Loss scaling found an overflow."""
+    batches: list[int] = []
+    """The forward passes that a gradient came back through."""
+    called: list[int] = []
+    roots: list[int] = []
+    """The layers that the script itself called."""
+    reached: list[int] = []
+    """The variables that have had a gradient."""
+    optimizers: dict[int, str] = {}
+    settings: dict[int, dict[str, float]] = {}
+    """By variable: the learning rate and the like."""
+    dropout: bool = False
+    random: list[int] = []
+    """The layers that drew random numbers in spite of dropout being off."""
+    shrunk: bool | None = None
+    """Whether the gradients got smaller on their way to the optimizer, if that could be seen."""
+
+
+class End(_Line):
+    line: Literal["end"] = "end"
+    finished: float
+    problem: str = ""
+
+
+Line = Annotated[
+    Header | Model | Layer | Variable | Tensor | Step | End, Field(discriminator="line")
+]
+LINE: TypeAdapter[Line] = TypeAdapter(Line)
+
+
+def runs_of(index: Index | None) -> Runs | None:
+    def runs(along: range | tuple[int, ...]) -> list[tuple[int, int]]:
+        parts = np.split(np.asarray(along, int), np.flatnonzero(np.diff(along) != 1) + 1)
+        return [(int(each[0]), int(each[-1]) + 1) for each in parts if each.size]
+
+    return None if index is None else [runs(each) for each in index]
+
+
+def index_from(runs: Runs | None) -> Index | None:
+    if runs is None:
+        return None
+    return tuple(positions([at for run in axis for at in range(*run)]) for axis in runs)

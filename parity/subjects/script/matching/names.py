@@ -1,0 +1,93 @@
+"""The names of one rank's layers and variables."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+
+from parity.subjects.script.lines import Name
+from parity.subjects.script.recording import Rank
+
+
+class Names:
+    """With one model in use, a name is its path in that. With several, their classes come first."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank, steps = rank, rank.steps.values()
+        self.stepped = {each for step in steps for each in step.optimizers}
+        self.reached = {each for step in steps for each in step.reached}
+        in_use = [rank.layers[each] for step in steps for each in step.called]
+        in_use += [rank.variables[each].names for each in self.reached]
+        used = sorted({names[0][0] for names in in_use if names})
+        met: Counter[str] = Counter()
+        self._prefixes = {}
+        for model in used:
+            met[label := rank.models[model]] += 1
+            self._prefixes[model] = (label + f"#{met[label]}" * (met[label] > 1)) * (len(used) > 1)
+
+    @cached_property
+    def variables(self) -> dict[int, list[str]]:
+        """Those of the models in use, and those that only an optimizer holds."""
+        found, bare = {}, 0
+        for key, each in self.rank.variables.items():
+            if names := self._full(each.names):
+                found[key] = names
+            elif key in self.reached:
+                found[key], bare = [f"parameter{bare}"], bare + 1
+        return found
+
+    @cached_property
+    def layers(self) -> dict[int, str]:
+        found = {key: self._full(names) for key, names in self.rank.layers.items()}
+        return {key: names[0] for key, names in found.items() if names}
+
+    def paths(self, variable: int) -> list[str]:
+        """Its names without the model's, also in a model that it was taken out of."""
+        return [path for _, path in self.rank.variables[variable].names]
+
+    def _full(self, names: Iterable[Name]) -> list[str]:
+        return [joined(self._prefixes[m], path) for m, path in names if m in self._prefixes]
+
+
+def joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def is_under(name: str, layer: str) -> bool:
+    return not layer or name.startswith(f"{layer}.")
+
+
+class Renaming:
+    """From the names of a rank's modules to the reference's, learnt from its placed variables."""
+
+    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
+        options: dict[str, set[str]] = {}
+        self._renumbered: set[str] = set()
+        for ours, theirs in pairs:
+            ours, theirs = parent(ours), parent(theirs)
+            options.setdefault(ours, set()).add(theirs)
+            while ours and theirs:
+                if leaf(ours) != leaf(theirs):
+                    self._renumbered.add(parent(ours))
+                ours, theirs = parent(ours), parent(theirs)
+                options.setdefault(ours, set()).add(theirs)
+        self._modules = {name: min(each) for name, each in options.items() if len(each) == 1}
+
+    def of_module(self, name: str) -> str | None:
+        if name in self._modules or not name:
+            return self._modules.get(name)
+        if parent(name) in self._renumbered and leaf(name).isdecimal():
+            return None
+        above = self.of_module(parent(name))
+        return None if above is None else joined(above, leaf(name))
+
+    def of_variable(self, name: str) -> str | None:
+        module = self.of_module(parent(name))
+        return None if module is None else joined(module, leaf(name))

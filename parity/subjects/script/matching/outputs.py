@@ -1,0 +1,243 @@
+"""Puts the ranks' layer outputs together, over micro-batches and shards, as the reference's."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from parity.core.arrays import is_float
+from parity.core.pieces import Joined, Piece, join, positions, selection
+from parity.judge.floors import distance
+from parity.subjects.script.lines import Tensor, index_from
+from parity.subjects.script.matching.names import Names, Renaming, is_under, parent
+from parity.subjects.script.matching.placement import Placement
+from parity.subjects.script.matching.rows import Block, Rows
+from parity.subjects.script.recording import Rank
+
+NEAR = 0.05
+"""A layout that is only a guess is taken if it leaves less than this share of the values."""
+_MOST_GUESSES = 256
+Layout = list[np.ndarray]
+"""For each axis of a rank's tensor, where each position lies in the reference's; -1 for nowhere."""
+
+
+@dataclass(frozen=True)
+class Output:
+    joined: Joined
+    guessed: bool
+    """Some rank's part was placed by its values alone."""
+
+
+class Layers:
+    """One rank's layers, as the reference's."""
+
+    def __init__(self, run: Rank, placement: Placement) -> None:
+        self.run, wholes = run, placement.wholes
+        own = [
+            (shard, wholes[name], cut)
+            for shard, cuts in placement.cuts.items()
+            if shard.run is run
+            for name, cut in cuts.items()
+        ]
+        renaming = Renaming(
+            (ours, theirs)
+            for shard, whole, _ in own
+            for ours, theirs in zip(shard.names, whole.aliases, strict=False)
+            if len(shard.names) == len(whole.aliases) or ours == theirs
+        )
+        ids = {name: key for key, name in wholes.names.layers.items()}
+        self.layers: dict[int, tuple[int, bool]] = {}
+        """The reference's layer, and whether this rank has a part of all its weights."""
+        self.cuts: dict[int | None, dict[tuple[int, ...], int]] = defaultdict(dict)
+        """By layer, or None for any: the positions that this rank has of an axis of some size."""
+        trained = {whole.name for shard, whole, _ in own if shard.reached}
+        for key, name in Names(run).layers.items():
+            theirs = renaming.of_module(name)
+            if (theirs := name if theirs is None and not name else theirs) not in ids:
+                continue
+            below = (w for w in wholes.values() if any(is_under(a, theirs) for a in w.aliases))
+            needed = {each.name for each in below if each.trained}
+            held = {
+                w.name for s, w, _ in own if w.trained and any(is_under(n, name) for n in s.names)
+            }
+            self.layers[key] = ids[theirs], needed == held and needed <= trained
+        for _, whole, cut in own:
+            for size, along in zip(whole.shape, () if cut.flat else cut.index or (), strict=False):
+                if along != range(size):
+                    for layer in (None, *(ids.get(parent(each), -1) for each in whole.aliases)):
+                        self.cuts[layer][tuple(along)] = size
+
+
+class Outputs:
+    """Of one step."""
+
+    def __init__(self, reference: Rank, ranks: Sequence[Layers], rows: Rows, step: int) -> None:
+        self._rows, self._passes = rows, reference.steps[step].batches
+        self._calls = Counter((t.batch, t.of, t.part) for t in reference.tensors("output", step))
+        self._blocks = list(dict.fromkeys(rows.blocks.values()))
+        self._lines: dict[tuple[int, str, int], list[tuple[Layers, Tensor, bool]]]
+        self._lines = defaultdict(list)
+        for rank in ranks:
+            trained_on = rank.run.steps[step].batches
+            lines = [each for each in rank.run.tensors("output", step) if each.batch in trained_on]
+            calls = Counter((each.batch, each.of, each.part) for each in lines)
+            for line in (each for each in lines if each.of in rank.layers):
+                layer, sure = rank.layers[line.of]
+                expected = {self._calls[batch, layer, line.part] for batch in self._passes}
+                sure &= calls[line.batch, line.of, line.part] in expected
+                self._lines[layer, line.part, line.call].append((rank, line, sure))
+
+    def like(self, wanted: Tensor, expected: np.ndarray) -> Output | None:
+        """None if the ranks' tensors can't be made into all of it."""
+        pieces, guessed, met = [], False, Counter[int]()
+        for rank, line, sure in self._lines[wanted.of, wanted.part, wanted.call]:
+            met[rank.run.rank] += 1
+            blocks = self._blocks_of(rank.run.rank, line.batch, met[rank.run.rank], wanted)
+            found = self._piece(rank, line, blocks, wanted, expected, sure)
+            if found:
+                pieces.append(found[0])
+                guessed |= found[1]
+        joined = join(pieces) if pieces else Joined()
+        if joined.first is None or joined.first.shape != expected.shape:
+            return None
+        return Output(joined, guessed)
+
+    def _blocks_of(
+        self, rank: int, batch: int, number: int, wanted: Tensor
+    ) -> list[tuple[Block | None, bool]]:
+        """What a pass may have been given, and whether that is known."""
+        if own := self._rows.blocks.get((rank, batch)):
+            return [(own, True)]
+        if not self._blocks:
+            return [(None, len(self._passes) == 1 == number)]
+        # A later stage of a pipeline: with one first stage, the passes come in the same order.
+        feeders = {
+            tuple(b for (r, _), b in self._rows.blocks.items() if r == first)
+            for first, _ in self._rows.blocks
+        }
+        chain = next(iter(feeders)) if len(feeders) == 1 else ()
+        known = chain[number - 1 : number] if wanted.batch in self._rows.shapes else ()
+        return [(each, each in known) for each in dict.fromkeys([*known, *self._blocks])]
+
+    def _piece(
+        self,
+        rank: Layers,
+        line: Tensor,
+        blocks: Sequence[tuple[Block | None, bool]],
+        wanted: Tensor,
+        expected: np.ndarray,
+        sure: bool,
+    ) -> tuple[Piece, bool] | None:
+        shape, local = line.whole or line.shape, rank.run.read(line)
+        own = index_from(line.index) or tuple(map(range, shape))
+        if len(shape) != expected.ndim or tuple(map(len, own)) != local.shape or not local.size:
+            return None
+        if is_float(local) != is_float(expected):
+            return None
+        options = (
+            (layout, sure and known and plain)
+            for block, known in blocks
+            for layout, plain in self._layouts(rank, block, wanted, shape)
+        )
+        best: tuple[float, Piece] | None = None
+        fallback = None
+        for layout, known in itertools.islice(options, _MOST_GUESSES):
+            places = [each[list(along)] for each, along in zip(layout, own, strict=True)]
+            kept = tuple(positions(np.flatnonzero(each >= 0)) for each in places)
+            index = tuple(positions(each[each >= 0]) for each in places)
+            array = np.asarray(local[selection(kept)], expected.dtype)
+            if not array.size:
+                continue
+            everything = index == tuple(map(range, expected.shape))
+            piece = Piece(
+                rank.run.rank, array, None if everything else index, None, line.term, line.factor
+            )
+            part = expected[selection(index)]
+            gap = distance(array, part).two / (distance(part).two or 1.0)
+            if known and gap < NEAR:
+                return piece, False
+            fallback = fallback or (piece if known else None)
+            if gap < NEAR and not line.term and (best is None or gap < best[0]):
+                best = gap, piece
+        if best:
+            return best[1], True
+        return (fallback, False) if fallback else None
+
+    def _layouts(
+        self, rank: Layers, block: Block | None, wanted: Tensor, shape: tuple[int, ...]
+    ) -> Iterator[tuple[Layout, bool]]:
+        """Each with whether it follows from what is known, and is no guess."""
+        # A pass with no data of its own, as on generated samples, goes with the one before.
+        batch = max((each for each in self._rows.shapes if each <= wanted.batch), default=0)
+        whole = self._rows.shapes.get(batch, ())
+        for fold, known in self._folds(block, batch, whole, shape, wanted.shape):
+            axes = [
+                [(fold[axis], True)]
+                if axis in fold
+                else list(_along(rank, block, whole, wanted, axis, size))
+                for axis, size in enumerate(shape)
+            ]
+            for choice in itertools.product(*axes):
+                yield [each for each, _ in choice], known and all(sure for _, sure in choice)
+
+    def _folds(
+        self,
+        block: Block | None,
+        batch: int,
+        whole: tuple[int, ...],
+        local: tuple[int, ...],
+        shape: tuple[int, ...],
+    ) -> Iterator[tuple[dict[int, np.ndarray], bool]]:
+        """Where the rows lie: on an axis of their own, or flattened with what follows or leads."""
+        if block is None:
+            yield {}, True
+            return
+        rows = np.array([row[1] if row and row[0] == batch else -1 for row in block.rows])
+        if len(whole) <= block.axis or (rows < 0).all():
+            return
+        size = whole[block.axis]
+        if np.array_equal(rows, np.arange(size)):
+            yield {}, block.columns is None or local != shape
+            return
+        fitting = [
+            axis
+            for axis, (ours, theirs) in enumerate(zip(local, shape, strict=True))
+            if theirs % size == 0 and ours * size == theirs * len(rows)
+        ]
+        for axis in fitting:
+            inner = np.arange(shape[axis] // size)
+            known = len(fitting) == 1 or axis == block.axis
+            ahead = np.where(rows[:, None] < 0, -1, rows[:, None] * len(inner) + inner)
+            yield {axis: ahead.ravel()}, known
+            if len(inner) > 1:
+                yield {axis: np.where(rows < 0, -1, inner[:, None] * size + rows).ravel()}, False
+        if math.prod(shape) > 1:  # such as positions; a lone number is rather a mean over the rows
+            yield {}, False
+
+
+def _along(
+    rank: Layers, block: Block | None, whole: tuple[int, ...], wanted: Tensor, axis: int, size: int
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """Which positions of an axis a rank has, if it has `size` of them."""
+    length = wanted.shape[axis]
+    columns = block.columns if block and block.columns and whole[1:2] == (length,) else ()
+    by_weight = [
+        (along, layer is not None and axis == len(wanted.shape) - 1)
+        for layer in (wanted.of, None)
+        for along, of in rank.cuts[layer].items()
+        if of == length and len(along) == size
+    ]
+    if size == length:
+        yield np.arange(size), not any(sure for _, sure in by_weight)
+    options = [(columns, True)] * (len(columns) == size) + by_weight
+    if size < length:
+        starts = {*range(0, length - size + 1, size), *range(length - size, -1, -size)}
+        options += [(tuple(range(at, at + size)), False) for at in sorted(starts)]
+    met = set()
+    for along, sure in options:
+        if along not in met:
+            met.add(along)
+            yield np.array(along), sure

@@ -1,0 +1,176 @@
+"""Where each of the candidate's variables lies in the reference's, and their tensors joined."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from parity.core.errors import CaseError
+from parity.core.pieces import Joined, Piece, join, selection
+from parity.core.records import WeightPlacement
+from parity.core.wording import listed
+from parity.subjects.script.lines import Kind, index_from
+from parity.subjects.script.matching.attempts import Attempts, Cuts
+from parity.subjects.script.matching.names import Names
+from parity.subjects.script.matching.rules import Rules
+from parity.subjects.script.matching.search import Cut
+from parity.subjects.script.matching.shards import Shard, shards_of
+from parity.subjects.script.matching.wholes import Whole, Wholes
+from parity.subjects.script.recording import Rank
+
+Part = tuple[Shard, Cut]
+
+
+class Placement:
+    def __init__(self, wholes: Wholes, shards: Sequence[Shard], cuts: Cuts) -> None:
+        self.wholes, self.cuts = wholes, cuts
+        self.unplaced = [each for each in shards if each.stepped and each not in cuts]
+        parts: dict[str, list[Part]] = defaultdict(list)
+        for shard in shards:
+            for name, cut in cuts.get(shard, {}).items():
+                parts[name].append((shard, cut))
+        self.parts = {name: _in_charge(wholes[name], each) for name, each in parts.items()}
+        """Those that are trained, if any are. What else a rank holds is a copy, or a leftover."""
+        self.copies = {n: [p for p in each if p not in self.parts[n]] for n, each in parts.items()}
+        shares = {name: _share(whole, self.parts.get(name, [])) for name, whole in wholes.items()}
+        self.lacking = {n: s for n, s in shares.items() if s < 1 and wholes[n].trained}
+        """The share that the ranks hold of each trained weight that they don't hold all of."""
+        self.left_out = [n for n, s in shares.items() if s < 1 and not wholes[n].trained]
+        self.placed = [wholes[name] for name, share in shares.items() if share == 1]
+
+    def on(self, runs: Sequence[Rank]) -> "Placement":
+        """Of another run of the same command."""
+        cuts = {replace(each, run=runs[each.run.rank]): cut for each, cut in self.cuts.items()}
+        return Placement(self.wholes, list(cuts), cuts)
+
+    def joined(self, whole: Whole, kind: Kind, step: int) -> Joined:
+        """A value or a gradient. A shard with no gradient has zeros, if others have one."""
+        found = [(each, _read(each[0], kind, step)) for each in self.parts[whole.name]]
+        having = {cut.index for (_, cut), array in found if array is not None}
+        dtype = next((array.dtype for _, array in found if array is not None), None)
+        pieces = []
+        for (shard, cut), array in found:
+            if array is None and dtype is not None and cut.index not in having:
+                array = np.zeros(shard.shape, dtype)
+            fits = array is not None and array.size == math.prod(shard.shape)
+            taken = cut.take(array.reshape(shard.shape), whole.shape) if fits else array  # type: ignore[union-attr]
+            pieces.append(Piece(shard.run.rank, taken, cut.index))
+        return _join(whole, [cut for (_, cut), _ in found], pieces)
+
+    def slot(self, whole: Whole, step: int, name: str, shape: tuple[int, ...]) -> Joined | None:
+        """None if the ranks keep no slot of that name, or one whose layout is unknown."""
+        pieces, cuts = [], []
+        for shard, cut in self.parts[whole.name]:
+            if (line := shard.run.find("slot", step, shard.variable.id, name)) is None:
+                continue
+            array = shard.run.read(line)
+            if shape == whole.shape and array.shape == shard.shape:
+                pieces.append(Piece(shard.run.rank, cut.take(array, shape), cut.index))
+                cuts.append(cut)
+            elif (line.whole or array.shape) == shape and not cut.transposed:
+                index = index_from(line.index)
+                pieces.append(Piece(shard.run.rank, array, index, None, line.term, line.factor))
+            elif array.size == 1 == math.prod(shape):
+                pieces.append(Piece(shard.run.rank, array.reshape(shape)))
+            else:
+                return None
+        return _join(whole, cuts, pieces) if pieces else None
+
+    def plan(self) -> list[WeightPlacement]:
+        found = []
+        for whole in (each for each in self.placed if each.role != "buffer"):
+            cuts = [cut for _, cut in self.parts[whole.name]]
+            shapes = [tuple(map(len, c.index)) if c.index else whole.shape for c in cuts]
+            split = any(math.prod(each) < whole.size for each in shapes)
+            found.append(
+                WeightPlacement(
+                    name=whole.name,
+                    shape=whole.shape,
+                    state="split" if split else "replicated",
+                    local_shapes=shapes,
+                    only_declared=split,
+                )
+            )
+        return found
+
+    def objections(self) -> Iterator[str]:
+        """Why nothing can be judged. A weight that the ranks hold a part of is a fault instead."""
+        if self.unplaced:
+            first = self.unplaced[0]
+            names = listed(list(dict.fromkeys(each.name for each in self.unplaced)))
+            whole = self.wholes.named(*first.names, *first.paths)
+            theirs = f"its shape is {whole.shape}" if whole else "there is none of that name"
+            yield (
+                f"The candidate's {names} can't be placed. Rank {first.run.rank} holds "
+                f"{first.shape} of {first.name}, and in the reference {theirs}; no runtime says "
+                "where it lies, and its first values are not among the reference's. Cut it from "
+                "weights that are seeded as the reference's are, or give a rule with --layout."
+            )
+        if absent := [name for name, share in self.lacking.items() if not share]:
+            yield (
+                f"The reference's {listed(absent)} can't be placed: no rank has a variable with "
+                "that name or those first values."
+            )
+
+
+def place(wholes: Wholes, ranks: Sequence[Rank], rules: Rules) -> Placement:
+    by_rank = [shards_of(Names(each)) for each in ranks]
+    shards, tried = [each for rank in by_rank for each in rank], []
+    if unused := rules.unused(list(wholes)):
+        raise CaseError(f"--layout's pattern {unused[0]!r} matches no weight of the reference")
+    for cuts in Attempts(wholes, by_rank, rules):
+        tried.append(placement := Placement(wholes, shards, cuts))
+        if not (placement.unplaced or placement.lacking):
+            return placement
+    best = min(tried, key=lambda p: (any(p.objections()), len(p.unplaced) + len(p.lacking)))
+    if objection := next(best.objections(), None):
+        raise CaseError(objection)
+    return best
+
+
+def _in_charge(whole: Whole, parts: Sequence[Part]) -> list[Part]:
+    stepped = [each for each in parts if each[0].stepped]
+    for chosen in (stepped, [each for each in parts if each[0].reached]):
+        if _share(whole, chosen) == 1:
+            return chosen
+    # A shard that no token reached is as much in charge as the others; a whole leftover is not.
+    shards = [each for each in parts if each[1].index]
+    if any(each[0].reached for each in shards):
+        taken = {cut.index for _, cut in stepped}
+        return stepped + [each for each in shards if each[1].index not in taken]
+    return [each for each in parts if not each[1].index] or shards
+
+
+def _share(whole: Whole, parts: Sequence[Part]) -> float:
+    if any(cut.index is None for _, cut in parts) or (parts and not whole.size):
+        return 1.0
+    held = np.zeros(whole.shape, bool)
+    for _, cut in parts:
+        (held.reshape(-1) if cut.flat else held)[selection(cut.index)] = True
+    return float(held.mean()) if parts else 0.0
+
+
+def _read(shard: Shard, kind: Kind, step: int) -> np.ndarray | None:
+    if (line := shard.run.find(kind, step, shard.variable.id)) is None:
+        return None
+    array = shard.run.read(line)
+    return array if line.factor == 1 else np.asarray(array * line.factor, array.dtype)
+
+
+def _join(whole: Whole, cuts: Sequence[Cut], pieces: list[Piece]) -> Joined:
+    """Flat shards make a flat tensor, in which no rank can be named from its slice."""
+    if not any(each.flat for each in cuts):
+        return join(pieces)
+    flat = [
+        replace(p, array=p.array.reshape(-1), index=p.index or (range(whole.size),))
+        if p.array is not None
+        else p
+        for p in pieces
+    ]
+    joined = join(flat)
+    if joined.problem or any(each.size != whole.size for each in joined.copies):
+        return joined
+    places = tuple(replace(each, index=None) for each in joined.places)
+    return replace(joined.mapped(lambda each: each.reshape(whole.shape)), places=places)

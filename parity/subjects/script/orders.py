@@ -1,0 +1,38 @@
+"""What the probe in a script's process is told to do. It travels in an environment variable."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+
+VARIABLE = "PARITY_SCRIPT"
+"""`site/sitecustomize.py` knows it by this name too."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    folder: str
+    """Where the recording goes."""
+    steps: int
+    seed: int = 0
+    """For a script that sets none. Each rank adds its number, so that none is helped to agree."""
+    supervisor: int = 0
+    """The process that will end the run; 0 if the ranks are on their own, as on a cluster."""
+    reference: bool = False
+    """If so, steps that loss scaling skips count too, and `steps` is the candidate's total."""
+    given: str = ""
+    """A recording of values that take the place of the script's own."""
+    nudge: float = 0.0
+    draw: int = 0
+    """Seeds the nudges and the random rounding."""
+    rounds: bool = False
+    bare: bool = False
+    """The script calls no module, so nothing tells when a forward pass begins."""
+    damping: float = 1.0
+    """Multiplies each loss, to take clipping out of play."""
+
+    def encoded(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def of_this_process(cls) -> "Orders":
+        return cls(**json.loads(os.environ[VARIABLE]))

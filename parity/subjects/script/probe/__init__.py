@@ -1,0 +1,23 @@
+"""What runs inside a script's own processes."""
+
+import functools
+import importlib
+from types import ModuleType
+
+from parity.subjects.script.probe.process import Process
+
+
+@functools.cache
+def this_process() -> Process:
+    return Process()
+
+
+def imported(module: ModuleType) -> None:
+    """One of the modules that `sitecustomize` waits for has just been imported."""
+    process = this_process()
+    if module.__name__ == "safetensors.torch":
+        process.journal.watch(module, "save_file", 1, "filename")
+    elif module.__name__ == "keras":
+        process.mark("keras")
+    else:
+        importlib.import_module(f"{__name__}.torch.patches").imported(module, process)

@@ -1,0 +1,112 @@
+"""A process under the probe: its rank, its output, its seeds and its end."""
+
+import contextlib
+import faulthandler
+import fcntl
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from parity.subjects.script.orders import Orders
+from parity.subjects.script.probe.journal import Journal
+from parity.subjects.script.recording import Rank, Writer, all_done, index_path
+from parity.subjects.script.site.sitecustomize import launched_as
+
+STACK_SIGNAL = signal.SIGUSR2
+_LOG_OF = "PARITY_SCRIPT_LOG_OF"
+_WAIT_FOR_OTHERS = 60.0
+"""In seconds. Hosts that share no folder never see each other finish."""
+
+
+class Process:
+    def __init__(self) -> None:
+        self.journal = Journal()
+        self.orders = Orders.of_this_process()
+        self.folder = Path(self.orders.folder)
+        self.given: Rank | None = None
+        self._writer: Writer | None = None
+        self._supervised = 0
+        """The process that follows the supervisor. A forked rank has to do so anew."""
+
+    def begin(self) -> None:
+        """Once the framework is imported, and this is the process that will run the script."""
+        self.orders = orders = Orders.of_this_process()
+        self.folder = Path(orders.folder)
+        self.given = Rank(index_path(Path(orders.given), 0)) if orders.given else None
+        self.mark("probed")
+        if not orders.reference and (launched := launched_as()) and launched[1] > 1:
+            self._own_log(launched[0])
+        if orders.supervisor:
+            self.journal.begin(self.folder)
+        self._be_supervised()
+
+    def mark(self, name: str) -> None:
+        """Tell the supervisor something that explains a run without a recording."""
+        if self.orders.supervisor:
+            (self.folder / f"{name}.mark").touch()
+
+    def writer(self, backend: str, joined: tuple[int, int] | None) -> Writer:
+        """`joined` is the rank and world size, if the framework knows them."""
+        if not self._writer:
+            launched = None if self.orders.reference else launched_as()
+            rank, size = joined or launched or (0, 1)
+            if size > 1:
+                self._own_log(rank)
+            self._be_supervised()
+            self._claim(rank)
+            self._writer = Writer(self.folder, rank, size, backend)
+        return self._writer
+
+    def finish(self, problem: str = "") -> None:
+        if self._writer:
+            self._writer.close(problem)
+        if problem:
+            self.mark("problem")
+
+    def stop(self) -> NoReturn:
+        """Others may still be in their last step, and would crash if this rank's sockets closed."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        deadline = time.monotonic() + _WAIT_FOR_OTHERS
+        while self.orders.supervisor or not (all_done(self.folder) or time.monotonic() > deadline):
+            time.sleep(0.1)
+        os._exit(0)
+
+    def _be_supervised(self) -> None:
+        if self.orders.supervisor and self._supervised != os.getpid():
+            self._supervised = os.getpid()
+            faulthandler.register(STACK_SIGNAL, 2)
+            self.mark(f"process{os.getpid()}")
+            threading.Thread(target=self._follow_supervisor, daemon=True).start()
+
+    def _claim(self, rank: int) -> None:
+        if not self.orders.supervisor:
+            return
+        try:  # the descriptor stays open, and the lock held, for as long as the process lives
+            lock = os.open(self.folder / f"rank{rank}.lock", os.O_CREAT | os.O_WRONLY)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.mark("twice")
+            self.stop()
+
+    def _own_log(self, rank: int) -> None:
+        """A helper that a rank starts keeps the output that it was given, which may be a pipe."""
+        if self.orders.supervisor and os.environ.get(_LOG_OF) != str(rank):
+            os.environ[_LOG_OF] = str(rank)
+            with (self.folder / f"rank{rank}.log").open("ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+
+    def _follow_supervisor(self) -> None:
+        """If that is killed outright, nobody else would end this process."""
+        with contextlib.suppress(ProcessLookupError):
+            while True:
+                with contextlib.suppress(PermissionError):
+                    os.kill(self.orders.supervisor, 0)
+                time.sleep(1)
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""The probe for scripts that train with `torch.optim`."""

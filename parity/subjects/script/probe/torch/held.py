@@ -1,0 +1,63 @@
+"""A variable as this rank holds it."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from parity.core.pieces import Index
+from parity.frameworks.torch.tensors import from_numpy
+
+
+@dataclass(eq=False)
+class Held:
+    tensor: torch.Tensor
+    """As a module or an optimizer has it. Several variables may lie in one flat tensor."""
+    homes: list[tuple[nn.Module, str]] = field(default_factory=list)
+    role: Literal["weight", "frozen", "buffer"] = "weight"
+    whole: tuple[int, ...] | None = None
+    index: Index | None = None
+    start: int | None = None
+    span: slice | None = None
+    """Its entries in that flat tensor."""
+    id: int = 0
+
+    def part_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This variable's entries in the tensor, or in a gradient or slot that is laid out so."""
+        tensor = local(tensor.detach())
+        if self.span is None or tensor.shape != local(self.tensor).shape:
+            return tensor
+        return tensor.view(-1)[self.span]
+
+    def value(self) -> torch.Tensor:
+        if self.role == "buffer":  # a module may assign a new tensor instead of changing the old
+            module, name = self.homes[0]
+            if isinstance(now := getattr(module, name, None), torch.Tensor):
+                self.tensor = now
+        return self.part_of(self.tensor.data)
+
+    def gradient(self) -> torch.Tensor | None:
+        return self.tensor.grad if self.tensor.is_leaf else None
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_dtensor(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def overwrite(tensor: torch.Tensor, array: np.ndarray) -> None:
+    """Behind autograd's back. An expanded tensor, whose entries share memory, is left as it is."""
+    steps: Iterator[tuple[int, int]] = zip(tensor.stride(), tensor.shape, strict=True)
+    if array.size == tensor.numel() and all(step or size < 2 for step, size in steps):
+        tensor.data.copy_(from_numpy(array).reshape(tensor.shape))

@@ -1,0 +1,78 @@
+"""One step's forward passes: what enters the model, and what each layer returns."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from parity.subjects.script.lines import Tensor
+from parity.subjects.script.probe.torch.held import local, overwrite
+from parity.subjects.script.probe.torch.runtimes_private import is_real
+from parity.subjects.script.probe.torch.tape import Tape
+from parity.subjects.torch.nesting import tensors_in
+
+
+class Passes:
+    """A pass lasts until the script calls one of its modules again, or a backward pass begins."""
+
+    def __init__(self, tape: Tape, step: int) -> None:
+        self._tape, self._step = tape, step
+        self.count = 0
+        self.roots: dict[int, None] = {}
+        self.accumulating = False
+        """Whether the backward pass under way is one that leaves gradients on the weights."""
+        self._open: list[int] = []
+        self._calls: Counter[int] = Counter()
+        self._reached: dict[bool, set[int]] = {True: set(), False: set()}
+        self._results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    @property
+    def trained_on(self) -> list[int]:
+        """Not those that only measured something, as a pipeline's first pass does its shapes."""
+        return sorted(self._reached[True] or self._reached[False] or range(1, self.count + 1))
+
+    def close(self) -> None:
+        self._open = []
+
+    def enter(self, layer: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if not self._open or layer in self._open:
+            self.count, self._open, self._calls = self.count + 1, [], Counter()
+        self._open.append(layer)
+        self.roots[layer] = None
+        for part, tensor in _tensors({**dict(enumerate(args)), **kwargs}):
+            made_here = tensor.grad_fn or id(local(tensor).untyped_storage()) in self._results
+            if not made_here and not isinstance(tensor, torch.nn.Parameter):
+                line = self._line("input", layer, part)
+                line.tracked = tensor.requires_grad
+                self._tape.write(line, tensor)
+
+    def returned(self, layer: int, output: Any, is_root: bool) -> None:
+        self._calls[layer] += 1
+        for part, tensor in _tensors(output):
+            line = self._line("output", layer, part, self._calls[layer])
+            self._tape.write(line, tensor)
+            if (given := self._tape.given(line)) is not None:
+                overwrite(local(tensor.detach()), given)
+            if is_root and tensor.requires_grad:
+                tensor.register_hook(
+                    lambda _, n=self.count: self._reached[self.accumulating].add(n)
+                )
+        if is_root:
+            self.made(output)
+
+    def made(self, output: Any) -> None:
+        """What a model returns is not data, even when it is detached and given to another."""
+        for _, tensor in _tensors(output):
+            if type(tensor) is torch.Tensor:
+                self._results[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+    def _line(self, kind: Any, layer: int, part: str, call: int = 1) -> Tensor:
+        return Tensor(kind=kind, step=self._step, of=layer, part=part, batch=self.count, call=call)
+
+
+def _tensors(nest: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for part, each in tensors_in(nest, "").items():
+        if isinstance(each, torch.Tensor) and each.layout == torch.strided and is_real(each):
+            yield part, each

@@ -1,0 +1,132 @@
+"""What FSDP, DeepSpeed and Megatron know of their shards, and keep under private names."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from parity.core.pieces import positions
+from parity.subjects.script.probe.torch.held import Held
+
+COMPILER = "torch._dynamo"
+_WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, a module that is registered twice has both its names."""
+    return {name: each for name, each in module._modules.items() if each is not None}
+
+
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """What a wrapper such as DDP wraps. Its level is left out of names."""
+    found = children(module)
+    return next(iter(found.values())) if len(found) == 1 and set(found) <= set(_WRAPPED) else None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """Not a stand-in of a tracer's or of `vmap`'s."""
+    fake = tensor.is_meta or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+    return not (fake or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def variables(modules: Sequence[nn.Module]) -> list[Held]:
+    """The parameters, their master copies, and the buffers that a checkpoint would hold."""
+    found = [held for module in modules for held in (*_of_fsdp1(module), *_of_fsdp2(module))]
+    taken = {(id(module), name) for held in found for module, name in held.homes}
+    plain: dict[int, Held] = {}
+    for module in modules:
+        saved = {
+            k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set
+        }
+        for name, tensor in (dict(module._parameters) | saved).items():
+            if tensor is None or (id(module), name) in taken or name == "_flat_param":
+                continue
+            if not nn.parameter.is_lazy(tensor) and is_real(tensor):
+                held = plain.setdefault(id(tensor), Held(tensor))
+                held.homes.append((module, name))
+                held.role = "buffer" if name in saved else _role(tensor)
+    for held in plain.values():
+        _mark_megatrons(held)
+        found += _with_masters(held)
+    return found
+
+
+def _role(tensor: torch.Tensor) -> Any:
+    return "weight" if tensor.requires_grad else "frozen"
+
+
+def _of_fsdp1(module: nn.Module) -> Iterator[Held]:
+    if not (handle := vars(module).get("_handle")) or not hasattr(handle, "flat_param"):
+        return
+    flat = handle.flat_param
+    for number, (own, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos)):  # noqa: B905
+        homes = [(own.module, own.param_name)] + [
+            (each.module, each.param_name)
+            for each in flat._shared_param_infos
+            if each.prim_module is own.module and each.prim_param_name == own.param_name
+        ]
+        offset, count = shard.offset_in_shard or 0, shard.numel_in_shard or 0
+        tensor = flat if flat._params is None else flat._params[number]
+        span = slice(offset, offset + count) if flat._params is None else None
+        whole, start = tuple(flat._shapes[number]), shard.intra_param_start_idx or 0
+        yield Held(tensor, homes, _role(tensor), whole, start=start, span=span)
+
+
+def _of_fsdp2(module: nn.Module) -> Iterator[Held]:
+    """After a pass with no backward, the root's modules still hold the gathered parameters."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return
+    state = module._get_fsdp_state()
+    for group in state._fsdp_param_groups if module is state._modules[0] else ():
+        for each in group.fsdp_params:
+            info, tensor = each._module_info, each.sharded_param
+            shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+            yield Held(tensor, [(info.module, info.param_name), *shared], _role(tensor))
+
+
+def _mark_megatrons(held: Held) -> None:
+    tensor, state = held.tensor, sys.modules.get("megatron.core.parallel_state")
+    split = getattr(tensor, "tensor_model_parallel", False) and getattr(tensor, "allreduce", True)
+    if not (split and state and state.model_parallel_is_initialized()):
+        return
+    size = state.get_tensor_model_parallel_world_size()
+    dim, blocks = tensor.partition_dim, tensor.partition_stride
+    whole, index = list(tensor.shape), [positions(range(each)) for each in tensor.shape]
+    whole[dim] *= size
+    mine = np.arange(whole[dim]).reshape(blocks, size, -1)
+    index[dim] = positions(mine[:, state.get_tensor_model_parallel_rank()].ravel())
+    held.whole, held.index = tuple(whole), tuple(index)
+
+
+def _with_masters(held: Held) -> Iterator[Held]:
+    tensor: Any = held.tensor
+
+    def flat(source: torch.Tensor, whole: Any, start: int, offset: int, count: int) -> Held:
+        span = slice(offset, offset + count)
+        return Held(source, held.homes, held.role, tuple(whole), start=start, span=span)
+
+    if hasattr(tensor, "ds_tensor"):  # ZeRO-3, where the parameter itself is empty between uses
+        size = tensor.ds_tensor.ds_numel
+        start = size * torch.distributed.get_rank(tensor.ds_process_group)
+        count = max(0, min(size, tensor.ds_numel - start))
+        yield flat(tensor.ds_tensor, tensor.ds_shape, start, 0, count)
+        if (zero := getattr(tensor, "_z3_optimizer", None)) and tensor.requires_grad:
+            group, offset, _ = zero.grad_position[zero.get_param_id(tensor)]
+            master = zero.fp32_partitioned_groups_flat[group]
+            yield flat(master, tensor.ds_shape, start, offset, count)
+        return
+    yield held
+    if mapping := getattr(tensor, "_hp_mapping", None):  # ZeRO-1 and 2
+        ours, theirs = mapping.lp_fragment_address, mapping.hp_fragment_address
+        master = mapping.hp_fragment._base
+        yield flat(master, tensor.shape, ours.start, theirs.start, ours.numel)
+    master = getattr(tensor, "main_param", None)
+    if master is not None and master.shape == tensor.shape:
+        yield Held(master, held.homes, held.role, held.whole, held.index)

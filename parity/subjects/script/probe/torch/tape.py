@@ -1,0 +1,88 @@
+"""Writes torch's tensors to the recording, and puts given ones in their place."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from parity.calibrate.nudges import nudged
+from parity.core.arrays import eps_of, is_float
+from parity.frameworks.torch import tensors
+from parity.subjects.script.lines import Tensor, runs_of
+from parity.subjects.script.probe.process import Process
+from parity.subjects.script.probe.torch.held import Held, is_dtensor, local, overwrite
+from parity.subjects.script.recording import Writer
+
+
+class Tape:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._prepared: set[tuple[int, int]] = set()
+
+    @cached_property
+    def writer(self) -> Writer:
+        return self._process.writer("torch", tensors.process())
+
+    def write(self, line: Tensor, tensor: torch.Tensor) -> None:
+        """It takes no collective, since the other ranks may be elsewhere."""
+        tensor = tensor.detach()
+        if is_dtensor(tensor):
+            from parity.frameworks.torch import dtensors
+
+            if not all(_is_plain(each) for each in tensor.placements):
+                return
+            for piece, _ in dtensors.placed(tensor):
+                line.whole, line.index = tuple(tensor.shape), runs_of(piece.index)
+                line.term, line.factor = piece.term, line.factor * piece.factor  # type: ignore[assignment]
+        tensor = local(tensor)
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            tensor = tensor.float()
+        self.writer.add_array(line, tensors.to_numpy(tensor))
+
+    def values(self, step: int, variables: Iterable[Held]) -> None:
+        for held in variables:
+            self.write(Tensor(kind="value", step=step, of=held.id), held.value())
+
+    def prepare(self, step: int, variables: Iterable[Held]) -> None:
+        """Record each variable as a step begins, once, and then give it its value."""
+        for held in variables:
+            if (step, held.id) in self._prepared:
+                continue
+            self._prepared.add((step, held.id))
+            self.values(step, [held])
+            line = Tensor(kind="start", step=step, of=held.id)
+            nudge = self._process.orders.nudge * (held.role != "buffer")
+            if (given := self.given(line, nudge)) is not None:
+                overwrite(held.value(), given)
+                self.write(line, held.value())
+
+    def gradient(self, line: Tensor, held: Held, scale: float = 1.0) -> None:
+        """Record it, and then give the optimizer another if there is one."""
+        if (gradient := held.gradient()) is None:
+            return
+        line.factor = 1 / scale
+        own = gradient if is_dtensor(gradient) and held.span is None else held.part_of(gradient)
+        self.write(line, own)
+        if (given := self.given(line, self._process.orders.nudge and eps_of("float32"))) is None:
+            return
+        given = np.asarray(given * scale, given.dtype)
+        if gradient.is_sparse:
+            held.tensor.grad = tensors.like(gradient, given).sparse_mask(gradient.coalesce())
+        else:
+            overwrite(held.part_of(gradient), given)
+
+    def given(self, line: Tensor, nudge: float = 0.0) -> np.ndarray | None:
+        if not (source := self._process.given) or not (found := source.like(line)):
+            return None
+        array = source.read(found)
+        if nudge and is_float(array):
+            seed = (self._process.orders.draw * 1009 + line.step) * 100003 + line.of
+            return nudged({0: array}, [0], nudge, seed)[0]
+        return array
+
+
+def _is_plain(placement: object) -> bool:
+    """Any other partial value could be read only through a collective."""
+    kind = type(placement).__name__
+    return "Partial" not in kind or (kind == "Partial" and placement.reduce_op in ("sum", "avg"))  # type: ignore[attr-defined]

@@ -1,0 +1,169 @@
+"""A run on disk. Each rank appends its arrays to one file, and a line about each to another."""
+
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
+import numpy as np
+
+from parity.core.errors import UsageError
+from parity.subjects.script import lines
+from parity.subjects.script.lines import FORMAT, End, Header, Kind, Step, Tensor, Variable
+
+
+def index_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.jsonl"
+
+
+def done_path(folder: Path, rank: int) -> Path:
+    """It holds the world size, and exists once the rank has nothing more to record."""
+    return folder / f"rank{rank}.done"
+
+
+def all_done(folder: Path, since: float = 0.0) -> bool:
+    try:
+        marks = [done_path(folder, rank) for rank in range(int(done_path(folder, 0).read_text()))]
+        return all(each.stat().st_mtime >= since for each in marks)
+    except (OSError, ValueError):
+        return False
+
+
+class Writer:
+    def __init__(self, folder: Path, rank: int, world_size: int, backend: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._done, self._world_size = done_path(folder, rank), world_size
+        self._done.unlink(missing_ok=True)
+        self._index = index_path(folder, rank).open("w", buffering=1)
+        self._arrays = index_path(folder, rank).with_suffix(".bin").open("wb")
+        facts = {"rank": rank, "world_size": world_size, "backend": backend}
+        self.add(Header.model_validate(facts | {"format": FORMAT, "started": time.time()}))
+
+    def add(self, line: lines.Line) -> None:
+        self._index.write(line.model_dump_json() + "\n")
+
+    def add_array(self, line: Tensor, array: np.ndarray) -> None:
+        line.dtype, line.shape, line.offset = array.dtype.name, array.shape, self._arrays.tell()
+        self._arrays.write(np.ravel(array).view(np.uint8).data)
+        self._arrays.flush()
+        self.add(line)
+
+    def close(self, problem: str = "") -> None:
+        self.add(End(finished=time.time(), problem=problem))
+        self._arrays.close()
+        self._index.close()
+        self._done.write_text(str(self._world_size))
+
+
+class Rank:
+    """One rank's recording. Arrays are read when they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.models: dict[int, str] = {}
+        self.layers: dict[int, list[lines.Name]] = {}
+        self.variables: dict[int, Variable] = {}
+        self.steps: dict[int, Step] = {}
+        self.end: End | None = None
+        self._tensors: dict[tuple[Kind, int], dict[tuple[int, str, int, int], Tensor]]
+        self._tensors = defaultdict(dict)
+        first, *rest = self._lines()
+        if not isinstance(first, Header):
+            raise self._error("it does not begin with a header")
+        self.header, self.rank = first, first.rank
+        for line in rest:
+            match line:
+                case Tensor():
+                    place = (line.of, line.part, line.batch, line.call)
+                    self._tensors[line.kind, line.step][place] = line
+                case lines.Model():
+                    self.models[line.id] = line.label
+                case lines.Layer():
+                    self.layers[line.id] = line.names
+                case Variable():
+                    self.variables[line.id] = line
+                case Step():
+                    self.steps[line.step] = line
+                case End():
+                    self.end = line
+
+    def tensors(self, kind: Kind, step: int) -> list[Tensor]:
+        return list(self._tensors[kind, step].values())
+
+    def find(
+        self, kind: Kind, step: int, of: int, part: str = "", batch: int = 0, call: int = 1
+    ) -> Tensor | None:
+        return self._tensors[kind, step].get((of, part, batch, call))
+
+    def like(self, other: Tensor) -> Tensor | None:
+        """What another run of the same script recorded in the same place."""
+        return self.find(other.kind, other.step, other.of, other.part, other.batch, other.call)
+
+    def read(self, line: Tensor) -> np.ndarray:
+        try:
+            dtype = np.dtype(line.dtype)
+            size, path = math.prod(line.shape) * dtype.itemsize, self.path.with_suffix(".bin")
+            if line.offset + size > path.stat().st_size:
+                raise ValueError(f"{path.name} is cut short")
+            raw = np.fromfile(path, np.uint8, size, offset=line.offset)
+            return raw.view(dtype).reshape(line.shape)
+        except (OSError, TypeError, ValueError) as error:
+            raise self._error(f"an array can't be read ({error})") from None
+
+    def get(self, kind: Kind, step: int, of: int, part: str = "") -> np.ndarray | None:
+        line = self.find(kind, step, of, part)
+        return None if line is None else self.read(line)
+
+    def _lines(self) -> Iterator[lines.Line]:
+        try:
+            # What follows the last newline was being written when the rank ended.
+            texts = self.path.read_text().split("\n")[:-1]
+            if (version := json.loads(texts[0])["format"]) != FORMAT:
+                raise self._error(
+                    f"its format version is {version!r}, and this release reads version {FORMAT}"
+                )
+            yield from map(lines.LINE.validate_json, texts)
+        except UsageError:
+            raise
+        except OSError as error:
+            raise self._error(f"it can't be read ({error.strerror})") from None
+        except (ValueError, LookupError, TypeError):
+            raise self._error("it is damaged, or is not from parity script --record") from None
+
+    def _error(self, cause: str) -> UsageError:
+        return UsageError(f"{self.path}: {cause}")
+
+
+def ranks_in(folder: Path) -> list[Rank]:
+    """Those that began to record, whether or not they finished."""
+    found = [Rank(each) for each in folder.glob("rank*.jsonl") if each.stat().st_size]
+    return sorted(found, key=lambda each: each.rank)
+
+
+def open_recording(folder: Path) -> list[Rank]:
+    """Every rank's part, once they are shown to be whole and to come from one run."""
+    if not index_path(folder, 0).exists():
+        raise UsageError(f"{folder}: it has no rank0.jsonl, so it is not from --record")
+    ranks = [Rank(index_path(folder, 0))]
+    world_size = ranks[0].header.world_size
+    for rank in range(1, world_size):
+        if not (path := index_path(folder, rank)).exists():
+            raise UsageError(
+                f"{path}: no such file, though {world_size} ranks ran. Copy every host's files here"
+            )
+        ranks.append(Rank(path))
+    last_start = max(each.header.started for each in ranks)
+    for number, each in enumerate(ranks):
+        if not each.end:
+            raise UsageError(f"{each.path}: rank {number} did not finish its recording")
+        stale = each.end.finished < last_start - _CLOCKS_APART
+        if stale or (each.rank, each.header.world_size) != (number, world_size):
+            raise UsageError(f"{each.path}: it is left from another run than the other ranks'")
+    return ranks
+
+
+_CLOCKS_APART = 2.0
+"""In seconds, between hosts. Ranks that train together can't finish before another begins."""

@@ -1,0 +1,38 @@
+"""What the user asked `parity script` for."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from parity.core.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Script:
+    reference: str
+    candidate: str | Path
+    """A command for the shell, or a folder that `--record` has written."""
+    steps: int = 2
+    timeout: float = 300.0
+    """For each run."""
+    seed: int = 0
+    mesh: Mesh | None = None
+    layout: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    layout_file: Path | None = None
+    atol: float | None = None
+    rtol: float | None = None
+
+    @property
+    def name(self) -> str:
+        """Of the script's file, if the command has one."""
+        files = [each for each in self.reference.split() if each.strip("'\"").endswith(".py")]
+        return Path(files[0].strip("'\"")).name if files else "script"
+
+    def command(self) -> str:
+        plain = Script(self.reference, self.candidate)
+        words = ["--reference", self.reference, "--candidate", str(self.candidate)]
+        for name in ("steps", "timeout", "seed", "mesh", "layout_file", "atol", "rtol"):
+            if (value := getattr(self, name)) != getattr(plain, name):
+                words += [f"--{name.removesuffix('_file')}", str(value)]
+        return shlex.join(["parity", "script", *words])

@@ -1,0 +1,101 @@
+"""Says why a run has no recording to judge."""
+
+import re
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from parity.core.records import Status
+from parity.core.wording import count, one_line, printable
+from parity.subjects.script.probe.template import LOG
+from parity.subjects.script.recording import Rank, all_done, ranks_in
+from parity.subjects.script.running.command import Ending
+
+_LINES = 30
+_EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)\b.*)$", re.MULTILINE)
+_ECHOES = ("ChildFailedError", "Connection closed by peer", "Connection reset", "SignalException")
+
+
+class Unfinished(Exception):
+    def __init__(self, status: Status, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.status, self.details = status, details
+
+
+def recorded(side: str, folder: Path, ending: Ending, steps: int, timeout: float) -> list[Rank]:
+    """Every rank's recording, or else `Unfinished`. `side` is the subject of its sentence."""
+    ranks = ranks_in(folder)
+    problems = [each.end.problem for each in ranks if each.end and each.end.problem]
+    twice = (folder / "twice.mark").exists()
+    if all_done(folder) and not problems and not twice:
+        return ranks
+    status: Status = "error"
+    taken = min((len(each.steps) for each in ranks), default=0)
+    after = f"after {taken} of {count(steps, 'step')}" if taken else "before its first step"
+    if twice:
+        cause = (
+            "has several processes that train as the same rank: they must join a process group, "
+            "or have RANK and WORLD_SIZE"
+        )
+    elif problems:
+        cause = f"was stopped: {problems[0]}"
+    elif ending.timed_out:
+        status = "timeout"
+        cause = f"was stopped at the timeout of {timeout:g} seconds, {after}{_waiting(ranks)}"
+    elif ending.code:
+        status, cause = "crash", f"{_exit(ending.code)} {after}{_exception(folder)}"
+    elif taken:
+        cause = f"ended {after}: give it more data or epochs, or pass --steps {taken}"
+    else:
+        cause = f"ended with no optimizer step{_waiting(ranks)}: {_why_no_step(folder, ranks)}"
+    raise Unfinished(status, f"{side} {cause}.", _ends_of_logs(folder))
+
+
+def _exit(code: int) -> str:
+    number = -code if code < 0 else code - 128  # the shell's way to tell of a signal
+    if number in signal.valid_signals() and number < signal.SIGRTMIN:
+        return f"was killed by {signal.Signals(number).name}"
+    return f"exited with status {code}"
+
+
+def _waiting(ranks: Sequence[Rank]) -> str:
+    size = ranks[0].header.world_size if ranks else 0
+    done = {each.rank for each in ranks if each.end}
+    late = ", ".join(str(rank) for rank in range(size) if rank not in done)
+    return f" (rank {late} had not finished)" if done and late else ""
+
+
+def _why_no_step(folder: Path, ranks: Sequence[Rank]) -> str:
+    if not (folder / "probed.mark").exists():
+        return (
+            "none of its processes was seen to import torch or keras. It must be Python, must "
+            "keep PYTHONPATH, and must not run with -E, -I or -S"
+        )
+    if (folder / "keras.mark").exists() and not ranks:
+        return "of Keras' ways to train, only fit and train_on_batch can be watched"
+    return "only the step of a torch.optim.Optimizer counts, and only after a backward pass"
+
+
+def _logs(folder: Path) -> dict[str, str]:
+    ranks = sorted(folder.glob("rank*.log"), key=lambda each: int(each.stem[4:]))
+    found = {}
+    for path in [*ranks, folder / LOG]:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2**16))
+            name = f"rank {path.stem[4:]}" if path in ranks else "the command"
+            found[name] = printable(file.read().decode(errors="replace")).rstrip()
+    return found
+
+
+def _exception(folder: Path) -> str:
+    """The last one of the first rank that has its own, and not only the loss of a peer."""
+    for name, text in _logs(folder).items():
+        own = [each for each in _EXCEPTION.findall(text) if not any(e in each for e in _ECHOES)]
+        if own:
+            return f": {one_line(own[-1], 300).rstrip('.')}{f' (on {name})' * ('rank' in name)}"
+    return ""
+
+
+def _ends_of_logs(folder: Path) -> str:
+    ends = {name: "\n".join(text.splitlines()[-_LINES:]) for name, text in _logs(folder).items()}
+    return "\n\n".join(f"The end of the output of {n}:\n{t or '(none)'}" for n, t in ends.items())

@@ -1,0 +1,58 @@
+"""All the processes that a command has started, and how they are ended."""
+
+import contextlib
+import signal
+import subprocess
+import time
+from collections.abc import Collection, Iterator
+
+import psutil
+
+TOKEN = "PARITY_SCRIPT_RUN"
+
+
+def started_by(process: subprocess.Popen[bytes], token: str) -> list[psutil.Process]:
+    """Launchers start sessions of their own, and a crashed one leaves orphans. Both inherit the
+    token in their environment, which no other process has."""
+    found = []
+    with contextlib.suppress(psutil.Error):
+        if process.poll() is None:
+            found += [root := psutil.Process(process.pid), *root.children(recursive=True)]
+    for each in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if each.environ().get(TOKEN) == token and each not in found:
+                found.append(each)
+    return list(filter(_is_alive, found))
+
+
+def end(process: subprocess.Popen[bytes], token: str, spared: Collection[int] = ()) -> None:
+    """All are stopped first, so that none reports the death of another, or replaces it."""
+    with _undisturbed():
+        while alive := [each for each in started_by(process, token) if each.pid not in spared]:
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for each in alive:
+                    with contextlib.suppress(psutil.Error):
+                        each.send_signal(number)
+            deadline = time.monotonic() + 10
+            while any(map(_is_alive, alive)):
+                if time.monotonic() > deadline:  # it is stuck in the kernel, or is another user's
+                    return
+                time.sleep(0.005)
+        process.poll()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A second Ctrl-C waits until all have been ended."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

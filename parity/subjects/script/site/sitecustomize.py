@@ -1,0 +1,97 @@
+"""Python runs this as it starts, in every process of a command under `parity script`.
+
+It waits for the import of a framework, and only then loads the probe: the standard library is all
+that is used here, and a process that trains nothing never notices.
+"""
+
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_SEEDED = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
+_PROBED = ("torch", "keras", "safetensors.torch", "torch.distributed.fsdp")
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # a batch script has no step, and is one process
+)
+
+
+def launched_as() -> "tuple[int, int] | None":
+    """The rank and the world size, if a launcher has set them."""
+    for names in _LAUNCHERS:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
+            return int(rank), int(size)
+    return None
+
+
+def _seed() -> int:
+    """A generator is seeded as it is imported, so the script's own seed comes later and wins."""
+    orders, rank = json.loads(os.environ["PARITY_SCRIPT"]), (launched_as() or (0,))[0]
+    if processes := sys.modules.get("multiprocessing.process"):
+        kind, _, number = processes.current_process().name.partition("-")
+        rank = int(number) - 1 if kind == "SpawnProcess" and number.isdecimal() else rank
+    return int(orders["seed"] + (0 if orders["reference"] else rank)) % 2**32
+
+
+def _imported(module: ModuleType) -> None:
+    if module.__name__ in _SEEDED:
+        getattr(module, _SEEDED[module.__name__])(_seed())
+    if module.__name__ in _PROBED:
+        _probe().imported(module)
+
+
+def _probe() -> Any:
+    """Of the harness that started the command, whichever is installed in this environment."""
+    if "parity" not in sys.modules:
+        package = os.path.normpath(os.path.join(_HERE, "..", "..", "..", "__init__.py"))
+        _load(importlib.util.spec_from_file_location("parity", package))
+    try:
+        return importlib.import_module("parity.subjects.script.probe")
+    except ImportError as error:
+        raise SystemExit(f"parity: install keras-parity for {sys.executable}: {error}") from error
+
+
+def _load(spec: Any) -> None:
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+class _AfterImport:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _SEEDED and name not in _PROBED:
+            return None
+        finders = [each for each in sys.meta_path if each is not self]
+        found = (f.find_spec(name, path, target) for f in finders if hasattr(f, "find_spec"))
+        spec: Any = next(filter(None, found), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                run(module)
+                if module.__name__ == name:
+                    _imported(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _run_the_one_that_this_hides() -> None:
+    others = [each for each in sys.path if os.path.abspath(each) != _HERE]
+    if spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
+        _load(spec)
+
+
+if __name__ == "sitecustomize":
+    if "PARITY_SCRIPT" in os.environ:
+        sys.meta_path.insert(0, _AfterImport())
+        if "random" in sys.modules:
+            _imported(sys.modules["random"])
+    _run_the_one_that_this_hides()
