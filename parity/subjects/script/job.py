@@ -82,6 +82,7 @@ class _Job:
         self._wholes, self._eps = Wholes(survey), eps_of_run(survey)
         self._describe(survey)
         self._ranks = self._ranks or runs.candidate()
+        self.facts["backend"] = self._ranks[0].header.backend
         self._mesh = self._mesh_of(len(self._ranks))
         self._tolerance = Tolerance(self._eps, script.atol, script.rtol)
         self._placement = placement = self._placed()

@@ -95,6 +95,8 @@ class Step(_Line):
     settings: dict[int, dict[str, float]] = {}
     """By variable: the learning rate and the like."""
     dropout: bool = False
+    uncompiled: bool = False
+    """The script's compiler was turned off, so that its tensors could be seen."""
     random: list[int] = []
     """The layers that drew random numbers in spite of dropout being off."""
     shrunk: bool | None = None

@@ -133,11 +133,7 @@ class Expectation:
         first = {key.layer: at for at, key in reversed(list(enumerate(self.outputs)))}
 
         def place(whole: Whole) -> int:
-            around = [
-                layer
-                for layer in first
-                if is_under(whole.name.replace("/", "."), layer.replace("/", "."))
-            ]
+            around = [layer for layer in first if is_under(whole.name, layer)]
             return first[max(around, key=len)] if around else -1
 
         weights = [each for each in self._wholes.values() if each.role == "weight"]

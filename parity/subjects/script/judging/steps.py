@@ -10,6 +10,7 @@ from parity.core.keys import Key
 from parity.core.mesh import Mesh
 from parity.core.records import CHECKS
 from parity.core.wording import listed
+from parity.judge.ranks import in_words
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import Expectation, References
@@ -35,10 +36,8 @@ def judge_placement(placement: Placement, mesh: Mesh, tolerance: Tolerance) -> V
     verdict = Verdict(tolerance, mesh)
     verdict.expect("data", "placement", "forward", "loss", "gradient", "update")
     for name, share in placement.lacking.items():
-        holders = ", ".join(sorted({str(shard.run.rank) for shard, _ in placement.parts[name]}))
-        problem = (
-            f"between them, ranks {holders} hold only {share:.0%} of it: some hold the same part"
-        )
+        holders = in_words((shard.run.rank for shard, _ in placement.parts[name]), mesh)
+        problem = f"only {share:.0%} of it is held, by {holders}: look for parts that overlap"
         verdict.fact(placement.wholes[name].key.under("placement"), 0, problem)
     compare_first_copies(verdict, placement)
     if not verdict.failed(besides=["replicas"]):
@@ -89,6 +88,8 @@ def _unexercised(placement: Placement, reference: Rank, moved: bool) -> Iterator
             f"Some ranks have a copy of {listed(names)} that never gets a gradient, as in another "
             "stage of a pipeline. Those copies were not compared."
         )
+    if any(each.uncompiled for each in reference.steps.values()):
+        yield "Both sides ran eagerly, one batch at a time, so no compiled code was judged."
     if not moved:
         yield "No weight moved: if the rate warms up from 0, raise --steps."
     clips = any(reference.tensors("unclipped", step) for step in reference.steps)

@@ -12,6 +12,7 @@ from parity.core.keys import Key
 from parity.core.pieces import Joined, Piece, join
 from parity.core.records import TensorResult
 from parity.core.wording import listed
+from parity.judge.constants import NARROW_EPS, K
 from parity.judge.floors import Floor, distance
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import Expectation
@@ -88,8 +89,8 @@ class UpdateJudge:
     def _compare_settings(self, wholes: list[Whole], rows: list[TensorResult]) -> None:
         """We can't choose a script's rate, and a small one is lost in the rounding of the weights.
 
-        So the settings are compared too. Where they and the gradients are the same, such an update
-        has nothing left to hide.
+        So the settings are compared too. Where they, the gradients and the new weights are the
+        same, such an update has nothing left to hide.
         """
         verdict, trained = self._verdict, [each for each in wholes if each.trained]
         apart = {each.name: next(self._settings_apart(each), "") for each in trained}
@@ -106,14 +107,15 @@ class UpdateJudge:
             for each in trained
             if each.name in updates and updates[each.name].status == "inconclusive"
             if not apart[each.name] and (seen or self._same_optimizer(each))
+            if self._to_the_last_bits(each, updates[each.name])
         ]
         for row in blind:
             row.status, row.sensitivity, row.note = "pass", None, "judged by its settings"
         if blind:
             verdict.note(
-                f"The update of {listed([row.name for row in blind])} at step {self._step} is lost "
-                "in the rounding of the weights. It passes by its gradient and the optimizer's "
-                "settings, which are the reference's."
+                f"The update of {listed([row.name for row in blind])} at step {self._step} is "
+                "mostly rounding. It passes because the gradients, the optimizer's settings and "
+                "the new weights, to their last bits, are the reference's."
             )
 
     def _settings_apart(self, whole: Whole) -> Iterator[str]:
@@ -127,6 +129,13 @@ class UpdateJudge:
                         f"its {name} is {theirs[name]:.6g} on rank {shard.run.rank}, and "
                         f"{ours[name]:.6g} in the reference"
                     )
+
+    def _to_the_last_bits(self, whole: Whole, row: TensorResult) -> bool:
+        """Muon's floor is wide for its own 16 bits, and a gap within that may be a fault."""
+        start = whole.start(self._reference, self._step)
+        if start is None or row.max_abs is None or eps_of(start.dtype) > NARROW_EPS:
+            return row.max_abs == 0
+        return row.max_abs <= K * eps_of(start.dtype) * distance(start).largest
 
     def _same_optimizer(self, whole: Whole) -> bool:
         ours = self._reference.steps[self._step].optimizers.get(whole.variables[0])

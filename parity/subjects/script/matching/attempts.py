@@ -58,7 +58,7 @@ class Attempts:
         for rank in self._ranks:
             self._beside_their_weights(rank, cuts)
             if with_names:
-                renaming = Renaming((s.name, name) for s in rank for name in cuts.get(s, ()))
+                renaming = Renaming((s.name, n) for s in rank if s.paths for n in cuts.get(s, ()))
                 for shard in rank:
                     name = renaming.of_variable(shard.name)
                     whole = self._wholes.named(name) if name else None
@@ -68,7 +68,8 @@ class Attempts:
                         and (cut := self._option(shard, whole, cuts, True))
                     ):
                         cuts[shard] = {whole.name: cut}
-            self._in_order(rank, cuts)
+            self._in_order([each for each in rank if each.paths], cuts)
+            self._in_order([each for each in rank if not each.paths], cuts)
         return cuts
 
     @cached_property

@@ -39,7 +39,7 @@ class Layers:
         own = [
             (shard, wholes[name], cut)
             for shard, cuts in placement.cuts.items()
-            if shard.run is run
+            if shard.run is run and shard.paths
             for name, cut in cuts.items()
         ]
         renaming = Renaming(

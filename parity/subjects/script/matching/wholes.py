@@ -26,7 +26,7 @@ class Whole:
     @property
     def key(self) -> Key:
         role = "weight" if self.role == "weight" else "buffer"
-        return Key.of_variable(self.name, parent(self.name) or self.name.rpartition("/")[0], role)  # type: ignore[arg-type]
+        return Key.of_variable(self.name, parent(self.name), role)  # type: ignore[arg-type]
 
     def read(self, run: Rank, kind: Kind, step: int, part: str = "") -> np.ndarray | None:
         if (line := run.find(kind, step, self.variables[0], part)) is None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from types import ModuleType
 
 from parity.subjects.script.probe.process import Process
@@ -18,6 +19,17 @@ def imported(module: ModuleType) -> None:
     if module.__name__ == "safetensors.torch":
         process.journal.watch(module, "save_file", 1, "filename")
     elif module.__name__ == "keras":
-        process.mark("keras")
+        _watch_keras(process)
     else:
         importlib.import_module(f"{__name__}.torch.patches").imported(module, process)
+
+
+def _watch_keras(process: Process) -> None:
+    from parity.subjects.script.probe import template
+    from parity.subjects.script.probe.keras import trainer_private, watcher
+
+    trainer_private.patch(watcher.Watcher(process))
+    process.journal.watch(sys.modules["keras"].Model, "save_weights", 1, "filepath")
+    template.serve(imports="keras")
+    process.begin()
+    process.mark("keras")

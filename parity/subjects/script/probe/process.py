@@ -11,6 +11,11 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
+
+from parity.calibrate.nudges import nudged
+from parity.core.arrays import is_float
+from parity.subjects.script.lines import Tensor
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.probe.journal import Journal
 from parity.subjects.script.recording import Rank, Writer, all_done, index_path
@@ -28,7 +33,9 @@ class Process:
         self.orders = Orders.of_this_process()
         self.folder = Path(self.orders.folder)
         self.given: Rank | None = None
-        self._writer: Writer | None = None
+        self.watched_by = ""
+        """Keras on torch is watched through Keras, and not through torch as well."""
+        self._writers: dict[int, Writer] = {}
         self._supervised = 0
         """The process that follows the supervisor. A forked rank has to do so anew."""
 
@@ -51,19 +58,29 @@ class Process:
 
     def writer(self, backend: str, joined: tuple[int, int] | None) -> Writer:
         """`joined` is the rank and world size, if the framework knows them."""
-        if not self._writer:
-            launched = None if self.orders.reference else launched_as()
-            rank, size = joined or launched or (0, 1)
-            if size > 1:
+        launched = None if self.orders.reference else launched_as()
+        rank, size = joined or launched or (0, 1)
+        if rank not in self._writers:
+            if size > 1 and not self._writers:
                 self._own_log(rank)
             self._be_supervised()
             self._claim(rank)
-            self._writer = Writer(self.folder, rank, size, backend)
-        return self._writer
+            self._writers[rank] = Writer(self.folder, rank, size, backend)
+        return self._writers[rank]
+
+    def given_for(self, line: Tensor, nudge: float = 0.0) -> np.ndarray | None:
+        """What is to take the place of the script's own tensor, if anything is."""
+        if not self.given or not (found := self.given.like(line)):
+            return None
+        array = self.given.read(found)
+        if nudge and is_float(array):
+            seed = (self.orders.draw * 1009 + line.step) * 100003 + line.of
+            return nudged({0: array}, [0], nudge, seed)[0]
+        return array
 
     def finish(self, problem: str = "") -> None:
-        if self._writer:
-            self._writer.close(problem)
+        for writer in self._writers.values():
+            writer.close(problem)
         if problem:
             self.mark("problem")
 

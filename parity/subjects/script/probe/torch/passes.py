@@ -53,7 +53,7 @@ class Passes:
         for part, tensor in _tensors(output):
             line = self._line("output", layer, part, self._calls[layer])
             self._tape.write(line, tensor)
-            if (given := self._tape.given(line)) is not None:
+            if (given := self._tape.process.given_for(line)) is not None:
                 overwrite(local(tensor.detach()), given)
             if is_root and tensor.requires_grad:
                 tensor.register_hook(

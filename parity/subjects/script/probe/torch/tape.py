@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from parity.calibrate.nudges import nudged
-from parity.core.arrays import eps_of, is_float
+from parity.core.arrays import eps_of
 from parity.frameworks.torch import tensors
 from parity.subjects.script.lines import Tensor, runs_of
 from parity.subjects.script.probe.process import Process
@@ -17,12 +16,12 @@ from parity.subjects.script.recording import Writer
 
 class Tape:
     def __init__(self, process: Process) -> None:
-        self._process = process
+        self.process = process
         self._prepared: set[tuple[int, int]] = set()
 
     @cached_property
     def writer(self) -> Writer:
-        return self._process.writer("torch", tensors.process())
+        return self.process.writer("torch", tensors.process())
 
     def write(self, line: Tensor, tensor: torch.Tensor) -> None:
         """It takes no collective, since the other ranks may be elsewhere."""
@@ -52,8 +51,8 @@ class Tape:
             self._prepared.add((step, held.id))
             self.values(step, [held])
             line = Tensor(kind="start", step=step, of=held.id)
-            nudge = self._process.orders.nudge * (held.role != "buffer")
-            if (given := self.given(line, nudge)) is not None:
+            nudge = self.process.orders.nudge * (held.role != "buffer")
+            if (given := self.process.given_for(line, nudge)) is not None:
                 overwrite(held.value(), given)
                 self.write(line, held.value())
 
@@ -64,22 +63,15 @@ class Tape:
         line.factor = 1 / scale
         own = gradient if is_dtensor(gradient) and held.span is None else held.part_of(gradient)
         self.write(line, own)
-        if (given := self.given(line, self._process.orders.nudge and eps_of("float32"))) is None:
+        if (
+            given := self.process.given_for(line, self.process.orders.nudge and eps_of("float32"))
+        ) is None:
             return
         given = np.asarray(given * scale, given.dtype)
         if gradient.is_sparse:
             held.tensor.grad = tensors.like(gradient, given).sparse_mask(gradient.coalesce())
         else:
             overwrite(held.part_of(gradient), given)
-
-    def given(self, line: Tensor, nudge: float = 0.0) -> np.ndarray | None:
-        if not (source := self._process.given) or not (found := source.like(line)):
-            return None
-        array = source.read(found)
-        if nudge and is_float(array):
-            seed = (self._process.orders.draw * 1009 + line.step) * 100003 + line.of
-            return nudged({0: array}, [0], nudge, seed)[0]
-        return array
 
 
 def _is_plain(placement: object) -> bool:

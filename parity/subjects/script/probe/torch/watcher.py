@@ -132,7 +132,7 @@ class Watcher:
         self._in_optimizer += 1
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._entering(optimizer)
+            self._entering(optimizer, kwargs.get("grad_scale", 1.0))
             return None
 
         def watched() -> Any:
@@ -247,13 +247,14 @@ class Watcher:
                     if self._orders.reference:
                         self._norms[held.id] = _norm(held) / self._scale
 
-    def _entering(self, optimizer: Optimizer) -> None:
-        """The gradients are final. A fused optimizer unscales them itself."""
+    def _entering(self, optimizer: Optimizer, factor: object = 1.0) -> None:
+        """The gradients are final, but for a fused optimizer's scale or DeepSpeed's `factor`."""
         if not self._backwards or self._over:
             return
         with self._guarded():
             step, scale = self._step, getattr(optimizer, "grad_scale", None)
             scale = 1.0 if scale is None else float(scale)
+            scale /= factor if isinstance(factor, float) and factor else 1.0
             step.skipped |= bool(getattr(optimizer, "found_inf", False))
             for held, group in self.census.of(optimizer, self._tape.writer):
                 self._tape.prepare(step.step, [held])
@@ -315,7 +316,8 @@ class Watcher:
 
     def _is_the_loop(self) -> bool:
         in_main = threading.current_thread() is threading.main_thread()
-        return in_main and not self._over and torch.utils.data.get_worker_info() is None
+        ours = not (self._over or self._process.watched_by)
+        return in_main and ours and torch.utils.data.get_worker_info() is None
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

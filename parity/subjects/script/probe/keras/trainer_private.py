@@ -1,0 +1,99 @@
+"""Where Keras' trainer and optimizers are watched, under their private names."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import keras
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+Function = Callable[..., Any]
+
+
+class Watcher(Protocol):
+    def train(self, model: Any, function: Function, *args: Any) -> Any: ...
+
+    def loss(self, value: Any) -> None: ...
+
+    def applying(self, optimizer: Any, variables: list[Any]) -> None: ...
+
+    def clip(self, optimizer: Any, function: Function, gradients: list[Any]) -> list[Any]: ...
+
+
+def patch(watcher: Watcher) -> None:
+    def compile(plain: Function, model: Any, *args: Any, **kwargs: Any) -> None:
+        plain(model, *args, **kwargs)
+        model.jit_compile, model.run_eagerly, model.steps_per_execution = False, True, 1
+
+    def make_train_function(plain: Function, model: Any, *args: Any, **kwargs: Any) -> None:
+        before = model.train_function
+        plain(model, *args, **kwargs)
+        if model.train_function is not before:
+            model.train_function = functools.partial(watcher.train, model, model.train_function)
+
+    def build_first(plain: Function, model: Any, *args: Any, **kwargs: Any) -> None:
+        """On TensorFlow the weights would otherwise be made in the middle of the first step."""
+        (plain if model.built else type(model)._symbolic_build)(model, *args, **kwargs)
+
+    def compute_loss(plain: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = plain(model, *args, **kwargs)
+        if not in_symbolic_scope():
+            watcher.loss(loss)
+        return loss
+
+    def apply(plain: Function, optimizer: Any, gradients: Any, variables: Any) -> Any:
+        watcher.applying(optimizer, list(variables))
+        return plain(optimizer, gradients, variables)
+
+    def clip(plain: Function, optimizer: Any, gradients: Any) -> Any:
+        return watcher.clip(optimizer, functools.partial(plain, optimizer), list(gradients))
+
+    _around(keras.Model, "compile", compile)
+    _around(keras.Model, "make_train_function", make_train_function)
+    _around(keras.Model, "_compute_loss", compute_loss)
+    if keras.backend.backend() == "tensorflow":
+        _around(keras.Model, "_maybe_symbolic_build", build_first)
+    _around(keras.optimizers.Optimizer, "_backend_apply_gradients", apply)
+    _around(keras.optimizers.Optimizer, "_clip_gradients", clip)
+
+
+def is_symbolic() -> bool:
+    return bool(in_symbolic_scope())
+
+
+def completes_a_step(optimizer: Any) -> bool:
+    """Whether the gradients that it is being given are the last that it accumulates."""
+    every = optimizer.gradient_accumulation_steps or 1
+    return (int(keras.ops.convert_to_numpy(optimizer._iterations.value)) + 1) % every == 0
+
+
+def turn_dropout_off(model: Any) -> bool:
+    noisy = (keras.layers.Dropout, keras.layers.AlphaDropout, keras.layers.GaussianDropout)
+    found = False
+    for layer in model._flatten_layers():
+        names = ["dropout", "_dropout", "recurrent_dropout", *["rate"] * isinstance(layer, noisy)]
+        for name in names + ["stddev"] * isinstance(layer, keras.layers.GaussianNoise):
+            if isinstance(rate := vars(layer).get(name), float) and rate:
+                vars(layer)[name], found = 0.0, True
+    return found
+
+
+def why_unsupported(model: Any) -> str:
+    if isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
+        return "Keras' loss scaling can't be watched; judge it in float32 or bfloat16"
+    resolver = getattr(getattr(model, "distribute_strategy", None), "cluster_resolver", None)
+    several = resolver is not None and bool(resolver.cluster_spec().as_dict())
+    if keras.backend.backend() == "jax":
+        several = sys.modules["jax"].process_count() > 1
+    return "Keras on jax or TensorFlow can be watched only in one process" * several
+
+
+def _around(owner: type, name: str, wrapper: Function) -> None:
+    plain = getattr(owner, name)
+
+    @functools.wraps(plain)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(plain, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
