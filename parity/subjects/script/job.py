@@ -71,7 +71,7 @@ class _Job:
         self.notes: list[str] = []
         self.facts: dict[str, Any] = {"backend": "torch", "world_size": 1, "steps": script.steps}
         self.facts |= {"dtype": "float32", "optimizer": "none"}
-        self._orders: dict[str, Any] = {}
+        self._orders: dict[str, Any] = {"counts_skipped": True}
         """What all later runs of the reference have in common."""
         self._rounds = True
 
@@ -81,7 +81,7 @@ class _Job:
         survey = runs.reference(steps=self.facts["steps"])
         self._wholes, self._eps = Wholes(survey), eps_of_run(survey)
         self._describe(survey)
-        self._ranks = self._ranks or runs.candidate()
+        self._ranks = self._ranks or runs.candidate(steps=len(survey.steps), counts_skipped=True)
         self.facts["backend"] = self._ranks[0].header.backend
         self._mesh = self._mesh_of(len(self._ranks))
         self._tolerance = Tolerance(self._eps, script.atol, script.rtol)
@@ -231,7 +231,10 @@ class _Job:
         if judged.clipping_hides > 1 or "float16" in self.facts["dtype"].split("_"):
             judged.unexercised += [hidden] * bool(base.steps[judged.clipping_hides].shrunk)
             return
-        purpose, orders = "with clipping out of play", {"steps": 1, "damping": doubts.DAMPING}
+        purpose, orders = (
+            "with clipping out of play",
+            {"steps": 1, "counts_skipped": True, "damping": doubts.DAMPING},
+        )
         damped = self._runs.reference(purpose, **self._orders | orders)
         if not doubts.was_clipped(self._wholes, base, damped, 1):
             return

@@ -18,7 +18,8 @@ class Orders:
     supervisor: int = 0
     """The process that will end the run; 0 if the ranks are on their own, as on a cluster."""
     reference: bool = False
-    """If so, steps that loss scaling skips count too, and `steps` is the candidate's total."""
+    counts_skipped: bool = False
+    """Whether the steps that loss scaling skips are among `steps`."""
     given: str = ""
     """A recording of values that take the place of the script's own."""
     nudge: float = 0.0

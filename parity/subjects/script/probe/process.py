@@ -97,8 +97,8 @@ class Process:
     def _be_supervised(self) -> None:
         if self.orders.supervisor and self._supervised != os.getpid():
             self._supervised = os.getpid()
-            faulthandler.register(STACK_SIGNAL, 2)
-            self.mark(f"process{os.getpid()}")
+            stack = os.open(self.folder / f"{os.getpid()}.stack", os.O_CREAT | os.O_WRONLY)
+            faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
             threading.Thread(target=self._follow_supervisor, daemon=True).start()
 
     def _claim(self, rank: int) -> None:
@@ -115,6 +115,7 @@ class Process:
         """A helper that a rank starts keeps the output that it was given, which may be a pipe."""
         if self.orders.supervisor and os.environ.get(_LOG_OF) != str(rank):
             os.environ[_LOG_OF] = str(rank)
+            (self.folder / f"{os.getpid()}.rank").write_text(str(rank))
             with (self.folder / f"rank{rank}.log").open("ab") as log:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)

@@ -113,7 +113,7 @@ class Command:
     def _ask_for_stacks(self, folder: Path) -> None:
         assert self._process
         for each in processes.started_by(self._process, self._token):
-            if (folder / f"process{each.pid}.mark").exists():
+            if (folder / f"{each.pid}.stack").exists():
                 with contextlib.suppress(psutil.Error):
                     each.send_signal(STACK_SIGNAL)
         time.sleep(0.5)

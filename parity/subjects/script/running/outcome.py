@@ -11,7 +11,8 @@ from parity.subjects.script.probe.template import LOG
 from parity.subjects.script.recording import Rank, all_done, ranks_in
 from parity.subjects.script.running.command import Ending
 
-_LINES = 30
+_LINES, _FRAMES = 30, 12
+_PROBE = str(Path(__file__).parent.parent / "probe")
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)\b.*)$", re.MULTILINE)
 _ECHOES = ("ChildFailedError", "Connection closed by peer", "Connection reset", "SignalException")
 
@@ -48,7 +49,9 @@ def recorded(side: str, folder: Path, ending: Ending, steps: int, timeout: float
         cause = f"ended {after}: give it more data or epochs, or pass --steps {taken}"
     else:
         cause = f"ended with no optimizer step{_waiting(ranks)}: {_why_no_step(folder, ranks)}"
-    raise Unfinished(status, f"{side} {cause}.", _ends_of_logs(folder))
+    raise Unfinished(
+        status, f"{side} {cause}.", "\n\n".join([*_ends_of_logs(folder), *_stacks(folder)])
+    )
 
 
 def _exit(code: int) -> str:
@@ -96,6 +99,18 @@ def _exception(folder: Path) -> str:
     return ""
 
 
-def _ends_of_logs(folder: Path) -> str:
+def _ends_of_logs(folder: Path) -> list[str]:
     ends = {name: "\n".join(text.splitlines()[-_LINES:]) for name, text in _logs(folder).items()}
-    return "\n\n".join(f"The end of the output of {n}:\n{t or '(none)'}" for n, t in ends.items())
+    return [f"The end of the output of {name}:\n{end or '(none)'}" for name, end in ends.items()]
+
+
+def _stacks(folder: Path) -> list[str]:
+    """Of the ranks at a timeout, without the probe's own frames. A launcher's says nothing."""
+    ranks = {each.stem: f"rank {each.read_text()}" for each in folder.glob("*.rank")}
+    found = []
+    for path in folder.glob("*.stack"):
+        frames = [each for each in path.read_text().splitlines()[1:] if _PROBE not in each]
+        if frames and (path.stem in ranks or not ranks):
+            title = f"Where {ranks.get(path.stem, 'it')} was, innermost first:"
+            found.append("\n".join([title, *frames[:_FRAMES]]))
+    return sorted(found)

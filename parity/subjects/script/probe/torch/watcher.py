@@ -296,7 +296,7 @@ class Watcher:
 
     @property
     def _counts(self) -> bool:
-        return self._orders.reference or not self._step.skipped
+        return self._orders.counts_skipped or not self._step.skipped
 
     @property
     def _is_last(self) -> bool:
