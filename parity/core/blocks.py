@@ -22,13 +22,17 @@ class Split:
     axes: tuple[str, ...]
     before: int = 1
     """The product of the inputs' dimensions before this one."""
+    micro: int = 1
+    """Into how many micro-batches each rank cuts its block."""
 
     def count(self, mesh: Mesh) -> int:
         return math.prod(mesh.sizes[axis] for axis in self.axes)
 
     def block(self, mesh: Mesh, rank: int) -> int:
-        place = [mesh.coordinates(rank)[axis] for axis in self.axes]
-        return int(np.ravel_multi_index(place, [mesh.sizes[axis] for axis in self.axes]))
+        place, number = mesh.coordinates(rank), 0
+        for axis in self.axes:
+            number = number * mesh.sizes[axis] + place[axis]
+        return number
 
     def span(self, block: int, count: int) -> range:
         """As `numpy.array_split` cuts: the first blocks take what is left over."""
@@ -59,6 +63,23 @@ class Blocks:
     splits: Sequence[Split]
     mesh: Mesh
     rank: int
+    micro_batch: int | None = None
+    """Which one is meant; None for all of the rank's block."""
+
+    def span(self, split: Split) -> range:
+        span = split.span(split.block(self.mesh, self.rank), split.count(self.mesh))
+        if self.micro_batch is None or split.micro == 1:
+            return span
+        size = len(span) // split.micro
+        return span[self.micro_batch * size : (self.micro_batch + 1) * size]
+
+    def micro_batches(self, count: int | None = None) -> list["Blocks"]:
+        """As many as the splits say, or `count` along dimension 0; none unless they are equal."""
+        splits = [replace(s, micro=count) if count and not s.dim else s for s in self.splits]
+        total = math.prod(split.micro for split in splits)
+        if total != (count or total) or any(len(self.span(s)) % s.micro for s in splits):
+            return []
+        return [replace(self, splits=splits, micro_batch=number) for number in range(total)]
 
     def index(self, shape: Shape, layout: Layout) -> Index | None:
         """Of this rank's block in a tensor of that shape."""
@@ -67,8 +88,7 @@ class Blocks:
         kept = [np.arange(size) for size in shape]
         for split, fold in zip(self.splits, layout, strict=True):
             if fold and shape[fold.dim]:
-                span = split.span(split.block(self.mesh, self.rank), split.count(self.mesh))
-                mine = fold.positions(shape[fold.dim], split.length, span)
+                mine = fold.positions(shape[fold.dim], split.length, self.span(split))
                 kept[fold.dim] = np.intersect1d(kept[fold.dim], mine)
         return tuple(map(positions, kept))
 
@@ -101,7 +121,7 @@ class Blocks:
     def term(self, layout: Layout = ()) -> tuple[int, ...]:
         """This rank's blocks along the splits that a tensor has been summed over."""
         folds = itertools.zip_longest(self.splits, layout)
-        return tuple(split.block(self.mesh, self.rank) for split, fold in folds if not fold)
+        return tuple(self.span(split).start for split, fold in folds if not fold)
 
     def count(self, layout: Layout) -> int:
         """Into how many blocks a tensor is cut."""

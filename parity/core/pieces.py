@@ -105,6 +105,24 @@ def selection(index: Index | None) -> Any:
     return np.ix_(*(np.asarray(each, np.int64) for each in index))
 
 
+def flat_pieces(rank: int, run: np.ndarray, start: int, shape: tuple[int, ...]) -> list[Piece]:
+    """A run of the flattened tensor that begins at `start`, as the few boxes that it fills."""
+    if not shape:
+        return [Piece(rank, run.reshape(()))] if run.size else []
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    found = []
+    while run.size:
+        corner = [int(each) for each in np.unravel_index(start, shape)]
+        axis = next(a for a, step in enumerate(strides) if not start % step and step <= run.size)
+        length = min(run.size // strides[axis], shape[axis] - corner[axis])
+        box = (*[1] * axis, length, *shape[axis + 1 :])
+        index = tuple(range(at, at + size) for at, size in zip(corner, box, strict=True))
+        size = math.prod(box)
+        found.append(Piece(rank, run[:size].reshape(box), index))
+        run, start = run[size:], start + size
+    return found
+
+
 def stored_pieces(pairs: Iterable[tuple[Key, list[Piece]]]) -> dict[Key, list[Piece]]:
     """As `spill.stored`. Replicas that agree share one array."""
     found: dict[Key, list[tuple[Piece, int]]] = {}

@@ -5,7 +5,7 @@ plain function is a side with no variables, whose step does nothing.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from parity.core.holdings import CollectiveLog, Held
-from parity.core.keys import Key
+from parity.core.keys import Key, Role
 from parity.core.mesh import Mesh
 from parity.core.pieces import Value
 from parity.core.records import Check
@@ -53,13 +53,17 @@ class Remarks:
     """Each fails `placement`."""
     only_splits_batch: bool = False
     """Every rank has a part of the batch to itself, so it is right if no weight is split."""
+    may_be_whole: bool = False
+    """That is right for another reason: the optimizer's state is split, or the subject says so."""
+    hides_slots: bool = False
+    """The optimizer's state can't be matched to the weights, so only the updates show it."""
 
 
 class Side(Protocol):
     def state(self) -> Mapping[Key, Value]: ...
 
     def observe(self, batch: Batch) -> Observation[Value]:
-        """Leaves the state as it was."""
+        """Leaves the state as it was, or else only `step` on the same batch may follow."""
 
     def step(self, batch: Batch) -> Mapping[Key, Value]:
         """Take one training step as a user does. Returns the `loss` that it reported, if any."""
@@ -170,6 +174,8 @@ class Experiment(ABC):
     """Whether a small one is worth running in float64 even when nothing looks amiss."""
     resumes: bool = False
     """Whether the `checkpoint` check applies."""
+    guessed: tuple[Role, ...] = ()
+    """Forward tensors that may have been misplaced. Right gradients and loss clear them."""
 
     @abstractmethod
     def twin(self) -> Twin | None: ...
@@ -183,6 +189,9 @@ class Experiment(ABC):
         Given `float64`, it computes in float64, and those variables start with those values.
         """
 
+    def begin_step(self, step: int) -> None:  # noqa: B027
+        """The states that the reference is given from now on are those before this step."""
+
     def clipped(self, gradients: Trace) -> bool | None:
         """Whether the reference's step on these gradients clipped them; None if it never would."""
         return None
@@ -194,3 +203,11 @@ class Experiment(ABC):
     def annotated(self, result: Result) -> Result:
         """The result, with whatever only this kind of subject knows."""
         return result
+
+
+class StartOver(Exception):
+    """The candidate has shown that the job needs another experiment, as for a narrower dtype."""
+
+    def __init__(self, experiment: Callable[[], Experiment]) -> None:
+        super().__init__()
+        self.experiment = experiment

@@ -54,7 +54,7 @@ def problems(
         weight = by_key.get(key.owner) if key.role == "slot" else None
         if held.sharded and len(shapes) != world_size:
             yield key, f"it has {len(shapes)} shards for {world_size} ranks"
-        elif weight and weight.shape == held.shape and set(weight.local_shapes) != set(shapes):
+        elif weight and _misfits(held, weight):
             yield (
                 key,
                 f"the ranks hold {shapes} of this slot, but {weight.local_shapes} of its weight",
@@ -67,3 +67,10 @@ def problems(
             yield key, f"it is declared replicated, but the ranks hold {shapes}"
         elif held.declared == "split" and log and key.name in log.gathered:
             yield key, "it is declared split, but the runtime gathers it whole"
+
+
+def _misfits(slot: Held, weight: Held) -> bool:
+    """A slot is cut as its weight is, or further, as under ZeRO."""
+    if weight.shape != slot.shape or set(weight.local_shapes) == set(slot.local_shapes):
+        return False
+    return sum(map(math.prod, slot.local_shapes)) >= sum(map(math.prod, weight.local_shapes))

@@ -29,6 +29,7 @@ def resume(
     expectation: Expectation,
 ) -> None:
     """The `inexact` variables had replicas that differed by rounding: any of them may come back."""
+    saved = {key: each for key, each in saved.items() if not proof.hidden(key)}
     verdict.mesh = mesh = experiment.resume_mesh()
     when = f"after a load {f'on the mesh {mesh}' if mesh.names else f'at world size {mesh}'}: "
     floors = {

@@ -40,7 +40,8 @@ class Coverage:
                 continue
             places = [each for each in layouts.get(key.owner, ()) if each.index]
             parts = [(each.rank, gradient[selection(each.index)]) for each in places]
-            idle = {rank for rank, part in parts if part.size and not part.any()}
+            idle = {rank for rank, part in parts if part.size}
+            idle -= {rank for rank, part in parts if part.any()}
             self._idle_ranks[key] = self._idle_ranks.get(key, idle) & idle
             if gradient.ndim == 3:  # a stack of matrices
                 idle = set(np.flatnonzero(~gradient.any(axis=(1, 2))).tolist())

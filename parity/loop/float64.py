@@ -128,16 +128,17 @@ def _collected(
         for step, batch in enumerate(batches, 1):
             keys = {key for at, key in wanted if at == step}
             variables = {key for key in keys if key.is_variable}
+            state = side.state() if variables else {}
+            before = {
+                k: v for k in variables & state.keys() if (v := join(state[k]).first) is not None
+            }
+            del state
             if of_pass := keys - variables - {REPORTED_LOSS}:
                 trace = side.observe(batch).trace
                 yield from (((step, key), join(trace[key])) for key in of_pass & trace.keys())
                 del trace
             if step == len(batches) and keys == of_pass:
                 return
-            state = side.state() if variables else {}
-            before = {
-                k: v for k in variables & state.keys() if (v := join(state[k]).first) is not None
-            }
             yield from (((step, k), join(v)) for k, v in side.step(batch).items() if k in keys)
             state = side.state() if variables else {}
             for key in variables & state.keys():

@@ -5,6 +5,7 @@ import importlib.util
 from parity.core.errors import Skip
 from parity.core.jobs import Job
 from parity.core.results import Result
+from parity.core.sides import StartOver
 from parity.loop import steps
 from parity.loop.loading import build_subject
 from parity.processes import hygiene
@@ -22,6 +23,10 @@ def run_job(job: Job, caller: hygiene.Context) -> Result | None:
         if not (settled := subject.settle(job)):
             return None
         announce(settled)
-        return steps.run(settled, subject.experiment(settled))
+        try:
+            return steps.run(settled, subject.experiment(settled))
+        except StartOver as again:
+            experiment = again.experiment
+        return steps.run(settled, experiment())
     finally:
         hygiene.end()

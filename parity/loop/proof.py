@@ -19,6 +19,11 @@ class Proof:
     def __init__(self, job: Job, verdict: Verdict) -> None:
         self._job, self._verdict = job, verdict
         self._at_first: Sequence[Held] = ()
+        self._hides_slots = False
+
+    def hidden(self, key: Key) -> bool:
+        """Whether it is a variable that the candidate has said it can't show."""
+        return self._hides_slots and key.role == "slot" and bool(key.weight)
 
     def begin(
         self, candidate: Candidate, expectation: Expectation, predicts_with: Callable[[Key], bool]
@@ -28,6 +33,7 @@ class Proof:
         `predicts_with` says whether the reference's output in inference depends on a weight.
         """
         remarks = candidate.remarks()
+        self._hides_slots = remarks.hides_slots
         for problem in remarks.problems:
             self._fact("layout", 0, problem)
         for note in remarks.notes:
@@ -39,7 +45,8 @@ class Proof:
         plan = placement.describe(holdings, log)
         sharded = [each.key for each in holdings if each.sharded and each.key.role != "slot"]
         self.reread(holdings, 0, log)
-        if not sharded and self._job.case.options.split and not remarks.only_splits_batch:
+        may_be_whole = remarks.only_splits_batch or remarks.may_be_whole
+        if not sharded and self._job.case.options.split and not may_be_whole:
             reasons = listed(sorted({each.reason for each in plan if each.reason}), 2)
             problem = f"every weight is replicated{f' ({reasons})' if reasons else ''}"
             if not self._job.must_split:

@@ -97,7 +97,8 @@ class _Run:
         SecondLook(verdict, reruns).take(small, experiment.reruns_cheaply)
         if self._coverage.never_trained:
             problem = "no weight gets a gradient even in the reference, as with a detached loss"
-            verdict.fact(Key.named("gradient", "every weight"), 1, problem, if_so="inconclusive")
+            for check in ("gradient", "update"):
+                verdict.fact(Key.named(check, "every weight"), 1, problem, if_so="inconclusive")
         self._fields["unexercised"] = list(self._coverage.unexercised())
         for note in [*experiment.notes, *self._calibrator.notes()]:
             verdict.note(note)
@@ -126,7 +127,10 @@ class _Run:
                 # Each step is judged by itself: the reference goes on from the candidate's state,
                 # and keeps its own where `ignore=` let the candidate have none.
                 state = {key: each for key, each in state.items() if key.role != "slot"} | after
-                del expectation, after
+                stepped = expectation.stepped.trace
+                state |= {k: np.asarray(stepped[k]) for k in stepped if self._proof.hidden(k)}
+                del expectation, after, stepped
+                self._experiment.begin_step(step + 1)
                 expectation = self._calibrator.expect(state)
         return state, expectation
 
@@ -153,7 +157,9 @@ class _Run:
         }
         self._batches.append(batch)
         self._coverage.add(expectation, verdict.layouts)
-        seen = self._compare_pass(step, expectation, candidate.observe(batch))
+        observation = candidate.observe(batch)
+        seen, left_out = self._compare_pass(step, expectation, observation), observation.left_out
+        del observation
         if isinstance(experiment, WithOwnChecks):
             experiment.check_pass(verdict, expectation, candidate, seen)
 
@@ -175,7 +181,12 @@ class _Run:
         if replays:
             stepped = self._calibrator.replayed(state, expectation, {**seen, **found})
             verdict.note("The update is judged by the reference's optimizer on these gradients.")
-        verdict.compare(step, stepped.trace, found, stepped.floors)
+        shown = {
+            k: v
+            for k, v in stepped.trace.items()
+            if k not in left_out and not self._proof.hidden(k)
+        }
+        verdict.compare(step, shown, found, stepped.floors)
         self._proof.reread(candidate.holdings(), step)
         return {key: each.first for key, each in after.items() if each.first is not None}
 
@@ -189,6 +200,7 @@ class _Run:
             trace = {key: value for key, value in trace.items() if key.check != "gradient"}
         forward = stored_joins((key, join(v)) for key, v in trace.items() if key.check == "forward")
         reasons = {**self._uncaptured(expected, forward), **observation.left_out}
+        reasons |= self._misplaced(expected, {**trace, **forward}, reasons)
         for reason in dict.fromkeys(reasons.values()):
             names = sorted(key.name for key, each in reasons.items() if each == reason)
             verdict.note(f"Left out {listed(names)}: {reason}.")
@@ -207,6 +219,25 @@ class _Run:
         one_sided = sorted(k for k in expected.trace.keys() ^ forward.keys() if k.role == "layer")
         reason = "only one side calls this layer where it can be seen"
         return partial_sums(expected.trace, forward, passes) | dict.fromkeys(one_sided, reason)
+
+    def _misplaced(
+        self, expected: Expected, found: Mapping[Key, Value], left_out: Mapping[Key, str]
+    ) -> dict[Key, str]:
+        """The wrong forward tensors whose place was a guess, if what follows from them is right."""
+
+        def passes(key: Key) -> bool:
+            floor = expected.floors.get(key, Floor())
+            return self._verdict.passes(key, expected.trace[key], join(found.get(key)), floor)
+
+        keys = [k for k, v in expected.trace.items() if v is not None and k not in left_out]
+        wrong = [key for key in keys if key.role in self._experiment.guessed and not passes(key)]
+        if not wrong or not all(passes(key) for key in keys if key.role in ("loss", "weight")):
+            return {}
+        reason = (
+            "it differs although the loss and gradients are right, so the candidate orders its "
+            "micro-batches or names its layers in another way"
+        )
+        return dict.fromkeys(wrong, reason)
 
     def _drift(self, free: State, candidate: State, batch: Batch) -> State:
         """Step the reference that has never been reset, and note how far apart the two are."""

@@ -27,7 +27,7 @@ def usual_verdicts(job: Job) -> dict[str, bool]:
     with experiment.candidate(job.mesh) as candidate:
         for _ in range(job.steps):
             expected += [v for key, v in reference.forward(batch).items() if key.role == "output"]
-            found += candidate.first("outputs", batch).values()
+            found += candidate.first("outputs", batch)
             reference.step(batch)
             candidate.step(batch)
         state = candidate.state()

@@ -67,6 +67,11 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+def in_backward() -> bool:
+    """As when activation checkpointing runs a layer again."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def ranks_are_real() -> bool:
     return bool(dist.is_initialized() and dist.get_backend() != "fake")
 

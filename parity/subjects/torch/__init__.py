@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from parity.core.axes import MAX_MICRO_BATCHES, within
 from parity.core.jobs import Job
 from parity.core.subject import Subject
 
@@ -17,16 +18,19 @@ class TorchModule(Subject):
         loss: `loss(output)` or `loss(output, target)`; else mean squared error.
         optimizer: A name, a class, or a function of the parameters. It overrides `--optimizer`.
         hooks: The candidate's own code, as a dict or as attributes: `loss`, `backward`,
-            `finish_gradients`, `optimizer`, `step`, `save`, `load` and `gather`.
+            `finish_gradients`, `optimizer`, `step`, `train_step`, `save`, `load`, `gather` and
+            `rename`.
         target: For the loss; else it is drawn to suit the output.
         step: `step(module, optimizer)` in place of `optimizer.step()`, to clip for instance.
-        split: Glob patterns of the parameters that are meant to be split.
+        split: Glob patterns of the parameters that are meant to be split; False if none is.
         reproduces_draws: Whether the candidate draws the reference's dropout masks from the same
             seed. If not, dropout is off on both sides.
         resume_world_size: At which the checkpoint is reloaded; else the harness finds one.
         shard_inputs: For each mesh axis that splits the batch, the dimension of the inputs and
             target that it splits. By default an axis named `data` splits dimension 0.
         resume_mesh: As `resume_world_size`, for a mesh with named axes.
+        accumulate: Into how many micro-batches each rank cuts its batch. It overrides the flag.
+        scheduler: A function of the optimizer; what it returns is stepped after each of its steps.
     """
 
     module: Any
@@ -37,11 +41,13 @@ class TorchModule(Subject):
     hooks: Any = None
     target: Any = None
     step: Callable[..., Any] | None = None
-    split: tuple[str, ...] = ()
+    split: tuple[str, ...] | bool = ()
     reproduces_draws: bool = False
     resume_world_size: int | None = None
     shard_inputs: Mapping[str, int] | None = None
     resume_mesh: Mapping[str, int] | None = None
+    accumulate: int | None = None
+    scheduler: Callable[..., Any] | None = None
 
     experiment_class = "parity.subjects.torch.experiment:ModuleExperiment"
     engine_name = "torch-module"
@@ -58,4 +64,9 @@ class TorchModule(Subject):
             return None
         from parity.subjects.torch.optimizers import name_of
 
-        return replace(self.with_own_axes(job), optimizer=name_of(self.optimizer) or job.optimizer)
+        count = job.accumulate if self.accumulate is None else self.accumulate
+        return replace(
+            self.with_own_axes(job),
+            optimizer=name_of(self.optimizer) or job.optimizer,
+            accumulate=within("accumulate=", count, 1, MAX_MICRO_BATCHES),
+        )

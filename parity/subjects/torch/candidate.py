@@ -1,210 +1,128 @@
-"""On a rank: the subject's module after `parallelize`."""
+"""On a rank: a sharded module, in a training loop of ours."""
 
-import contextlib
-import copy
-import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from parity.core.arrays import identical
 from parity.core.blocks import Blocks
 from parity.core.errors import CaseError
-from parity.core.holdings import CollectiveLog, Held
-from parity.core.jobs import Job
+from parity.core.holdings import CollectiveLog
 from parity.core.keys import LOSS, Key
-from parity.core.mesh import Mesh
-from parity.core.pieces import Value
-from parity.core.sides import Batch, Observation, Remarks
+from parity.core.pieces import Piece, Value
+from parity.core.sides import Batch, Observation
 from parity.core.wording import listed
-from parity.frameworks.torch import private
-from parity.frameworks.torch.groups import from_every_rank, yield_to_computation
+from parity.frameworks.torch import fsdp_private, private
+from parity.frameworks.torch.groups import from_every_rank
 from parity.frameworks.torch.tensors import to_numpy
-from parity.loop.loading import build_subject
-from parity.subjects.torch import TorchModule, checkpoints, layer_outputs, optimizers, remarks
-from parity.subjects.torch.hooks import read_hooks
-from parity.subjects.torch.matching import Matched
-from parity.subjects.torch.passes import Pass, Settings, buffers_kept, default_dtype, local
-from parity.subjects.torch.reference import assign, take_step
-from parity.subjects.torch.shards import Shards
-from parity.subjects.torch.sharing import Share
+from parity.subjects.torch import layer_outputs
+from parity.subjects.torch.passes import Pass
+from parity.subjects.torch.ranks import OnRank
+from parity.subjects.torch.sharded import dense
 from parity.subjects.torch.splitting import NO_BATCH_DIMENSION
-from parity.subjects.torch.start import Start
-from parity.subjects.torch.survey import Survey
 
 
-class ModuleCandidate:
-    def __init__(
-        self, job: Job, mesh: Mesh, settings: Settings, survey: Survey, start: Start, batch: Batch
-    ) -> None:
-        subject = build_subject(job)
-        assert isinstance(subject, TorchModule)
-        self._subject = replace(subject, module=None)  # so that the whole module can be freed
-        self._settings, self._survey = settings, survey
-        self._hooks = hooks = read_hooks(subject.hooks)
-        self._unpoisoned: dict[int, dict[Key, np.ndarray]] = {}
-        self._mesh = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names or None)
-        start.apply(subject.module)  # `parallelize` may read the original too
-        module = copy.deepcopy(subject.module)
-        if settings.dtype == "float64":
-            assign(module.double(), start.in_float64)
-        torch.manual_seed(settings.seed)
-        with warnings.catch_warnings(record=True) as warned, default_dtype(settings):
-            warnings.simplefilter("always")
-            returned = subject.parallelize(module, self._mesh)
-        yield_to_computation()
-        self._module = module if returned is None else returned
-        if not isinstance(self._module, torch.nn.Module):
-            raise CaseError(f"parallelize returned {type(returned).__name__}, not a module")
+@dataclass
+class _Passes:
+    """Forward and backward, over every micro-batch."""
 
-        self._blocks = blocks = Blocks(survey.splits, mesh, dist.get_rank())
-        self._share = Share(survey, blocks, batch)
-        self._matched = matched = Matched(self._module, survey)
-        peers = [r for r in range(mesh.size) if replace(blocks, rank=r).term() == blocks.term()]
-        self._shards = Shards(survey, matched.holders, hooks.gather, peers)
-        # A parameter that can't be matched is named now, before it makes a pass raise.
-        self._shards.pieces(
-            {k: p for k, p in matched.parameters().items() if not isinstance(p, DTensor)}
-        )
-        survey.set_modes(self._module, matched.modules())
-        self._run = torch.compile(self._module) if settings.compiled else self._module
-        recipe = hooks.optimizer or subject.optimizer or settings.optimizer
-        self._optimizer = optimizers.build(
-            recipe, self._module, matched.by_name(), subject.module, settings.rate
-        )
-        self._remarks = remarks.on_setup(subject, survey, mesh, self._module, matched, warned)
-        if hooks.gather:
-            self._drop_idle_copies(batch)
-        if survey.splits:
-            with self._undone():
-                run, loss = self._whole_pass(batch, self._run)
-                if loss is not None:
-                    self._share.settle(
-                        loss, run.input_gradients(), bool(hooks.loss or hooks.backward)
-                    )
+    runs: list[Pass] = field(default_factory=list)
+    loss: torch.Tensor | None = None
+    """None if the outputs have shapes that allow none."""
+    unplaced: dict[Key, str] = field(default_factory=dict)
 
-    def state(self) -> Mapping[Key, Value]:
-        return self._shards.pieces(
-            self._matched.parameters() | self._matched.buffers() | self._slots()
-        )
 
+class ModuleCandidate(OnRank):
     def observe(self, batch: Batch) -> Observation[Value]:
-        survey, blocks = self._survey, self._blocks
-        with self._undone():
-            layers, left_out = layer_outputs.capture(
-                self._matched.modules(),
-                lambda: self._pass(batch).forward(self._module),
-                survey,
-                blocks,
-                self._settings.dtype,
-            )
-        with self._undone():
-            run = self._pass(batch).forward(self._run)
-            unplaced, usable = self._unplaced_outputs(run)
-            loss = run.backward(self._module, self._hooks, self._mesh) if usable else None
-            trace: dict[Key, Value] = {**layers}
-            for key, output in run.outputs.items():
-                if key not in unplaced:
-                    trace[key] = layer_outputs.placed(key, output, survey, blocks)
-            if loss is not None:
-                trace[LOSS] = self._share.loss(loss)
-                trace |= self._gradients()
-                trace |= self._share.input_gradients(run.input_gradients())
-        return Observation(trace, left_out=left_out | unplaced)
+        survey, sharded, settings = self._survey, self._sharded, self._settings
+        recording = layer_outputs.Recording(survey, self._blocks, settings)
+        shares = sharded.matched.shares()
+        modules = {n: m for n, m in sharded.matched.modules().items() if shares[n] != "none"}
+        with sharded.undone(), recording.of(modules):
+            for blocks in self._micro_batches:
+                self._pass(batch, blocks).forward(sharded.module)
+        layers, left_out = recording.trace(survey.with_role("layer"), len(self._micro_batches))
+        with sharded.undone():
+            done = self._passes(batch, sharded.run)
+            trace: dict[Key, Value] = {**layers, **self._placed_outputs(done)}
+            if done.loss is not None:
+                trace[LOSS] = self._share.loss(done.loss)
+                trace |= sharded.gradients()
+                trace |= self._share.input_gradients([run.input_gradients() for run in done.runs])
+        return Observation(trace, left_out=left_out | done.unplaced)
 
     def step(self, batch: Batch) -> Mapping[Key, Value]:
+        sharded = self._sharded
         self._unpoisoned.clear()
-        loss = self._whole_pass(batch, self._run)[1]
-        if loss is None or all(each.grad is None for each in self._module.parameters()):
-            self._reshard()
+        loss = self._passes(batch, sharded.run).loss
+        if loss is None or all(each.grad is None for each in sharded.module.parameters()):
+            fsdp_private.reshard(sharded.module)
         if loss is None:
             return {}
-        take_step(self._hooks.step or self._subject.step, self._module, self._optimizer, self._mesh)
+        step = sharded.hooks.step or sharded.subject.step
+        sharded.stepper.take(step, sharded.module, sharded.mesh)
         return {LOSS: self._share.loss(loss)}
 
-    def outputs(self, batch: Batch) -> dict[Key, np.ndarray]:
-        """As this rank has them."""
-        with self._undone():
-            outputs = self._pass(batch).forward(self._run).outputs
-            return {key: to_numpy(each) for key, each in outputs.items()}
-
-    def holdings(self) -> list[Held]:
-        survey, parameters, slots = self._survey, self._matched.parameters(), self._slots()
-        modules, holdings = self._matched.modules(), {}
-        for key in survey.parameters.values():
-            shape, parameter = survey.shapes[key], parameters.get(key)
-            here = (0,) * len(shape) if parameter is None else tuple(local(parameter).shape)
-            holdings[key] = Held(key, shape, [here], self._declared(key.name, parameter, modules))
-        ndims = from_every_rank({key: each.ndim for key, each in slots.items()})
-        for key, ndim in {key: ndim for each in ndims for key, ndim in each.items()}.items():
-            if (whole := survey.shape_of(key, ndim)) is not None:
-                weight = holdings[survey.parameters[key.weight]]
-                like = weight.local_shapes if whole == weight.shape else [whole]
-                holdings[key] = Held(
-                    key, whole, [tuple(local(slots[key]).shape)] if key in slots else like
-                )
-        return list(holdings.values())
-
     def output_changes(self, batch: Batch, weight: Key, rank: int, training: bool) -> bool:
-        holders = self._matched.holders[weight.name]
-        return self._matters(batch, weight, rank if rank in holders else holders[0], torch.nan)
+        return self._matters(batch, weight, self._holder(weight, rank), torch.nan)
 
     def collectives(self, batch: Batch) -> CollectiveLog:
-        with self._undone():
-            usable = self._unplaced_outputs(self._pass(batch).forward(self._module))[1]
-        with self._undone(), private.Recorder(self._matched.by_name()) as recorder:
-            run = self._pass(batch).forward(self._module)
+        sharded, (blocks, *_) = self._sharded, self._micro_batches
+        with sharded.undone():
+            usable = self._unplaced(self._pass(batch, blocks).forward(sharded.module), blocks)[1]
+        with sharded.undone(), private.Recorder(sharded.matched.by_name()) as recorder:
+            run = self._pass(batch, blocks).forward(sharded.module)
             if usable:
-                run.backward(self._module, self._hooks, self._mesh)
+                run.backward(sharded.module, sharded.hooks, sharded.mesh)
+                run.finish(sharded.module, sharded.hooks, sharded.mesh)
         return recorder.log()
 
-    def remarks(self) -> Remarks:
-        return self._remarks
+    def _prepare(self, batch: Batch) -> None:
+        self._unpoisoned: dict[int, list[np.ndarray]] = {}
+        self._micro_batches = self._blocks.micro_batches()
+        if not all(from_every_rank(bool(self._micro_batches))):
+            raise CaseError("a rank's samples don't make equal micro-batches")
+        hooks = self._sharded.hooks
+        if hooks.gather:
+            self._drop_idle_copies(batch)
+        if self._survey.splits:
+            with self._sharded.undone():
+                done = self._passes(batch, self._sharded.run)
+                if done.loss is not None:
+                    gradients = [run.input_gradients() for run in done.runs]
+                    self._share.settle(done.loss, gradients, bool(hooks.loss or hooks.backward))
 
-    def save(self, folder: Path) -> None:
-        checkpoints.save(self._hooks, self._module, self._optimizer, self._mesh, folder)
+    def _passes(self, batch: Batch, run_by: torch.nn.Module) -> _Passes:
+        sharded, done, losses = self._sharded, _Passes(), []
+        context = (sharded.module, sharded.hooks, sharded.mesh)
+        sharded.module.zero_grad()
+        for blocks in self._micro_batches:
+            done.runs.append(run := self._pass(batch, blocks).forward(run_by))
+            unplaced, usable = self._unplaced(run, blocks)
+            done.unplaced |= unplaced
+            if usable:
+                losses.append(run.backward(*context, among=len(self._micro_batches)))
+        if len(losses) == len(done.runs):
+            run.finish(*context)
+            done.loss = self._as_in_reference(LOSS, torch.stack(losses).sum() / len(losses))
+        return done
 
-    def restore(self, folder: Path) -> None:
-        self._unpoisoned.clear()
-        checkpoints.restore(self._hooks, self._module, self._optimizer, self._mesh, folder)
+    def _placed_outputs(self, done: _Passes) -> dict[Key, list[Piece]]:
+        found: dict[Key, list[Piece]] = {}
+        for blocks, run in zip(self._micro_batches, done.runs, strict=True):
+            for key in [each for each in run.outputs if each not in done.unplaced]:
+                output = self._as_in_reference(key, run.outputs[key])
+                placed = layer_outputs.placed(key, output, self._survey, blocks)
+                found.setdefault(key, []).extend(placed)
+        return found
 
-    def _pass(self, batch: Batch) -> Pass:
-        block = self._blocks.take(batch, self._survey.batch_layouts)
-        return Pass(self._subject, self._settings, block, self._share.of_outputs())
+    def _as_in_reference(self, key: Key, tensor: torch.Tensor) -> torch.Tensor:
+        return layer_outputs.as_in_reference(key, tensor, self._survey, self._settings)
 
-    def _whole_pass(
-        self, batch: Batch, module: torch.nn.Module
-    ) -> tuple[Pass, torch.Tensor | None]:
-        """Forward and backward. The loss is None if the outputs have shapes that allow none."""
-        run = self._pass(batch).forward(module)
-        usable = self._unplaced_outputs(run)[1]
-        return run, run.backward(self._module, self._hooks, self._mesh) if usable else None
-
-    def _slots(self) -> dict[Key, torch.Tensor]:
-        slots = optimizers.slots_of(self._optimizer, self._matched.parameters())
-        return {key: torch.as_tensor(each) for key, each in slots.items()}
-
-    @contextlib.contextmanager
-    def _undone(self) -> Iterator[None]:
-        with buffers_kept(self._module):
-            yield
-        self._reshard()
-        self._module.zero_grad()
-
-    def _reshard(self) -> None:
-        for each in self._module.modules():
-            if isinstance(each, FSDPModule):
-                each.reshard()  # after a forward pass alone, its parameters are still gathered
-
-    def _unplaced_outputs(self, run: Pass) -> tuple[dict[Key, str], bool]:
+    def _unplaced(self, run: Pass, blocks: Blocks) -> tuple[dict[Key, str], bool]:
         """The outputs that can't be judged, with the reason, and whether a loss can be computed."""
         survey, outputs = self._survey, run.outputs
         expected = survey.with_role("output")
@@ -214,11 +132,10 @@ class ModuleCandidate:
         mine = [
             key
             for key in {*expected, *outputs} - reasons.keys()
-            if key not in outputs
-            or layer_outputs.fit(key, outputs[key], survey, self._blocks) is None
+            if key not in outputs or layer_outputs.fit(key, outputs[key], survey, blocks) is None
         ]
         odd = {key for each in from_every_rank(mine) for key in each}
-        if self._hooks.loss:  # it may take shards
+        if self._sharded.hooks.loss:  # it may take shards
             plain = [
                 k
                 for k in odd & outputs.keys()
@@ -227,78 +144,40 @@ class ModuleCandidate:
             return reasons | dict.fromkeys(plain, layer_outputs.LOCAL_SHARD), True
         return reasons, not odd
 
-    def _gradients(self) -> dict[Key, Value]:
-        weights = {k: p for k, p in self._matched.parameters().items() if k.role == "weight"}
-        gradients = {k.gradient: _dense(p.grad) for k, p in weights.items() if p.grad is not None}
-        missed = {
-            key for each in from_every_rank(list(gradients)) for key in each
-        } - gradients.keys()
-        for key, weight in weights.items():
-            if key.gradient in missed and local(weight).shape != self._survey.shapes[key]:
-                gradients[key.gradient] = torch.zeros_like(weight)  # a shard that this batch missed
-        found = self._shards.pieces(gradients)
-        return {key.gradient: found.get(key.gradient) for key in self._survey.weights}
-
-    def _declared(
-        self, name: str, parameter: torch.Tensor | None, modules: Mapping[str, torch.nn.Module]
-    ) -> Literal["split", "gathered"] | None:
-        owner = name
-        while owner and _is_cut_by_fsdp(parameter):
-            owner = owner.rpartition(".")[0]
-            if isinstance(modules.get(owner), FSDPModule):
-                return "gathered"
-        return "split" if remarks.meant_split(self._subject, name) else None
+    def outputs(self, batch: Batch) -> list[np.ndarray]:
+        """As this rank has them."""
+        with self._sharded.undone():
+            runs = [self._pass(batch, b).forward(self._sharded.run) for b in self._micro_batches]
+            return [to_numpy(each) for run in runs for each in run.outputs.values()]
 
     def _matters(self, batch: Batch, weight: Key, rank: int, change: float) -> bool:
         """Whether this rank's outputs move when that rank's part of the weight does."""
         mark = hash(tuple(each.tobytes() for each in batch.values()))
         if mark not in self._unpoisoned:
             self._unpoisoned[mark] = self.outputs(batch)
-        before = self._unpoisoned[mark]
-        part = (
-            local(self._matched.parameters()[weight]) if rank == dist.get_rank() else torch.ones(0)
-        )
-        kept = part.clone()
-        part.add_(change)
-        after = self.outputs(batch)
-        part.copy_(kept)
-        return not all(identical(before[key], after[key]) for key in before)
+        with self._sharded.changed(weight, rank, change):
+            return not all(map(identical, self._unpoisoned[mark], self.outputs(batch)))
 
     def _drop_idle_copies(self, batch: Batch) -> None:
         """A bias that only rank 0 adds is dead weight on the others, and free to go stale."""
-        with self._undone():
-            self._whole_pass(batch, self._module)
+        with self._sharded.undone():
+            self._passes(batch, self._sharded.module)
             used = from_every_rank(
                 {
-                    key: each.grad is not None and bool(_dense(each.grad).any())
-                    for key, each in self._matched.parameters().items()
+                    key: each.grad is not None and bool(dense(each.grad).any())
+                    for key, each in self._sharded.matched.parameters().items()
                     if not isinstance(each, DTensor) and each.shape == self._survey.shapes[key]
                 }
             )
         dropped = []
         for key in self._survey.weights:
-            holders = self._matched.holders[key.name]
+            holders = self._sharded.matched.holders[key.name]
             if all(key in used[r] for r in holders) and any(used[r][key] for r in holders):
                 for rank in [each for each in holders if not used[each][key]]:
                     if not any(from_every_rank(self._matters(batch, key, rank, 1.0))):
                         holders.remove(rank)
                         dropped.append(f"{key.name} on rank {rank}")
         if dropped:
-            self._remarks.notes.append(
+            self._sharded.remarks.notes.append(
                 f"Left out {listed(dropped)}: that copy has no gradient and changes no output."
             )
-
-
-def _dense(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient.to_dense() if gradient.is_sparse else gradient
-
-
-def _is_cut_by_fsdp(parameter: torch.Tensor | None) -> bool:
-    """FSDP's axis is the first that shards: after HSDP's, and before those of tensor parallelism.
-
-    Along an axis of one rank, it has nothing to gather.
-    """
-    if not isinstance(parameter, DTensor):
-        return False
-    axes = [axis for axis, each in enumerate(parameter.placements) if hasattr(each, "dim")]
-    return bool(axes) and parameter.device_mesh.size(axes[0]) > 1

@@ -1,8 +1,10 @@
 """Makes a `TorchModule` ready for one job."""
 
+import contextlib
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,12 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from parity.calibrate.starting import revealing, sgd_rate
 from parity.core.arrays import eps_of, identical, is_float
+from parity.core.blocks import Blocks
 from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import LOSS, Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import join
-from parity.core.sides import Experiment, GivenInputs, State, Trace
+from parity.core.sides import Experiment, GivenInputs, StartOver, State, Trace
 from parity.core.spill import stored
 from parity.frameworks.torch.tensors import to_numpy
 from parity.judge.constants import TARGET_SCALES
@@ -26,8 +29,9 @@ from parity.loop.memory import refuse_if_too_large
 from parity.processes.worker import RaisedError
 from parity.subjects.torch import TorchModule, resuming, splitting
 from parity.subjects.torch.candidate import ModuleCandidate
-from parity.subjects.torch.hooks import read_hooks
+from parity.subjects.torch.hooks import asks_for, read_hooks
 from parity.subjects.torch.inputs import argument_names, arguments_in, given_inputs
+from parity.subjects.torch.own_step import OwnStepCandidate
 from parity.subjects.torch.passes import Pass, Settings, buffers_kept, target_name, watching
 from parity.subjects.torch.reference import ModuleReference, assign
 from parity.subjects.torch.start import Start, start_of
@@ -38,7 +42,8 @@ class ModuleExperiment(Experiment):
     inputs: GivenInputs
     reference: ModuleReference
 
-    def __init__(self, job: Job, subject: TorchModule) -> None:
+    def __init__(self, job: Job, subject: TorchModule, policy: str = "") -> None:
+        """`policy` is the 16-bit dtype that the sharded module has turned out to cast to."""
         _refuse_if_unfit(job, subject)
         self._job, self._subject, self._hooks = job, subject, read_hooks(subject.hooks)
         self._resume_mesh = resuming.asked_for(subject, job.mesh)
@@ -46,11 +51,25 @@ class ModuleExperiment(Experiment):
         if job.data or job.layout:
             self.notes.append("--data and --layout are not used: a TorchModule brings its own.")
         dtype = next(each.dtype for each in subject.module.parameters() if each.requires_grad)
-        self.eps = max(eps_of(job.dtype), torch.finfo(dtype).eps)
+        computes_in = f"mixed_{policy}" if policy and job.dtype == "float32" else job.dtype
+        if computes_in != job.dtype:
+            self.notes.append(
+                f"FSDP's mixed-precision policy casts to {policy}, so this is judged as a 16-bit "
+                "run, against the reference under autocast."
+            )
+        self.eps = max(eps_of(computes_in), eps_of(policy or "float64"), torch.finfo(dtype).eps)
+        own_step = self._hooks.train_step
+        self.guessed = ("layer", "output") if own_step else ("layer",) if self._hooks.rename else ()
+        if own_step and job.accumulate > 1 and not asks_for(own_step, "accumulate"):
+            self.notes.append(
+                "train_step is the whole step, so it makes its own micro-batches. An argument "
+                "named accumulate is given their number."
+            )
         self.inputs = given_inputs(subject, dtype)
         names = argument_names(subject)
         compiled, seed = job.mode == "compiled", job.seed_for("draws")
-        settings = Settings(job.dtype, compiled, seed, job.optimizer, names, self.inputs.nudged)
+        settings = Settings(computes_in, compiled, seed, job.optimizer, names, self.inputs.nudged)
+        settings = replace(settings, accumulate=job.accumulate, policy=policy)
         self.reference = ModuleReference(subject, settings, parameters_of(subject.module))
         self._values, self._start = self._starting_values()
         self._survey_forward()
@@ -66,13 +85,26 @@ class ModuleExperiment(Experiment):
     def twin(self) -> ModuleReference:
         return ModuleReference(self._subject, self._in_float64(), self.reference.survey)
 
-    def candidate(self, mesh: Mesh, float64: State | None = None) -> AbstractContextManager[Remote]:
+    @contextlib.contextmanager
+    def candidate(self, mesh: Mesh, float64: State | None = None) -> Iterator[Remote]:
         settings, start = self.reference.settings, self._start
         if float64 is not None:
+            if settings.policy:
+                raise CaseError(f"FSDP's policy casts to {settings.policy} all the same")
             settings = self._in_float64()
             start = replace(start, in_float64={key.name: each for key, each in float64.items()})
+        kind = OwnStepCandidate if self._hooks.train_step else ModuleCandidate
         facts = (settings, self.reference.survey, start, self.inputs.batch)
-        return on_ranks(mesh.size, ModuleCandidate, self._job, mesh, *facts)
+        with on_ranks(mesh.size, kind, self._job, mesh, *facts) as ranks:
+            if (policy := ranks.first("policy")) == settings.policy:
+                yield ranks
+                return
+        if settings.policy or mesh != self._job.mesh:
+            raise CaseError(f"FSDP has another mixed-precision policy on the mesh {mesh}")
+        raise StartOver(partial(ModuleExperiment, self._job, self._subject, policy))
+
+    def begin_step(self, step: int) -> None:
+        self.reference.steps_before = step - 1
 
     def clipped(self, gradients: Trace) -> bool | None:
         return self.reference.changed_gradients if self._can_clip else None
@@ -94,17 +126,19 @@ class ModuleExperiment(Experiment):
         """Code that is written for one mesh raises on another, or is plainly wrong."""
         try:
             with self.candidate(mesh) as candidate:
-                found = candidate.observe(self.inputs.batch).trace
+                seen = candidate.observe(self.inputs.batch)
         except (CaseError, RaisedError):
             return False
         for key, expected in self._first_results.items():
-            joined, limit = join(found.get(key, expected)), self.eps**0.5 * distance(expected).two
+            joined = join(seen.trace.get(key, expected if key in seen.left_out else None))
+            limit = self.eps**0.5 * distance(expected).two
             if joined.first is None or any(
                 each.shape != expected.shape or distance(each, expected).two > limit
                 for each in joined.copies
             ):
                 return False
-        return LOSS in found
+        gradients = [join(v).first for key, v in seen.trace.items() if key.role == "weight"]
+        return math.isclose(_norm(gradients), self._gradient_norm, rel_tol=self.eps**0.25)
 
     def _in_float64(self) -> Settings:
         return replace(self.reference.settings, dtype="float64", compiled=False, loss_scale=1.0)
@@ -143,9 +177,10 @@ class ModuleExperiment(Experiment):
     def _forward_draws(self) -> bool:
         reference, module = self.reference, self.reference.module
         seen: dict[Key, torch.Tensor] = {}
+        call_of: dict[Key, int] = {}
 
         def see(key: Key, tensor: torch.Tensor) -> None:
-            seen[key] = tensor.detach()
+            seen[key], call_of[key] = tensor.detach(), calls[key.layer]
 
         with buffers_kept(module), watching(dict(module.named_modules()), see) as calls:
             run = Pass(self._subject, reference.settings, self.inputs.batch).forward(module)
@@ -162,9 +197,12 @@ class ModuleExperiment(Experiment):
             shapes=variables
             | {key: tuple(each.shape) for key, each in (seen | run.outputs).items()},
             narrow=frozenset(
-                k for k, each in seen.items() if each.dtype in (torch.bfloat16, torch.float16)
+                k
+                for k, each in (seen | run.outputs).items()
+                if each.dtype in (torch.bfloat16, torch.float16)
             ),
             calls=dict(calls),
+            call_of=call_of,
         )
         untouched = torch.Generator().manual_seed(reference.settings.seed).get_state()
         return not torch.equal(torch.get_rng_state(), untouched)
@@ -173,7 +211,8 @@ class ModuleExperiment(Experiment):
         """Finds where the batch's blocks lie in the inputs, targets and layers' outputs."""
         subject, reference, batch = self._subject, self.reference, self.inputs.batch
         inputs = {name: batch[name] for name in arguments_in(subject)}
-        if not (splits := splitting.splits_for(self._job, subject.shard_inputs, inputs)):
+        own_step = bool(self._hooks.train_step)
+        if not (splits := splitting.splits_for(self._job, subject.shard_inputs, inputs, own_step)):
             return
         given = {
             n: splitting.layout_of_given(a, splits, flattened=n not in inputs)
@@ -183,7 +222,8 @@ class ModuleExperiment(Experiment):
             reference.forward, batch, given, splits, self._job, self.eps
         )
         for key, output in self._outputs.items():
-            if subject.loss is None and is_float(output) and key not in layouts:
+            cut = any(split.axes or split.micro > 1 for split in splits)
+            if cut and subject.loss is None and is_float(output) and key not in layouts:
                 raise CaseError(
                     f"{key.name} has no dimension for the blocks of the batch, so the default "
                     "loss can't be split: pass loss="
@@ -211,7 +251,7 @@ class ModuleExperiment(Experiment):
         def clips(gradients: Trace) -> bool:
             with buffers_kept(reference.module):
                 reference.apply(gradients)
-            del reference.optimizer
+            reference.forget_steps()
             assign(reference.module, self._values)
             clipped, reference.changed_gradients = reference.changed_gradients, False
             return clipped
@@ -229,7 +269,7 @@ class ModuleExperiment(Experiment):
     def _survey_step(self) -> None:
         """Finds the loss scale, the rate and the optimizer's slots."""
         reference, batch = self.reference, self.inputs.batch
-        if self._job.dtype == "mixed_float16":
+        if reference.settings.dtype == "mixed_float16" and not self._hooks.train_step:
             self._scale_loss()
         trace = reference.observe(batch).trace
         weights = {key: self._values[key.name] for key in reference.survey.weights}
@@ -238,6 +278,8 @@ class ModuleExperiment(Experiment):
         )
         found = {key: value for key, value in trace.items() if value is not None}
         self._first_results = {k: v for k, v in found.items() if k.role in ("output", "loss")}
+        self._gradient_norm = _norm(v for k, v in found.items() if k.role == "weight")
+        self._note_if_micro_batches_differ(found[LOSS])
         with buffers_kept(reference.module):
             reference.apply(trace)
             buffers = {**reference.survey.buffers, **self._moved_buffers()}
@@ -248,14 +290,34 @@ class ModuleExperiment(Experiment):
                 **reference.survey.shapes,
                 **{k: v.shape for k, v in reference.state().items()},
             },
+            loss_dtype=str(found[LOSS].dtype),
             loss=float(found[LOSS]),
-            input_gradients=math.hypot(
-                *(distance(v).two for k, v in found.items() if k.role == "input")
-            ),
+            input_gradients=_norm(v for k, v in found.items() if k.role == "input"),
         )
-        del reference.optimizer
+        subject = self._subject
+        if subject.scheduler or subject.step or not isinstance(subject.optimizer, str | None):
+            with buffers_kept(reference.module):
+                reference.survey_schedule(trace, self._job.steps)
+        reference.forget_steps()
         reference.changed_gradients = False
         assign(reference.module, {key.name: each for key, each in weights.items()})
+
+    def _note_if_micro_batches_differ(self, whole: np.ndarray) -> None:
+        reference, count = self.reference, self._job.accumulate
+        if count == 1 or self._hooks.train_step or self._hooks.loss:
+            return
+        survey, batch = reference.survey, self.inputs.batch
+        unsplit = Blocks([replace(each, axes=()) for each in survey.splits], self._job.mesh, 0)
+        parts = [each.take(batch, survey.batch_layouts) for each in unsplit.micro_batches()]
+        losses = [np.asarray(reference.probe(each).trace[LOSS], float) for each in parts]
+        if losses and not math.isclose(
+            mean := np.mean(losses), float(whole), rel_tol=self.eps**0.5
+        ):
+            self.notes.append(
+                f"Even on one device, the mean loss of {count} micro-batches is {mean:.6g} and "
+                f"the whole batch's {float(whole):.6g}: the loss is not a mean over samples that "
+                "weigh alike, or samples affect each other, as under batch statistics."
+            )
 
     def _moved_buffers(self) -> dict[str, Key]:
         """Caches, which are not saved or change their shape, are no part of the state."""
@@ -282,10 +344,14 @@ class ModuleExperiment(Experiment):
         self.notes.append(f"Both sides scale the loss by {scale:g} for the backward pass.")
 
 
+def _norm(tensors: Iterable[np.ndarray | None]) -> float:
+    return math.hypot(*(distance(each).two for each in tensors if each is not None))
+
+
 def _refuse_if_unfit(job: Job, subject: TorchModule) -> None:
     if not isinstance(subject.module, torch.nn.Module):
         raise CaseError(f"TorchModule takes a torch.nn.Module, not {type(subject.module).__name__}")
-    for name in ("parallelize", "loss", "step"):
+    for name in ("parallelize", "loss", "step", "scheduler"):
         given = getattr(subject, name)
         if not callable(given) and (given is not None or name == "parallelize"):
             raise CaseError(f"{name}= takes a function, not {type(given).__name__}")

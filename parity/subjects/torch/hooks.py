@@ -16,11 +16,14 @@ _SYNONYMS = {
     "params": "parameters",
     "outputs": "output",
     "batch": "inputs",
+    "targets": "target",
+    "lr_scheduler": "scheduler",
     "device_mesh": "mesh",
     "path": "folder",
     "dir": "folder",
     "directory": "folder",
 }
+_ONLY_BY_NAME = ("scheduler", "accumulate")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Hooks:
     save: Callable[..., Any] | None = None
     load: Callable[..., Any] | None = None
     gather: Callable[..., Any] | None = None
+    train_step: Callable[..., Any] | None = None
+    rename: Callable[..., Any] | None = None
 
 
 def read_hooks(given: Any) -> Hooks:
@@ -60,6 +65,9 @@ def read_hooks(given: Any) -> Hooks:
     hooks = Hooks(**found)
     if bool(hooks.save) != bool(hooks.load):
         raise CaseError("the hooks 'save' and 'load' go together: give both or neither")
+    parts = [name for name in ("loss", "backward", "finish_gradients", "step") if found.get(name)]
+    if hooks.train_step and parts:
+        raise CaseError(f"'train_step' is the whole step, so the hook {parts[0]!r} would never run")
     return hooks
 
 
@@ -80,7 +88,7 @@ def wanted(function: Callable[..., Any], offered: list[str]) -> list[tuple[str |
     meanings = [_SYNONYMS.get(each.name, each.name) for each in arguments]
     if offered[0] == "output" and meanings[:1] == ["inputs"]:
         meanings[0] = "output"  # as in loss(inputs, targets)
-    rest = [name for name in offered if name not in meanings]
+    rest = [name for name in offered if name not in (*meanings, *_ONLY_BY_NAME)]
     plan: list[tuple[str | None, str]] = []
     for argument, meaning in zip(arguments, meanings, strict=True):
         if meaning not in offered and not rest:
@@ -98,3 +106,11 @@ def call(function: Callable[..., Any], **offers: Any) -> Any:
         *(offers[name] for keyword, name in plan if keyword is None),
         **{keyword: offers[name] for keyword, name in plan if keyword is not None},
     )
+
+
+def asks_for(function: Callable[..., Any] | None, offer: str) -> bool:
+    """For an offer that is given only by name."""
+    if function is None:
+        return False
+    arguments = inspect.signature(function).parameters.values()
+    return any(_SYNONYMS.get(a.name, a.name) == offer and a.default is a.empty for a in arguments)

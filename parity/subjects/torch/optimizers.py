@@ -54,9 +54,22 @@ def build(
     return optimizer
 
 
+def local(optimizer: Optimizer) -> Optimizer:
+    """The one that has this rank's state: `ZeroRedundancyOptimizer` and its like wrap another."""
+    found = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+    return found[0] if len(found) == 1 and not getattr(optimizer, "state", None) else optimizer
+
+
+def owned(optimizer: Optimizer, parameters: Mapping[Key, torch.Tensor]) -> set[Key]:
+    """The weights whose slots this rank keeps."""
+    groups = getattr(local(optimizer), "param_groups", ())
+    members = {id(each) for group in groups for each in group["params"]}
+    return {key for key, each in parameters.items() if id(each) in members}
+
+
 def slots_of(optimizer: Optimizer, parameters: Mapping[Key, torch.Tensor]) -> dict[Key, Any]:
     """The optimizer's tensors and numbers."""
-    state = getattr(optimizer, "state", {})
+    state = getattr(local(optimizer), "state", {})
     return {
         key.slot(str(slot)): value
         for key, parameter in parameters.items()
@@ -77,6 +90,8 @@ def _rebound(
         | {"params": [parameters[names[p]] for p in group["params"] if names[p] in parameters]}
         for group in optimizer.param_groups
     ]
+    for group in groups:  # several weights may share a flat parameter
+        group["params"] = list(dict.fromkeys(group["params"]))
     return type(optimizer)(groups)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor
 from parity.core.errors import CaseError
 from parity.core.keys import Key
 from parity.core.sides import Batch
-from parity.frameworks.torch import process
+from parity.frameworks.torch import private, process
+from parity.frameworks.torch.autograd import OwnBackward
 from parity.frameworks.torch.tensors import from_numpy, gathered
 from parity.subjects.torch import TorchModule
 from parity.subjects.torch.hooks import Hooks, call
@@ -39,6 +40,11 @@ class Settings:
     float_inputs: frozenset[str]
     rate: float = 1.0
     loss_scale: float = 1.0
+    accumulate: int = 1
+    policy: str = ""
+    """The 16-bit dtype that the sharded module casts to by itself, if it does."""
+    casts_itself: bool = False
+    """If so, this side's forward pass needs no autocast."""
 
 
 class Pass:
@@ -62,41 +68,47 @@ class Pass:
         self.outputs: dict[Key, torch.Tensor] = {}
 
     def forward(self, module: Callable[..., Any]) -> "Pass":
-        arguments = self._arguments()
+        inputs = self.inputs()
         process.seed(self._settings.seed)
-        with self._casting():
-            named = isinstance(self._subject.inputs, Mapping)
-            self.output = module(**arguments) if named else module(*arguments.values())
+        with casting(self._settings, not self._settings.casts_itself):
+            self.output = module(**inputs) if isinstance(inputs, Mapping) else module(*inputs)
         self.outputs = {
             Key.of_output(part): each for part, each in tensors_in(self.output, "").items()
         }
         return self
 
-    def backward(self, module: nn.Module, hooks: Hooks, mesh: DeviceMesh | None = None) -> Any:
-        """Leaves the gradients on the parameters, and returns the loss."""
-        module.zero_grad()
-        with self._casting():
+    def backward(
+        self, module: nn.Module, hooks: Hooks, mesh: DeviceMesh | None = None, among: int = 1
+    ) -> torch.Tensor:
+        """As one `among` so many micro-batches: adds to the gradients, and returns its loss.
+
+        `finish` must follow the last.
+        """
+        factor = self._settings.loss_scale / among
+        # The loss may run the backward pass itself, inside a context of its own.
+        with casting(self._settings), OwnBackward(factor) as own:
             loss = self._loss(module, hooks, mesh)
-        # A loss hook may have run the backward pass itself, inside a context of its own.
-        if loss.requires_grad and all(each.grad is None for each in module.parameters()):
-            scale = self._settings.loss_scale
+        if loss.requires_grad and not own.covers(loss):
             with default_dtype(self._settings):
-                scaled = loss if scale == 1 else loss * scale
+                scaled = loss if factor == 1 else loss * factor
                 call(hooks.backward or _backward, loss=scaled, module=module)
-            for each in [*module.parameters(), *self.tensors.values()]:
-                if each.grad is not None and scale != 1:
-                    each.grad = each.grad / scale
+        _unscale(self.tensors.values(), self._settings)
+        return gathered(loss.detach()).reshape(())
+
+    def finish(self, module: nn.Module, hooks: Hooks, mesh: DeviceMesh | None = None) -> None:
+        _unscale(module.parameters(), self._settings)
         if hooks.finish_gradients:
             call(hooks.finish_gradients, module=module, mesh=mesh)
-        return gathered(loss.detach()).reshape(())
 
     def input_gradients(self) -> dict[Key, torch.Tensor | None]:
         return {input_key(name): t.grad for name, t in self.tensors.items() if t.requires_grad}
 
-    def _arguments(self) -> Any:
+    def inputs(self) -> Any:
+        """A tuple of the module's arguments, or a dict of its keywords."""
         # A clone is no leaf, so the module may change it in place.
-        arguments = by_name(self._subject.inputs, self._settings.argument_names)
-        return with_tensors(arguments, "input", lambda name, _: self.tensors[name].clone())
+        given = by_name(self._subject.inputs, self._settings.argument_names)
+        arguments = with_tensors(given, "input", lambda name, _: self.tensors[name].clone())
+        return arguments if isinstance(self._subject.inputs, Mapping) else tuple(arguments.values())
 
     def _loss(self, module: nn.Module, hooks: Hooks, mesh: DeviceMesh | None) -> Any:
         function, output = hooks.loss or self._subject.loss, self.output
@@ -104,17 +116,14 @@ class Pass:
             return self._mean_squared_error()
         if not hooks.loss:  # the reference's loss is written for whole tensors
             output = with_tensors(output, "output", lambda _, tensor: gathered(tensor))
-        inputs = self._arguments()
-        if not isinstance(self._subject.inputs, Mapping):
-            inputs = tuple(inputs.values())
-        offers = {"target": self._target(), "module": module, "inputs": inputs, "mesh": mesh}
+        offers = {"target": self.target(), "module": module, "inputs": self.inputs(), "mesh": mesh}
         loss = call(function, output=output, **offers)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if hasattr(loss, "shape") else repr(loss)
             raise CaseError(f"the loss must be a tensor with one entry, not {found}")
         return loss
 
-    def _target(self) -> Any:
+    def target(self) -> Any:
         if self._subject.target is not None:
             return with_tensors(self._subject.target, "target", lambda name, _: self.tensors[name])
         drawn = tuple(each for name, each in self.tensors.items() if name.startswith("target"))
@@ -134,11 +143,18 @@ class Pass:
             loss = loss + mean * self._shares.get(key, 1)
         return loss
 
-    @contextlib.contextmanager
-    def _casting(self) -> Iterator[None]:
-        narrow = _AUTOCAST.get(self._settings.dtype)
-        with default_dtype(self._settings), torch.autocast("cpu", narrow, enabled=bool(narrow)):
-            yield
+
+@contextlib.contextmanager
+def casting(settings: Settings, autocast: bool = True) -> Iterator[None]:
+    narrow = _AUTOCAST.get(settings.dtype) if autocast else None
+    with default_dtype(settings), torch.autocast("cpu", narrow, enabled=bool(narrow)):
+        yield
+
+
+def _unscale(tensors: Iterable[torch.Tensor], settings: Settings) -> None:
+    for each in tensors if settings.loss_scale != 1 else ():
+        if each.grad is not None:
+            each.grad = each.grad / settings.loss_scale
 
 
 def input_key(name: str) -> Key:
@@ -184,21 +200,38 @@ def buffers_kept(module: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching(
-    modules: Mapping[str, nn.Module], see: Callable[[Key, torch.Tensor], None], first: bool = False
+    modules: Mapping[str, nn.Module], see: Callable[[Key, torch.Tensor], None]
 ) -> Iterator[Counter[str]]:
-    """Shows `see` each tensor that a module returns: after its other hooks, or else before them."""
+    """Shows `see` each tensor that a module returns, and counts the calls."""
     calls: Counter[str] = Counter()
 
-    def hook(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
+    def hook(name: str, output: Any) -> None:
         calls[name] += 1
         for part, tensor in tensors_in(output, "").items():
             see(Key.of_layer(name, calls[name], part), tensor)
 
+    with hooked(modules, hook):
+        yield calls
+
+
+@contextlib.contextmanager
+def hooked(
+    modules: Mapping[str, nn.Module], hook: Callable[[str, Any], None], first: bool = False
+) -> Iterator[None]:
+    """Calls `hook` with a submodule's label and output: after its other hooks, or `first`."""
     with contextlib.ExitStack() as stack:
         for name, module in modules.items():
             if name and not isinstance(module, torch.jit.ScriptModule):
-                # Names that begin with `output` are kept for the model's own.
-                label = f"self.{name}" if name.startswith("output") else name
-                handle = module.register_forward_hook(partial(hook, label), prepend=first)
-                stack.callback(handle.remove)
-        yield calls
+                see = partial(_pass_on, hook, label_of(name))
+                stack.callback(module.register_forward_hook(see, prepend=first).remove)
+        yield
+
+
+def label_of(name: str) -> str:
+    """Names that begin with `output` are kept for the model's own."""
+    return f"self.{name}" if name.startswith("output") else name
+
+
+def _pass_on(hook: Callable[[str, Any], None], label: str, *call: Any) -> None:
+    if not private.in_backward():
+        hook(label, call[-1])

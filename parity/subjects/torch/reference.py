@@ -3,12 +3,12 @@
 import contextlib
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from parity.core.arrays import checksum
@@ -19,8 +19,9 @@ from parity.frameworks.torch import rounding
 from parity.frameworks.torch.storage import free, refill
 from parity.frameworks.torch.tensors import from_numpy, to_numpy
 from parity.subjects.torch import TorchModule, optimizers
-from parity.subjects.torch.hooks import Hooks, call
+from parity.subjects.torch.hooks import Hooks, read_hooks
 from parity.subjects.torch.passes import Pass, Settings, buffers_kept, watching
+from parity.subjects.torch.stepping import Groups, Stepper, groups_of, intercepted
 from parity.subjects.torch.survey import Survey
 
 
@@ -42,6 +43,10 @@ class ModuleReference:
         """The slots that the optimizer keeps as Python numbers."""
         self._unloaded: set[Key] = set()
         self._rounding_seed = 0
+        self._reads_on_entry = bool(subject.step and read_hooks(subject.hooks).train_step)
+        """A candidate's own step shows its gradients as the optimizer gets them, so clipped."""
+        self.steps_before = self._taken = 0
+        """How many steps led to the states that are loaded."""
         self.changed_gradients = False
         """Whether the subject's own `step` has changed a gradient before the optimizer saw it."""
 
@@ -49,10 +54,40 @@ class ModuleReference:
         self._rounding_seed = seed
 
     @cached_property
-    def optimizer(self) -> Optimizer:
+    def _stepper(self) -> Stepper:
         recipe = self._subject.optimizer or self.settings.optimizer
         parameters, original = dict(self.module.named_parameters()), self._subject.module
-        return optimizers.build(recipe, self.module, parameters, original, self.settings.rate)
+        built = optimizers.build(recipe, self.module, parameters, original, self.settings.rate)
+        return Stepper(built, self._subject.scheduler)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._stepper.optimizer
+
+    def forget_steps(self) -> None:
+        vars(self).pop("_stepper", None)
+        self._taken = self.steps_before
+
+    def survey_schedule(self, gradients: Trace, steps: int) -> None:
+        """Takes that many steps with a new optimizer, and notes how its settings change.
+
+        A scheduler can't be set back, so from then on the settings are read from those notes.
+        """
+
+        def note(step: Callable[[], object]) -> object:
+            schedule[-1] = groups_of(self.optimizer)
+            return step()
+
+        self.forget_steps()
+        schedule: list[Groups] = []
+        states = [self._stepper.schedule_state(self._parameters)]
+        for _ in range(steps):
+            schedule.append(groups_of(self.optimizer))
+            with intercepted(self.optimizer, note):
+                self.apply(gradients)
+            states.append(self._stepper.schedule_state(self._parameters))
+        if self._subject.scheduler or len(set(map(repr, schedule))) > 1:
+            self.survey = replace(self.survey, schedule=schedule, schedule_states=states)
 
     @property
     def adaptive(self) -> bool:
@@ -62,15 +97,14 @@ class ModuleReference:
         buffers = {key: self.module.get_buffer(name) for name, key in self.survey.buffers.items()}
         slots = optimizers.slots_of(self.optimizer, self._parameters)
         self._numbers.update(key for key, each in slots.items() if not torch.is_tensor(each))
-        return stored(
-            (k, to_numpy(each)) for k, each in (self._parameters | buffers | slots).items()
-        )
+        found = stored((k, to_numpy(v)) for k, v in (self._parameters | buffers | slots).items())
+        return found | (self.survey.schedule_states[self._taken] if self.survey.schedule else {})
 
     def unload(self) -> None:
         for key in worth_freeing({key: each.nbytes for key, each in self._parameters.items()}):
             self._unloaded.add(key)
             free(self._parameters[key])
-        if self._unloaded and hasattr(vars(self).get("optimizer"), "state"):
+        if self._unloaded and "_stepper" in vars(self) and hasattr(self.optimizer, "state"):
             self.optimizer.state.clear()
         trim_heap()
 
@@ -81,11 +115,13 @@ class ModuleReference:
             refill(self._parameters[key], values.pop(key.name))
             release()
         assign(self.module, values)
+        if self.survey.schedule:
+            self.forget_steps()
         if self.settings.dtype == "float64" or not hasattr(self.optimizer, "state"):
             return
         self.optimizer.state.clear()
         for key, array in state.items():
-            if key.role == "slot":
+            if key.role == "slot" and key.weight:
                 value = array.item() if key in self._numbers else from_numpy(array)
                 self.optimizer.state[self.module.get_parameter(key.weight)][key.part] = value
 
@@ -112,13 +148,17 @@ class ModuleReference:
             for key in self.survey.weights:
                 hook = self._parameters[key].register_hook(lambda _, k=key: finished.append(k))
                 stack.callback(hook.remove)
+            self.module.zero_grad()
             with watching(dict(self.module.named_modules()), see):
                 run = Pass(self._subject, self.settings, batch).forward(self.module)
-            loss = run.backward(self.module, Hooks())
+            loss = self._backward(run)
         if self.settings.compiled and not self._rounding_seed:  # hooks would change the compiling
             with buffers_kept(self.module):
+                self.module.zero_grad()
                 run = Pass(self._subject, self.settings, batch).forward(self._run)
-                loss = run.backward(self.module, Hooks())
+                loss = self._backward(run)
+        if self._reads_on_entry:
+            self._run_up_to_the_optimizer()
 
         trace |= {key: to_numpy(each) for key, each in run.outputs.items()}
         trace[LOSS] = to_numpy(loss)
@@ -145,48 +185,57 @@ class ModuleReference:
 
     def step(self, batch: Batch) -> Trace:
         with rounding.scope(self._rounding_seed):
+            self.module.zero_grad()
             run = Pass(self._subject, self.settings, batch)
-            run.forward(self.module if self._rounding_seed else self._run)
-            loss = run.backward(self.module, Hooks())
+            loss = self._backward(run.forward(self.module if self._rounding_seed else self._run))
             self._take_step()
         return {LOSS: to_numpy(loss)}
 
     def apply(self, gradients: Trace) -> None:
-        for key in self.survey.weights:
-            given, parameter = gradients.get(key.gradient), self._parameters[key]
-            parameter.grad = None if given is None else from_numpy(given).to(parameter.dtype)
-        self._take_step()
+        def give() -> None:
+            for key in self.survey.weights:
+                given, parameter = gradients.get(key.gradient), self._parameters[key]
+                parameter.grad = None if given is None else from_numpy(given).to(parameter.dtype)
 
-    def _take_step(self) -> None:
+        give()
+        self._take_step(give if self._reads_on_entry else None)
+
+    def _backward(self, run: Pass) -> torch.Tensor:
+        loss = run.backward(self.module, Hooks())
+        run.finish(self.module, Hooks())
+        return loss
+
+    def _run_up_to_the_optimizer(self) -> None:
+        def stop(_: object) -> None:
+            raise _Entered
+
+        with contextlib.suppress(_Entered), intercepted(self.optimizer, stop):
+            self._stepper.take(self._subject.step, self.module)
+
+    def _take_step(self, on_entry: Callable[[], None] | None = None) -> None:
         def marks() -> list[int]:
             found = (each.grad for each in self._parameters.values())
-            return [checksum(to_numpy(each)) for each in found if each is not None]
+            watched = self._subject.step and not self._rounding_seed
+            return [checksum(to_numpy(each)) for each in found if each is not None and watched]
 
-        def compare(*_: object) -> None:
+        def enter(step: Callable[[], object]) -> object:
             self.changed_gradients |= marks() != before
+            if on_entry:
+                on_entry()
+            if schedule := self.survey.schedule:
+                groups = copy.deepcopy(schedule[self._taken])
+                for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
+                    group.update(settings)
+            return step()
 
-        with contextlib.ExitStack() as stack:
-            if (
-                self._subject.step
-                and isinstance(self.optimizer, Optimizer)
-                and not self._rounding_seed
-            ):
-                before = marks()
-                stack.enter_context(self.optimizer.register_step_pre_hook(compare))
-            take_step(self._subject.step, self.module, self.optimizer)
+        before = marks()
+        with intercepted(self.optimizer, enter):
+            self._stepper.take(self._subject.step, self.module)
+        self._taken += 1
 
 
-def take_step(
-    step: Callable[..., object] | None,
-    module: nn.Module,
-    optimizer: Optimizer,
-    mesh: DeviceMesh | None = None,
-) -> None:
-    if step:
-        call(step, module=module, optimizer=optimizer, mesh=mesh)
-    else:
-        optimizer.step()
-    module.zero_grad()
+class _Entered(BaseException):
+    """Ends the subject's `step` where it calls the optimizer's, whatever it may catch."""
 
 
 def assign(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:

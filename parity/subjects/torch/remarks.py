@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from warnings import WarningMessage
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from parity.core.mesh import Mesh
 from parity.core.sides import Remarks
+from parity.frameworks.torch.groups import from_every_rank
 from parity.subjects.torch import TorchModule
 from parity.subjects.torch.matching import Matched
 from parity.subjects.torch.survey import Survey
@@ -26,7 +27,11 @@ def on_setup(
     sharded: nn.Module,
     matched: Matched,
     warned: Iterable[WarningMessage],
+    keepers: Mapping[str, Sequence[int]],
+    is_whole: bool,
 ) -> Remarks:
+    """A collective. `keepers` are the ranks that keep each weight's slots, and `is_whole` says
+    whether this rank has all of every weight."""
     problems = [
         f"the pattern {pattern!r} of split= matches no parameter"
         for pattern in _patterns(subject)
@@ -46,15 +51,28 @@ def on_setup(
             "its own in the sharded module."
         )
     blocks = math.prod(split.count(mesh) for split in survey.splits)
-    syncs = any(
-        isinstance(each, DistributedDataParallel | FSDPModule) for each in sharded.modules()
+    wrappers = DistributedDataParallel | FSDPModule | FullyShardedDataParallel
+    syncs = all(from_every_rank(is_whole)) or any(
+        isinstance(m, wrappers) for m in sharded.modules()
     )
     if syncs and blocks == 1 < mesh.size:
         notes.append(
             "Every rank got the whole batch, so the syncing of gradients was not tested. With "
             f'mesh={{"data": {mesh.size}}}, each gets a block of its own.'
         )
-    return Remarks(notes, list(dict.fromkeys(problems)), only_splits_batch=blocks == mesh.size > 1)
+    if hides_slots := not any(keepers.values()):
+        notes.append(
+            "The optimizer steps other tensors than the module's parameters, so its state is "
+            "judged only through the updates that follow from it."
+        )
+    splits_slots = any(0 < len(ranks) < len(matched.holders[n]) for n, ranks in keepers.items())
+    return Remarks(
+        notes,
+        list(dict.fromkeys(problems)),
+        only_splits_batch=blocks == mesh.size > 1,
+        may_be_whole=splits_slots or subject.split is False,
+        hides_slots=hides_slots,
+    )
 
 
 def meant_split(subject: TorchModule, name: str) -> bool:
@@ -62,4 +80,6 @@ def meant_split(subject: TorchModule, name: str) -> bool:
 
 
 def _patterns(subject: TorchModule) -> Iterable[str]:
+    if isinstance(subject.split, bool):
+        return ()
     return [subject.split] if isinstance(subject.split, str) else subject.split

@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 from parity.core.blocks import Shape
 from parity.core.errors import CaseError
 from parity.core.keys import Key
-from parity.core.pieces import Index, Piece, positions, selection, stored_pieces
+from parity.core.pieces import Index, Piece, flat_pieces, positions, selection, stored_pieces
 from parity.frameworks.torch.groups import from_every_rank
 from parity.frameworks.torch.tensors import from_numpy, pieces, to_numpy
+from parity.subjects.torch.matching import Matched
 from parity.subjects.torch.survey import Survey
 
 
@@ -22,18 +23,21 @@ class Shards:
     def __init__(
         self,
         survey: Survey,
-        holders: Mapping[str, list[int]],
+        matched: Matched,
         gather: Callable[..., Any] | None,
         peers: Sequence[int],
     ) -> None:
         """`peers` are the ranks that get the same block of the batch as this one."""
-        self._survey, self._holders, self._gather, self._peers = survey, holders, gather, peers
+        self._survey, self._matched, self._gather, self._peers = survey, matched, gather, peers
+        self.keepers: Mapping[str, list[int]] = {}
+        """For each weight's name, the ranks whose optimizers keep its slots."""
         self._rank = dist.get_rank()
 
     def pieces(self, tensors: Mapping[Key, torch.Tensor]) -> dict[Key, list[Piece]]:
         """A collective. A key that no rank has a tensor for is absent."""
         mine = {
-            key: None if isinstance(t, DTensor) else tuple(t.shape) for key, t in tensors.items()
+            key: None if isinstance(t, DTensor) or self._is_flat(key, t) else tuple(t.shape)
+            for key, t in tensors.items()
         }
         shapes = from_every_rank(mine)
         keys = dict.fromkeys(key for each in shapes for key in each)
@@ -47,6 +51,8 @@ class Shards:
                     yield key, []
                 elif key not in tensors:
                     yield key, [Piece(self._rank, None)]
+                elif self._is_flat(key, tensors[key]):
+                    yield key, self._flat_pieces(key, tensors[key])
                 elif key in sent:
                     yield key, [self._placed(key, {r: received[r][key] for r in self._ranks(key)})]
                 else:
@@ -55,7 +61,20 @@ class Shards:
         return stored_pieces(found())
 
     def _ranks(self, key: Key) -> list[int]:
-        return self._holders.get(key.weight or key.name) or list(range(dist.get_world_size()))
+        holders = self._matched.holders.get(key.weight or key.name)
+        keepers = self.keepers.get(key.weight, []) if key.role == "slot" else []
+        kept = [rank for rank in holders or () if rank in keepers]
+        return kept or holders or list(range(dist.get_world_size()))
+
+    def _is_flat(self, key: Key, tensor: torch.Tensor) -> bool:
+        return (key.weight or key.name) in self._matched.flat and tensor.ndim > 0
+
+    def _flat_pieces(self, key: Key, tensor: torch.Tensor) -> list[Piece]:
+        name = key.weight or key.name
+        run, shape = self._matched.flat[name], self._survey.shapes[self._survey.parameters[name]]
+        if tensor.numel() != run.parameter.numel():
+            return pieces(tensor)  # it fails on its shape
+        return flat_pieces(self._rank, to_numpy(run.of(tensor)), run.start, shape)
 
     def _is_cut_by_hand(self, key: Key, shapes: Sequence[Mapping[Key, Shape | None]]) -> bool:
         local = [shape for rank in self._ranks(key) if (shape := shapes[rank].get(key)) is not None]

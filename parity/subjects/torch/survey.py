@@ -7,6 +7,8 @@ from torch import nn
 
 from parity.core.blocks import Layout, Shape, Split
 from parity.core.keys import Key, Role
+from parity.core.sides import State
+from parity.subjects.torch.stepping import Groups
 
 
 @dataclass(frozen=True)
@@ -19,18 +21,25 @@ class Survey:
     buffers: Mapping[str, Key] = field(default_factory=dict)
     """Those that a training step changes. The effect of a constant one shows in the outputs."""
     narrow: frozenset[Key] = frozenset()
-    """The layer outputs that have 16 bits."""
+    """The forward tensors that have 16 bits."""
     calls: Mapping[str, int] = field(default_factory=dict)
+    call_of: Mapping[Key, int] = field(default_factory=dict)
+    """Which call of its module gave a layer's output, from 1."""
     training: frozenset[str] | None = None
     """The only modules that stay in training mode; None leaves every mode alone."""
     splits: Sequence[Split] = ()
     batch_layouts: Mapping[str, Layout] = field(default_factory=dict)
     layouts: Mapping[Key, Layout] = field(default_factory=dict)
     """Of the forward tensors in which the blocks of the batch could be found."""
+    loss_dtype: str = "float32"
     loss: float = 0.0
     """On the first batch, as is the next. They tell a sum over the blocks from a mean."""
     input_gradients: float = 0.0
     """Their norm."""
+    schedule: Sequence[Groups] = ()
+    """The optimizer's settings at each step, if they change."""
+    schedule_states: Sequence[State] = ()
+    """The scheduler's state before the first step and after each."""
 
     @property
     def weights(self) -> list[Key]:
