@@ -4,10 +4,8 @@ parity run examples/torch_sequence.py
 """
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.nn.functional import all_gather
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -53,12 +51,13 @@ class Causal(nn.Module):
 
 
 class CausalOverRanks(nn.Module):
-    def __init__(self, offset):
+    def __init__(self, mesh, offset):
         super().__init__()
-        self.offset = offset
+        self.mesh, self.offset = mesh, offset
 
     def forward(self, q, k, v):
-        k, v = (torch.cat(all_gather(each.contiguous()), 1) for each in (k, v))
+        blocks = (DTensor.from_local(each, self.mesh, [Shard(1)]) for each in (k, v))
+        k, v = (each.full_tensor(grad_placements=[Partial()]) for each in blocks)
         mask = torch.ones(q.shape[1], k.shape[1], dtype=bool).tril(self.offset * q.shape[1])
         return scaled_dot_product_attention(q, k, v, mask)
 
@@ -68,7 +67,7 @@ def context_parallel(wrong=False):
     """The twin masks each rank's tokens as if they began the sequence."""
 
     def parallelize(copy, mesh):
-        copy.attend = CausalOverRanks(0 if wrong else dist.get_rank())
+        copy.attend = CausalOverRanks(mesh, 0 if wrong else mesh.get_local_rank())
         return DistributedDataParallel(copy)
 
     inputs = (torch.randn(4, 8, 16),)

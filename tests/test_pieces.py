@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from parity.core.blocks import Blocks, Fold, Split
 from parity.core.mesh import Mesh
-from parity.core.pieces import Piece, join, positions
+from parity.core.pieces import Piece, flat_pieces, join, positions
 
 WHOLE = np.arange(24, dtype="float32").reshape(4, 6)
 
@@ -76,3 +76,13 @@ def test_blocks_of_two_axes_are_found_in_a_flattened_tensor():
         pieces.append(blocks.placed(Piece(rank, flat), (15,), (Fold(0), Fold(0, outer=3))))
     assert [len(each.array) for each in pieces] == [6, 4, 3, 2]
     np.testing.assert_array_equal(join(pieces).first, np.arange(15))
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 4), max_size=4), st.data())
+def test_flat_runs_make_the_whole_tensor(shape, data):
+    whole = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    cuts = sorted(data.draw(st.lists(st.integers(0, whole.size), max_size=3)))
+    runs = zip([0, *cuts], np.split(whole.ravel(), cuts), strict=True)
+    pieces = [p for n, (at, run) in enumerate(runs) for p in flat_pieces(n, run, at, whole.shape)]
+    assert np.array_equal(join(pieces).first, whole)

@@ -14,8 +14,8 @@ from parity.selftest import trials
 from parity.selftest.faults import CORRECT, FAULTS, KERAS_FAULTS
 from parity.session.selection.settings import Settings
 
-# All of the transformer's faults, and two of the Keras model's on each backend.
-CHOSEN = "megatron or bias_twice or replicas_apart"
+# All of the faults on torch ranks, and two of the Keras model's on each backend.
+CHOSEN = "torch-module or bias_twice or replicas_apart"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def test_every_fault_is_caught_and_located(run):
     assert run.returncode == 0, run.stdout
     faults = [each for each in run.results if each["selftest"]["is_fault"]]
     backends = installed_backends()
-    assert len(faults) == 31 * ("torch" in backends) + 2 * len(backends)
+    assert len(faults) == 60 * ("torch" in backends) + 2 * len(backends)
     assert {each["status"] for each in faults} == {"fail"}
     assert [each["id"] for each in faults if not each["selftest"]["located"]] == []
     assert all(each["status"] == "pass" for each in run.results if each not in faults)

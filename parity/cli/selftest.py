@@ -18,9 +18,10 @@ from parity.cli import options
 def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> None:
     """Plant known faults, and see which ones the harness catches and where.
 
-    31 faults go into a hand-sharded transformer on torch ranks, and one for each check into a Keras
-    model on each backend. Beside each verdict is what fixed tolerances would have said. In the
-    reports, a fault that is caught has the status `fail`.
+    60 faults of tensor, data, pipeline, expert and context parallelism go into models on torch
+    ranks, and one for each check into a Keras model on each backend. Beside the transformer's
+    verdicts is what fixed tolerances would have said. In the reports, a fault that is caught has
+    the status `fail`.
 
     Exit status: 0 every fault is caught and every correct variant passes; 1 otherwise.
     """
@@ -39,7 +40,7 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     planned = trials.plan(options.settings_from(flags), keyword)
     check_folder(out)
     if "torch" not in installed_backends():
-        console.print(f"The transformer's 31 faults are left out, since {not_installed('torch')}.")
+        console.print(f"The 60 faults on torch ranks are left out, since {not_installed('torch')}.")
 
     done: list[trials.Trial] = []
     try:

@@ -28,6 +28,8 @@ class Source:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     payload: bytes = field(default=b"", repr=False)
     safe_mode: bool = True
+    own_plan: bool = False
+    """Of a model on the hub: it comes from transformers if it has a tensor-parallel plan there."""
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,12 @@ def reductions(joined: Joined, mesh: Mesh) -> Iterator[tuple[str, list[int]]]:
 
 
 def split_axes(places: Sequence[Place]) -> list[int]:
-    indices = {each.index for each in places if each.index}
-    return [axis for axis, each in enumerate(zip(*indices, strict=False)) if len(set(each)) > 1]
+    """Those along which ranks hold different positions. A rank may have several pieces."""
+    held: dict[int, dict[int, set[range | tuple[int, ...]]]] = {}
+    for place in places:
+        for axis, positions in enumerate(place.index or ()):
+            held.setdefault(axis, {}).setdefault(place.rank, set()).add(positions)
+    return [axis for axis, own in held.items() if len(set(map(frozenset, own.values()))) > 1]
 
 
 def boundaries(places: Sequence[Place], axis: int, size: int) -> list[int]:

@@ -69,6 +69,11 @@ def _load(source: Source, weights: bool) -> object:
             raise UsageError(cannot_travel(error)) from None
         return as_subject(given) or given()
     if source.kind == "hub":
+        if source.own_plan:
+            from parity.frameworks.torch.hub_private import load_if_it_has_a_plan
+
+            if (model := load_if_it_has_a_plan(source.location)) is not None:
+                return model
         from parity.frameworks.keras import hub
 
         return hub.load(source.location, weights)

@@ -23,7 +23,7 @@ class Proof:
 
     def hidden(self, key: Key) -> bool:
         """Whether it is a variable that the candidate has said it can't show."""
-        return self._hides_slots and key.role == "slot" and bool(key.weight)
+        return self._hides_slots and key.role == "slot"
 
     def begin(
         self, candidate: Candidate, expectation: Expectation, predicts_with: Callable[[Key], bool]

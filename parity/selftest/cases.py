@@ -1,18 +1,28 @@
 """The selftest's cases. This is an ordinary case file: `parity run` takes it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import parity
-from parity.selftest.faults import CORRECT, FAULTS, KERAS_FAULTS
+from parity.selftest import faults
+
+PLANTED: dict[Any, Sequence[faults.Planted]] = {}
+"""For each case function, what it can plant."""
 
 
-@parity.case(
-    op="Transformer",
-    backend="torch",
-    examples=[{"fault": each.name} for each in (*FAULTS, *CORRECT) if each.name != "none"],
-)
+def _planting(table: Sequence[faults.Planted], op: str, **options: Any) -> Any:
+    examples = [{"fault": each.name} for each in table if each.name != "none"]
+
+    def mark(function: Any) -> Any:
+        PLANTED[function] = table
+        return parity.case(op=op, examples=examples, **options)(function)
+
+    return mark
+
+
+@_planting((*faults.FAULTS, *faults.CORRECT), "Transformer", backend="torch")
 def megatron(fault: str = "none") -> Any:
     from parity.selftest import megatron, transformer
     from parity.selftest.cuts import CUTS
@@ -37,10 +47,45 @@ def megatron(fault: str = "none") -> Any:
     )
 
 
-@parity.case(
-    op="Keras MLP",
+@_planting(faults.ACCUMULATING, "Micro-batches", backend="torch", mesh={"data": 2})
+def accumulating(fault: str = "none") -> Any:
+    from parity.selftest.accumulating import subject
+
+    return subject(fault)
+
+
+@_planting(faults.STATEFUL, "Data parallel", backend="torch", mesh={"data": 2})
+def stateful(fault: str = "none") -> Any:
+    from parity.selftest.stateful import subject
+
+    return subject(fault)
+
+
+@_planting(faults.PIPELINE, "Pipeline", backend="torch", mesh={"stage": 2})
+def pipeline(fault: str = "none") -> Any:
+    from parity.selftest.pipeline import subject
+
+    return subject(fault)
+
+
+@_planting(faults.EXPERTS, "Experts", backend="torch", mesh={"expert": 2})
+def experts(fault: str = "none") -> Any:
+    from parity.selftest.experts import subject
+
+    return subject(fault)
+
+
+@_planting(faults.CONTEXT, "Context parallel", backend="torch", mesh={"data": 2, "context": 2})
+def context(fault: str = "none") -> Any:
+    from parity.selftest.context import subject
+
+    return subject(fault)
+
+
+@_planting(
+    (*faults.KERAS_FAULTS, *faults.KERAS_CORRECT),
+    "Keras MLP",
     engine="parity.selftest.keras_engine:ENGINE",
-    examples=[{"fault": each.name} for each in KERAS_FAULTS],
 )
 def keras_mlp(fault: str = "none") -> Any:
     """The engine reads the fault from the model's name, so the reference is always the same."""

@@ -45,6 +45,22 @@ def sum_over_ranks(x: Tensor) -> Tensor:
     return _Paired.apply(x, all_reduce, torch.clone)
 
 
+def sum_both_ways(x: Tensor) -> Tensor:
+    """For a sum that every rank's own loss depends on."""
+    return _Paired.apply(x, all_reduce, all_reduce)
+
+
+def exchange(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """Forward, all-to-all with so many rows to and from each rank. Backward, the way back."""
+
+    def send(x: Tensor, out_of: list[int], into: list[int]) -> Tensor:
+        result = x.new_empty(sum(into), *x.shape[1:])
+        dist.all_to_all_single(result, x.detach().contiguous(), into, out_of)
+        return result
+
+    return _Paired.apply(rows, lambda x: send(x, sent, received), lambda x: send(x, received, sent))
+
+
 def join(x: Tensor, order: int = 1, kept: int | None = None) -> Tensor:
     """Forward, the ranks' columns side by side. Backward, the columns of rank `kept`: its own."""
     kept = dist.get_rank() if kept is None else kept

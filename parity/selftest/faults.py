@@ -107,3 +107,69 @@ KERAS_FAULTS = (
 )
 
 KERAS_CORRECT = (Planted("none", "Nothing planted"),)
+
+ACCUMULATING = (
+    Planted("mean_of_means", "Means of unequal pieces averaged", "loss", "loss"),
+    Planted("last_micro_batch_only", "Only the last micro-batch counts", "gradient"),
+    Planted("running_sum_rescaled", "Running sum rescaled each round", "gradient"),
+    Planted("sync_on_first", "Sync on the first micro-batch, not the last", "gradient"),
+    Planted(
+        "early_weight_unsynced", "Weight of early micro-batches unsynced", "gradient", "rare.*"
+    ),
+    Planted("wrapper_bypassed", "Wrapper bypassed, so nothing syncs", "gradient"),
+    Planted("bucket_reused", "Gradient bucket reused while in use", "gradient", "hidden.weight"),
+    Planted("none", "no_sync on all but the last micro-batch"),
+    Planted("synced_by_hand", "Gradients synced by hand"),
+)
+
+STATEFUL = (
+    Planted("own_statistics", "Moving statistics of one rank", "state", "norm.moving_mean"),
+    Planted("buffer_uninitialised", "Computed buffer left uninitialised", "forward", "waves"),
+    Planted("optimizer_holds_gathered", "Optimizer built on gathered weights", "update"),
+    Planted("decay_by_shape", "Flattened weights in the wrong decay group", "update", "*.weight"),
+    Planted("dummy_step_counted", "Step that allocates the slots is counted", "update"),
+    Planted("schedule_n_times", "Scheduler stepped N times", "state", "scheduler:*"),
+    Planted("schedule_reset", "Scheduler reset on resuming", "checkpoint", "scheduler:*"),
+    Planted("moments_lost", "Optimizer state lost on resuming", "checkpoint", "*.weight:*"),
+    Planted("stream_not_saved", "Random stream not saved", "checkpoint", "noise.position"),
+    Planted("stale_master_weights", "Old master weights kept", "checkpoint", "*after the reload)"),
+    Planted("none", "DDP with a checkpoint of its own"),
+    Planted("master_weights", "Master weights, refreshed on loading"),
+    Planted("fsdp1", "Flat, padded parameters (FSDP1)"),
+    Planted("fsdp2", "FSDP2"),
+    Planted("zero1", "Each weight's slots on one rank (ZeRO-1)"),
+)
+
+PIPELINE = (
+    Planted("mask_left_behind", "Mask does not follow its micro-batch", "forward", "blocks.2"),
+    Planted("loss_not_normalised", "Only the logged loss is normalised", "gradient"),
+    Planted(
+        "output_gradients_merged", "Two outputs' gradients merged", "gradient", "blocks.2.up.*"
+    ),
+    Planted("layer_names_collide", "Stages save under the same names", "checkpoint", "blocks.0.*"),
+    Planted("none", "GPipe"),
+    Planted("1f1b", "1F1B"),
+    Planted("own_checkpoint", "Stages save under their layers' own names"),
+)
+
+EXPERTS = (
+    Planted(
+        "expert_gradients_n_times", "Experts' gradients N times too large", "gradient", "experts.*"
+    ),
+    Planted(
+        "placeholder_leaks", "Remote experts' slots leak gradient", "gradient", "router.weight"
+    ),
+    Planted("idle_expert_skipped", "Idle expert skips momentum and decay", "update", "experts.3.*"),
+    Planted("shards_made_equal", "Different experts made equal by DDP", "forward", "output"),
+    Planted("none", "Each rank holds its own experts"),
+)
+
+CONTEXT = (
+    Planted("documents_ignored", "Causal mask in place of the documents'", "forward", "attention"),
+    Planted(
+        "state_starts_afresh", "Recurrent state restarts on each shard", "forward", "recurrence"
+    ),
+    Planted("shift_after_cut", "Labels shifted after the cut", "loss", "loss"),
+    Planted("divisor_of_wrong_group", "Loss's divisor summed over the wrong group", "loss", "loss"),
+    Planted("none", "Sequences cut in blocks"),
+)

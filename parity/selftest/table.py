@@ -24,6 +24,7 @@ def print_trials(trials: Sequence[Trial], console: Console) -> None:
         console.print(_table(group))
         for line in _summary(group):
             console.print(Text(line))
+    console.print(Text(f"\nIn all, {next(_summary(trials))}", "bold"))
     for trial in trials:
         if not trial.as_it_should_be:
             result = trial.result
@@ -33,8 +34,9 @@ def print_trials(trials: Sequence[Trial], console: Console) -> None:
 
 def _title(trial: Trial) -> str:
     result = trial.result
-    subject = "Megatron-style transformer" if result.case == "megatron" else "Keras model"
-    return f"{subject} on {result.backend}, {result.world_size} ranks, {result.dtype}"
+    axes = ", ".join(f"{name}={size}" for name, size in result.mesh.items() if name != "world")
+    ranks = f"{result.world_size} ranks{f' ({axes})' if axes else ''}"
+    return f"{result.op.partition(':')[0]} on {result.backend}, {ranks}, {result.dtype}"
 
 
 def _table(trials: Sequence[Trial]) -> Table:
@@ -85,7 +87,7 @@ def _summary(trials: Sequence[Trial]) -> Iterator[str]:
 
     caught, passed = (sum(each.as_it_should_be for each in group) for group in (faults, correct))
     yield line("parity", caught, passed, f", {sum(each.located for each in faults)} located")
-    if all(each.usual for each in trials):
+    if trials and all(each.usual for each in trials):
         for name in _USUAL:
             caught = sum(not each.usual[name] for each in faults)
             yield line(name, caught, sum(each.usual[name] for each in correct))

@@ -11,7 +11,7 @@ from parity.core.jobs import Case, Job, Source
 from parity.core.results import Result
 from parity.processes.worker import WorkerError
 from parity.selftest import cases
-from parity.selftest.faults import CORRECT, FAULTS, KERAS_CORRECT, KERAS_FAULTS, Planted
+from parity.selftest.faults import Planted
 from parity.session.executor import Executor
 from parity.session.selection.expand import jobs_for, matching
 from parity.session.selection.settings import Settings
@@ -24,7 +24,7 @@ class Trial:
     planted: Planted
     result: Result
     usual: Mapping[str, bool] = field(default_factory=dict)
-    """Whether each fixed-tolerance comparison passes; empty for a Keras candidate."""
+    """Whether each fixed-tolerance comparison passes; only the transformer has them."""
 
     @property
     def as_it_should_be(self) -> bool:
@@ -61,14 +61,11 @@ class Trial:
 def plan(settings: Settings, keyword: str | None) -> list[tuple[Planted, Job]]:
     """Grouped by backend, torch first, so that each worker starts once."""
     planned = []
-    for function, table in [
-        (cases.megatron, (*FAULTS, *CORRECT)),
-        (cases.keras_mlp, (*KERAS_FAULTS, *KERAS_CORRECT)),
-    ]:
+    for function, table in cases.PLANTED.items():
         for planted in table:
             for job in jobs_for([_case(function, planted)], settings):
                 if job.backend in axes.installed_backends():
-                    own = function is cases.megatron
+                    own = function is not cases.keras_mlp
                     planned.append((planted, TorchModule.with_own_axes(job) if own else job))
     chosen = {job.id for job in matching([job for _, job in planned], keyword or "")}
     if not chosen:
@@ -83,7 +80,7 @@ def run(planned: Sequence[tuple[Planted, Job]], timeout: float) -> Iterator[Tria
             result = executor.run(job)
             assert result is not None
             usual = {}
-            if job.engine == "torch-module" and result.checks:
+            if job.case.name == cases.megatron.__name__ and result.checks:
                 try:
                     usual = executor.call(job.backend, _usual_verdicts, job)
                 except WorkerError as error:

@@ -53,7 +53,7 @@ def reshard(module: nn.Module) -> None:
             each.reshard()
         elif isinstance(each, FullyShardedDataParallel) and each._is_root is not None:
             handle: Any = each._handle
-            if handle and handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+            if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
                 _reshard(each, handle, True)
 
 

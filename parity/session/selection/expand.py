@@ -80,6 +80,9 @@ def _product(
 ) -> Iterator[Job]:
     """The case's own axes come first, then the flags, then the profile."""
     options = case.options
+    for_keras = settings.engine or settings.layout or settings.data
+    if case.source.kind == "hub" and settings.backend == ("torch",) and not for_keras:
+        case = replace(case, source=replace(case.source, own_plan=True))
     own: dict[str, tuple[Any, ...]] = {"engine": options.engines, "mesh": options.meshes}
     values = {}
     for axis, default in _DEFAULTS.items():

@@ -1,8 +1,9 @@
 """A torch module as a subject: whole in this process, against its sharded form on real ranks."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from parity.core.axes import MAX_MICRO_BATCHES, within
 from parity.core.jobs import Job
@@ -51,6 +52,22 @@ class TorchModule(Subject):
 
     experiment_class = "parity.subjects.torch.experiment:ModuleExperiment"
     engine_name = "torch-module"
+
+    @classmethod
+    def from_transformers(cls, model: Any, **fields: Any) -> Self:
+        """A transformers model under its own plans: tensor-parallel, and FSDP on an axis `data`.
+
+        Without `inputs`, token ids are drawn, and a language model gets the next-token loss.
+        """
+        from parity.subjects.torch.pretrained import fields_for
+
+        return cls(model, **fields_for(model, fields))
+
+    @classmethod
+    def adopt(cls, value: object) -> Self | None:
+        models = sys.modules.get("transformers.modeling_utils")
+        is_one = models and isinstance(value, models.PreTrainedModel)
+        return cls.from_transformers(value) if is_one else None
 
     @property
     def title(self) -> str:

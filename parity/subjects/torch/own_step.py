@@ -43,6 +43,9 @@ class OwnStepCandidate(OnRank):
         forward, left_out = recording.trace(
             [*survey.with_role("layer"), *survey.with_role("output")], None
         )
+        if "" not in modules:
+            why = "no rank has all of the module, so train_step shows only its layers' outputs"
+            left_out |= dict.fromkeys(left_out.keys() & survey.with_role("output"), why)
         self._reported = self._loss_trace(loss)
         if not self._reported:
             left_out[LOSS] = "train_step returns None on every rank"

@@ -159,7 +159,7 @@ class Sharded:
 
     def _schedule_state(self, parameters: Mapping[Key, torch.Tensor]) -> dict[Key, Value]:
         """A rank has the rates of its own weights only."""
-        if not self.survey.schedule_states:
+        if self.remarks.hides_slots or not self.survey.schedule_states:
             return {}
         own = self.stepper.schedule_state(parameters, every_weight=True)
         anywhere = {key for each in from_every_rank(list(own)) for key in each}
