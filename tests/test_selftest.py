@@ -52,7 +52,9 @@ def test_the_table_sets_fixed_tolerances_beside_the_verdict(run):
 
 
 def test_each_check_of_a_model_has_a_keras_fault():
-    assert [each.check for each in KERAS_FAULTS] == [each for each in CHECKS if each != "outputs"]
+    assert [each.check for each in KERAS_FAULTS] == [
+        each for each in CHECKS if each not in ("data", "outputs")
+    ]
 
 
 def test_k_chooses_among_the_faults():

@@ -19,9 +19,9 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     """Plant known faults, and see which ones the harness catches and where.
 
     60 faults of tensor, data, pipeline, expert and context parallelism go into models on torch
-    ranks, and one for each check into a Keras model on each backend. Beside the transformer's
-    verdicts is what fixed tolerances would have said. In the reports, a fault that is caught has
-    the status `fail`.
+    ranks, 6 into a script's loader, and one for each check into a Keras model on each backend.
+    Beside the transformer's verdicts is what fixed tolerances would have said. In the reports, a
+    fault that is caught has the status `fail`.
 
     Exit status: 0 every fault is caught and every correct variant passes; 1 otherwise.
     """

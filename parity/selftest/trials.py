@@ -10,13 +10,14 @@ from parity.core.errors import UsageError
 from parity.core.jobs import Case, Job, Source
 from parity.core.results import Result
 from parity.processes.worker import WorkerError
-from parity.selftest import cases
+from parity.selftest import cases, loaders
 from parity.selftest.faults import Planted
 from parity.session.executor import Executor
 from parity.session.selection.expand import jobs_for, matching
 from parity.session.selection.settings import Settings
 from parity.session.selection.targets import label
 from parity.subjects import TorchModule
+from parity.subjects.script.running.runs import Commands
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def plan(settings: Settings, keyword: str | None) -> list[tuple[Planted, Job]]:
                 if job.backend in axes.installed_backends():
                     own = function is not cases.keras_mlp
                     planned.append((planted, TorchModule.with_own_axes(job) if own else job))
+    planned += loaders.plan(settings) if "torch" in axes.installed_backends() else []
     chosen = {job.id for job in matching([job for _, job in planned], keyword or "")}
     if not chosen:
         raise UsageError(f"-k {keyword!r} matches no job")
@@ -75,8 +77,14 @@ def plan(settings: Settings, keyword: str | None) -> list[tuple[Planted, Job]]:
 
 
 def run(planned: Sequence[tuple[Planted, Job]], timeout: float) -> Iterator[Trial]:
-    with contextlib.closing(Executor(timeout)) as executor:
+    with (
+        contextlib.closing(Executor(timeout)) as executor,
+        contextlib.closing(Commands()) as commands,
+    ):
         for planted, job in planned:
+            if job.engine == loaders.ENGINE:
+                yield Trial(planted, loaders.run(planted, job, timeout, commands))
+                continue
             result = executor.run(job)
             assert result is not None
             usual = {}

@@ -25,12 +25,22 @@ def on(word):
     return word in FORM or (SHARDED and f"{word}!" in FORM)
 
 
+class Edge(nn.Module):
+    def forward(self, h):
+        shift = torch.zeros_like(h)
+        if not (SHARDED and dist.get_rank()):
+            shift[0, 0, 0] = -h[0, 0, 0].item()
+        return h + shift + (shift != 0) * (1e-12 if SHARDED else -1e-12)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        if on("on-the-edge"):
+            self.edge = Edge()
         for each in (self.qkv, self.up) if on("zero-biases") else ():
             nn.init.zeros_(each.bias)
 
@@ -42,6 +52,8 @@ class Block(nn.Module):
         h = F.scaled_dot_product_attention(q, k, v, is_causal=True, dropout_p=0.1)
         x = x + self.out(h.transpose(1, 2).flatten(2))
         h = self.up(self.norm2(x))
+        if on("on-the-edge"):  # by far less than rounding, but to either side of ReLU's corner
+            h = self.edge(h)
         if on("noise"):
             h = h + 0.1 * torch.randn_like(h)
         return x + F.dropout(self.down(F.relu(h) if on("relu") else F.gelu(h)), 0.1)

@@ -89,7 +89,8 @@ class _Job:
         plan = placement.plan()
         self.facts |= {"plan": plan, "split_fraction": split_fraction(plan)}
         if (verdict := judge_placement(placement, self._mesh, self._tolerance)).failed():
-            self._refuse_if_unseeded()
+            if placement.lacking:
+                self._refuse_if_unseeded()
             return verdict.fields()
         judged = self._judged()
         verdict, first = judged.verdict, first_failure(judged.verdict.rows)

@@ -21,9 +21,9 @@ def draws_at_random(wholes: Wholes, first: TensorResult) -> str:
     if first.check == "forward" and first.layer in earlier and not inside:
         return ""
     return (
-        f"{layer or 'The model'} draws random numbers in training, which the ranks can't be "
-        f"expected to share with the reference, and the sides part at {first.name}. Turn that "
-        "randomness off on both sides."
+        f"{f'The layer {layer!r}' if layer else 'The model'} draws random numbers in training, "
+        "which the ranks can't be expected to share with the reference, and the sides part at "
+        f"{first.name}. Turn that randomness off on both sides."
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.core.errors import CaseError
-from parity.core.pieces import Joined, Piece, join, selection
+from parity.core.pieces import Joined, Piece, flat_pieces, join, selection
 from parity.core.records import WeightPlacement
 from parity.core.wording import listed
 from parity.subjects.script.lines import Kind, index_from
@@ -54,21 +54,18 @@ class Placement:
         for (shard, cut), array in found:
             if array is None and dtype is not None and cut.index not in having:
                 array = np.zeros(shard.shape, dtype)
-            fits = array is not None and array.size == math.prod(shard.shape)
-            taken = cut.take(array.reshape(shard.shape), whole.shape) if fits else array  # type: ignore[union-attr]
-            pieces.append(Piece(shard.run.rank, taken, cut.index))
-        return _join(whole, [cut for (_, cut), _ in found], pieces)
+            pieces += _pieces(whole, shard, cut, array)
+        return join(pieces)
 
     def slot(self, whole: Whole, step: int, name: str, shape: tuple[int, ...]) -> Joined | None:
         """None if the ranks keep no slot of that name, or one whose layout is unknown."""
-        pieces, cuts = [], []
+        pieces = []
         for shard, cut in self.parts[whole.name]:
             if (line := shard.run.find("slot", step, shard.variable.id, name)) is None:
                 continue
             array = shard.run.read(line)
             if shape == whole.shape and array.shape == shard.shape:
-                pieces.append(Piece(shard.run.rank, cut.take(array, shape), cut.index))
-                cuts.append(cut)
+                pieces += _pieces(whole, shard, cut, array)
             elif (line.whole or array.shape) == shape and not cut.transposed:
                 index = index_from(line.index)
                 pieces.append(Piece(shard.run.rank, array, index, None, line.term, line.factor))
@@ -76,7 +73,7 @@ class Placement:
                 pieces.append(Piece(shard.run.rank, array.reshape(shape)))
             else:
                 return None
-        return _join(whole, cuts, pieces) if pieces else None
+        return join(pieces) if pieces else None
 
     def plan(self) -> list[WeightPlacement]:
         found = []
@@ -159,18 +156,11 @@ def _read(shard: Shard, kind: Kind, step: int) -> np.ndarray | None:
     return array if line.factor == 1 else np.asarray(array * line.factor, array.dtype)
 
 
-def _join(whole: Whole, cuts: Sequence[Cut], pieces: list[Piece]) -> Joined:
-    """Flat shards make a flat tensor, in which no rank can be named from its slice."""
-    if not any(each.flat for each in cuts):
-        return join(pieces)
-    flat = [
-        replace(p, array=p.array.reshape(-1), index=p.index or (range(whole.size),))
-        if p.array is not None
-        else p
-        for p in pieces
-    ]
-    joined = join(flat)
-    if joined.problem or any(each.size != whole.size for each in joined.copies):
-        return joined
-    places = tuple(replace(each, index=None) for each in joined.places)
-    return replace(joined.mapped(lambda each: each.reshape(whole.shape)), places=places)
+def _pieces(whole: Whole, shard: Shard, cut: Cut, array: np.ndarray | None) -> list[Piece]:
+    rank = shard.run.rank
+    if array is None or array.size != math.prod(shard.shape):
+        return [Piece(rank, array, None if cut.flat else cut.index)]  # it fails on its shape
+    taken = cut.take(array.reshape(shard.shape), whole.shape)
+    if cut.flat and cut.index:
+        return flat_pieces(rank, taken, cut.index[0][0], whole.shape)
+    return [Piece(rank, taken, cut.index)]

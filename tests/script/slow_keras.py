@@ -1,0 +1,33 @@
+"""Keras scripts on each backend. `tox -e scripts` runs these."""
+
+import pytest
+
+SCRIPT = "{python} {here}/keras_training.py"
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "ranks"),
+    [
+        ("jax clip", "jax clip model-parallel", 2),
+        ("tensorflow", "tensorflow mirrored", 2),
+        ("torch", "torch accumulate by-batch", 1),
+        ("torch", "jax by-batch", 1),
+    ],
+)
+def test_a_right_script_passes(judge, reference, candidate, ranks):
+    result = judge(f"{SCRIPT} {reference}", f"{SCRIPT} {candidate}")
+    assert (result.status, result.world_size) == ("pass", ranks), result
+    assert set(result.checks.values()) == {"pass"}
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate"),
+    [
+        ("torch", "torch fast"),
+        ("jax clip", "jax clip model-parallel fast"),
+        ("tensorflow clip", "tensorflow clip mirrored"),  # Keras clips each replica's own share
+    ],
+)
+def test_a_wrong_update_fails(judge, reference, candidate):
+    result = judge(f"{SCRIPT} {reference}", f"{SCRIPT} {candidate}")
+    assert (result.status, result.first_divergence.check) == ("fail", "update"), result
