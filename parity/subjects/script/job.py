@@ -21,7 +21,7 @@ from parity.judge.verdict import Verdict
 from parity.subjects.script.judging import doubts, repeats
 from parity.subjects.script.judging.expected import References, eps_of_run
 from parity.subjects.script.judging.given import start_apart, write_given
-from parity.subjects.script.judging.remarks import draws_at_random, other_dtypes
+from parity.subjects.script.judging.remarks import batch_statistics, draws_at_random, other_dtypes
 from parity.subjects.script.judging.steps import Judged, judge_placement, judge_steps
 from parity.subjects.script.matching.placement import Placement, place
 from parity.subjects.script.matching.rules import Rules
@@ -98,7 +98,9 @@ class _Job:
             self._refuse_if_unseeded(weights=False)
         if first and (cause := draws_at_random(self._wholes, first)):
             raise CaseError(cause)
-        verdict.diagnosis += other_dtypes(survey, self._ranks) if first else []
+        if first:
+            verdict.diagnosis += other_dtypes(survey, self._ranks)
+            verdict.diagnosis += batch_statistics(self._wholes, first)
         return verdict.fields() | {"unexercised": judged.unexercised}
 
     def _recorded(self) -> list[Rank]:
@@ -153,6 +155,7 @@ class _Job:
         self._orders["given"] = str(given)
         base = self._runs.reference("from the candidate's weights", **self._orders)
         self._refuse(repeats.data_apart(self._wholes.survey, base))
+        self._unnudged = "" if self._eps > constants.NARROW_EPS else str(base.path.parent)
         references = References(base, self._draws([], constants.DRAWS))
         self._refuse(repeats.loss_apart(base, references.draws, self._eps))
         judged = self._without_doubts(references)
@@ -166,7 +169,12 @@ class _Job:
         while len(draws) < total * len(signs) and not self._tolerance.fixed:
             number, sign = divmod(len(draws), len(signs))
             purpose = f"nudged ({len(draws) + 1} of {total * len(signs)})"
-            nudge = {"nudge": signs[sign] * self._eps, "draw": number + 1, "rounds": self._rounds}
+            nudge: dict[str, Any] = {
+                "nudge": signs[sign] * self._eps,
+                "draw": number + 1,
+                "rounds": self._rounds,
+            }
+            nudge["unnudged"] = self._unnudged
             try:
                 draws.append(self._runs.reference(purpose, **self._orders, **nudge))
             except Unfinished as error:

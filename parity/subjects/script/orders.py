@@ -26,6 +26,8 @@ class Orders:
     draw: int = 0
     """Seeds the nudges and the random rounding."""
     rounds: bool = False
+    unnudged: str = ""
+    """A recording of the same run without nudges, whose signs the layers' outputs are to keep."""
     bare: bool = False
     """The script calls no module, so nothing tells when a forward pass begins."""
     damping: float = 1.0

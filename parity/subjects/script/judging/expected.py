@@ -1,6 +1,7 @@
 """What one step should give, and its floors, from the recorded runs of the reference."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,9 @@ from parity.calibrate.updates import calibration_of_step, change
 from parity.core.arrays import eps_of, identical, is_float
 from parity.core.keys import LOSS, Key
 from parity.core.spill import stored
-from parity.judge.constants import SUM_IN_TURN
+from parity.judge.constants import SUM_IN_TURN, K
+from parity.judge.floors import Floor
+from parity.judge.tensors import Tolerance
 from parity.subjects.script.lines import Kind, Tensor
 from parity.subjects.script.matching.names import is_under
 from parity.subjects.script.matching.wholes import Whole, Wholes
@@ -71,7 +74,21 @@ class Expectation:
             norm = math.sqrt(max((each.size for each in self.weights), default=0)) * SUM_IN_TURN
             for key in (each for each in calibration.orders if each.role == "weight"):
                 calibration.orders[key] = max(calibration.orders[key], norm * self.clipped)
-        return self._calibrated(calibration, trace, pairs)
+        expected = self._calibrated(calibration, trace, pairs)
+        return replace(expected, floors=expected.floors | dict(self._zeros(calibration)))
+
+    def _zeros(self, calibration: Calibration) -> Iterator[tuple[Key, Floor]]:
+        """With no float64 twin to tell, a gradient is truly zero if it is both mostly rounding and
+        tiny for its layer, as that of a bias before a batch norm is."""
+        noises = {k: each for k, each in calibration.noise.items() if k.role == "weight"}
+        in_layer: dict[str, float] = defaultdict(float)
+        for key, noise in noises.items():
+            in_layer[key.layer] = max(in_layer[key.layer], noise.signal)
+        floors, must_see = calibration.floors(), Tolerance(self._eps).must_see("float32")
+        for key, noise in noises.items():
+            tiny = noise.size.largest <= self._eps**0.5 * in_layer[key.layer]
+            if tiny and not floors[key].zero and K * noise.floor.two > must_see * noise.size.two:
+                yield key, replace(floors[key] * 1.0 | noise.size, zero=True)
 
     @property
     def clipped(self) -> bool:

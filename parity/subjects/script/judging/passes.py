@@ -59,7 +59,7 @@ class PassJudge:
             verdict.fact(ROWS, step, rows.problem)
         else:
             verdict.note(
-                "No input of the candidate's model is of the kind that the reference's is."
+                f"Left out the data of step {step}: the sides give no module inputs of one kind."
             )
         loss_right = self._loss(expected, right)
         self._forward(

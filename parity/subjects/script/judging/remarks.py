@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from parity.core.records import TensorResult
+from parity.subjects.script.matching.names import joined
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
 
@@ -37,4 +38,15 @@ def other_dtypes(reference: Rank, ranks: Sequence[Rank]) -> list[str]:
     return [
         f"The candidate computes in {min(narrow)}, and the reference does not. Floors come from "
         "the reference, so give both the same precision."
+    ]
+
+
+def batch_statistics(wholes: Wholes, first: TensorResult) -> list[str]:
+    statistics = (joined(first.layer, name) for name in ("running_mean", "moving_mean"))
+    if first.check != "forward" or not wholes.named(*statistics):
+        return []
+    return [
+        f"{first.layer} normalises by the statistics of the rows that it is given, so a batch that "
+        "is split gives other values. Synchronise it over the ranks, as SyncBatchNorm does, or "
+        "freeze it."
     ]

@@ -128,7 +128,7 @@ class Attempts:
         declared = shard.declared_in(whole)
         if len(shard.shape) != 1 or len(whole.shape) != 1 or not shard.constant:
             return declared or self._by_rule(shard, whole)
-        near, far = set(), set()
+        near, far = set[Cut](), set[Cut]()
         for other in self._ranks[shard.run.rank]:
             for name, cut in cuts.get(other, {}).items():
                 theirs = self._wholes[name]
@@ -199,6 +199,9 @@ class Attempts:
 
         for role in (True, False):
             shards = [each for each in rank if (each.variable.role == "buffer") != role]
+            # A tied weight is in two places, so it tells nothing of its neighbours'.
+            tied = [s for s in shards if any(self._wholes[n].aliases[1:] for n in cuts.get(s, ()))]
+            shards = [each for each in shards if each not in tied]
             if shards and not any(each in cuts for each in shards):
                 place(shards[0], wholes, new=True)
                 if shards[0] not in cuts:

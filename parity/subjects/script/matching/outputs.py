@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.core.arrays import is_float
-from parity.core.pieces import Joined, Piece, join, positions, selection
+from parity.core.pieces import Index, Joined, Piece, join, positions, selection
 from parity.judge.floors import distance
 from parity.subjects.script.lines import Tensor, index_from
 from parity.subjects.script.matching.names import Names, Renaming, is_under, parent
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.rows import Block, Rows
+from parity.subjects.script.matching.search import Cut
 from parity.subjects.script.recording import Rank
 
 NEAR = 0.05
@@ -64,11 +65,25 @@ class Layers:
                 w.name for s, w, _ in own if w.trained and any(is_under(n, name) for n in s.names)
             }
             self.layers[key] = ids[theirs], needed == held and needed <= trained
-        for _, whole, cut in own:
-            for size, along in zip(whole.shape, () if cut.flat else cut.index or (), strict=False):
-                if along != range(size):
-                    for layer in (None, *(ids.get(parent(each), -1) for each in whole.aliases)):
-                        self.cuts[layer][tuple(along)] = size
+        for shard, whole, cut in own:
+            for size, along in _cut_axes(shard.shape, whole.shape, cut):
+                for layer in (None, *(ids.get(parent(each), -1) for each in whole.aliases)):
+                    self.cuts[layer][along] = size
+
+
+def _cut_axes(
+    local: tuple[int, ...], whole: tuple[int, ...], cut: Cut
+) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The size of each axis that is cut, and where the rank's positions lie; -1 for padding."""
+    if cut.flat or not cut.index or len(local) != len(whole):
+        return
+    local = local[::-1] if cut.transposed else local
+    sources = cut.source or tuple(map(range, local))
+    for ours, size, source, index in zip(local, whole, sources, cut.index, strict=True):
+        if index != range(size):
+            along = np.full(ours, -1)
+            along[list(source)] = index
+            yield size, tuple(along.tolist())
 
 
 class Outputs:
@@ -110,7 +125,14 @@ class Outputs:
     ) -> list[tuple[Block | None, bool]]:
         """What a pass may have been given, and whether that is known."""
         if own := self._rows.blocks.get((rank, batch)):
-            return [(own, True)]
+            return [(own, True)] * (wanted.batch in self._rows.shapes)
+        if len(self._rows.shapes) < len(self._passes):  # a pass on what the one before has made
+            fed = [each for at, each in self._rows.blocks if at == rank and each < batch]
+            theirs = [each for each in self._rows.shapes if each < wanted.batch]
+            if fed and theirs:
+                alike = batch - max(fed) == wanted.batch - max(theirs)
+                follows = alike and wanted.batch not in self._rows.shapes
+                return [(self._rows.blocks[rank, max(fed)], True)] * follows
         if not self._blocks:
             return [(None, len(self._passes) == 1 == number)]
         # A later stage of a pipeline: with one first stage, the passes come in the same order.
@@ -138,19 +160,21 @@ class Outputs:
         if is_float(local) != is_float(expected):
             return None
         options = (
-            (layout, sure and known and plain)
+            (layout, sure and known and plain, bool(block and shape[1:2] == (block.width,)))
             for block, known in blocks
             for layout, plain in self._layouts(rank, block, wanted, shape)
         )
         best: tuple[float, Piece] | None = None
         fallback = None
-        for layout, known in itertools.islice(options, _MOST_GUESSES):
+        for layout, known, padded in itertools.islice(options, _MOST_GUESSES):
             places = [each[list(along)] for each, along in zip(layout, own, strict=True)]
             kept = tuple(positions(np.flatnonzero(each >= 0)) for each in places)
             index = tuple(positions(each[each >= 0]) for each in places)
             array = np.asarray(local[selection(kept)], expected.dtype)
             if not array.size:
                 continue
+            if padded and not line.term:
+                array, index = _padded_as(expected, array, index)
             everything = index == tuple(map(range, expected.shape))
             piece = Piece(
                 rank.run.rank, array, None if everything else index, None, line.term, line.factor
@@ -218,11 +242,23 @@ class Outputs:
             yield {}, False
 
 
+def _padded_as(expected: np.ndarray, array: np.ndarray, index: Index) -> tuple[np.ndarray, Index]:
+    """Rows that have less padding than the reference's get the rest of it from there."""
+    if array.ndim < 2 or index[1] != range(array.shape[1]):
+        return array, index
+    index = (index[0], range(expected.shape[1]), *index[2:])
+    longer = np.array(expected[selection(index)])
+    longer[:, : array.shape[1]] = array
+    return longer, index
+
+
 def _along(
     rank: Layers, block: Block | None, whole: tuple[int, ...], wanted: Tensor, axis: int, size: int
 ) -> Iterator[tuple[np.ndarray, bool]]:
     """Which positions of an axis a rank has, if it has `size` of them."""
     length = wanted.shape[axis]
+    if block and block.width == size != length and axis == 1 and whole[1:2] == (length,):
+        yield np.where(np.arange(size) < length, np.arange(size), -1), False
     columns = block.columns if block and block.columns and whole[1:2] == (length,) else ()
     by_weight = [
         (along, layer is not None and axis == len(wanted.shape) - 1)

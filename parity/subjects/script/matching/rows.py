@@ -29,6 +29,8 @@ class Block:
     axis: int = 0
     columns: tuple[int, ...] | None = None
     """If it got only these positions of each row, as under context parallelism."""
+    width: int | None = None
+    """If its rows are padded to another length than the reference's."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class _Match:
     """For each row, those of the reference that it is equal to."""
     axis: int
     columns: tuple[int, ...] | None
+    width: int | None = None
 
     @property
     def share(self) -> float:
@@ -124,7 +127,7 @@ def _chosen(match: _Match, uses: Counter[tuple[Row, Hashable]], alike: _Companio
         rows.append(row := min(scores)[2] if scores else None)
         if row:
             uses[row, match.columns] += 1
-    return Block(tuple(rows), match.axis, match.columns)
+    return Block(tuple(rows), match.axis, match.columns, match.width)
 
 
 def _best_match(local: np.ndarray, firsts: dict[int, np.ndarray]) -> _Match | None:
@@ -159,7 +162,8 @@ def _matches(local: np.ndarray, firsts: dict[int, np.ndarray]) -> Iterator[_Matc
         yield _Match(_equal_rows(np.moveaxis(local, 1, 0), fitting), 1, None)
     if local.ndim == 2 and not is_float(local):  # each batch may be padded to its longest row
         for pad in _pads(alike):
-            yield _Match(_by_mark(local, alike, partial(_unpadded, pad=pad)), 0, None)
+            equals = _by_mark(local, alike, partial(_unpadded, pad=pad))
+            yield _Match(equals, 0, None, local.shape[1])
     for width in {each.shape[1] for each in alike.values()}:
         for columns in _column_sets(local.shape[1], width):
             parts = {b: a[:, columns] for b, a in alike.items() if a.shape[1] == width}

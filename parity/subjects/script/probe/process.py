@@ -33,6 +33,7 @@ class Process:
         self.orders = Orders.of_this_process()
         self.folder = Path(self.orders.folder)
         self.given: Rank | None = None
+        self.unnudged: Rank | None = None
         self.watched_by = ""
         """Keras on torch is watched through Keras, and not through torch as well."""
         self._writers: dict[int, Writer] = {}
@@ -44,6 +45,7 @@ class Process:
         self.orders = orders = Orders.of_this_process()
         self.folder = Path(orders.folder)
         self.given = Rank(index_path(Path(orders.given), 0)) if orders.given else None
+        self.unnudged = Rank(index_path(Path(orders.unnudged), 0)) if orders.unnudged else None
         self.mark("probed")
         if not orders.reference and (launched := launched_as()) and launched[1] > 1:
             self._own_log(launched[0])

@@ -56,7 +56,11 @@ class Runs:
     def _run(self, side: str, text: str, purpose: str, given: dict[str, Any]) -> list[Rank]:
         script, folder = self._script, self.folder()
         self.progress(f"Running {side.lower()}{f', {purpose}' * bool(purpose)}")
-        fields = {"steps": script.steps, "seed": script.seed, "supervisor": os.getpid()}
+        fields: dict[str, Any] = {
+            "steps": script.steps,
+            "seed": script.seed,
+            "supervisor": os.getpid(),
+        }
         orders = Orders(str(folder), **fields | given)
         try:
             ending = self._commands[text, orders.seed].run(orders, script.timeout)

@@ -34,7 +34,9 @@ def patch(watcher: Watcher) -> None:
 
     def build_first(plain: Function, model: Any, *args: Any, **kwargs: Any) -> None:
         """On TensorFlow the weights would otherwise be made in the middle of the first step."""
-        (plain if model.built else type(model)._symbolic_build)(model, *args, **kwargs)
+        plain(model, *args, **kwargs)
+        if not model.built:
+            model._symbolic_build(*args, **kwargs)
 
     def compute_loss(plain: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         loss = plain(model, *args, **kwargs)

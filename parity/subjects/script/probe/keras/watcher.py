@@ -116,8 +116,8 @@ class Watcher:
         tape.add(step)
         self._sums, self._is_open = {}, False
         if step.step >= self._process.orders.steps:
-            for key, number in tape.ids.items():
-                tape.write(Tensor(kind="value", step=step.step + 1, of=number), values[key])
+            for address, number in tape.ids.items():
+                tape.write(Tensor(kind="value", step=step.step + 1, of=number), values[address])
             self._stop()
 
     def _call(self, name: str, call: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +149,7 @@ class Watcher:
 
     def _outputs(self, layer: int, output: Any) -> Any:
         assert self._tape
-        replica, orders, leaves = self._replica, self._process.orders, []
+        replica, orders, leaves = self._replica, self._process.orders, list[Any]()
         for part, leaf in named_leaves("", output):
             if keras.ops.is_tensor(leaf) and (array := _concrete(leaf)) is not None:
                 if orders.rounds and is_float(array) and not is_whole(array):

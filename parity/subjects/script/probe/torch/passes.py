@@ -5,13 +5,19 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
+from parity.core.arrays import is_float
+from parity.frameworks.torch.tensors import to_numpy
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.probe.torch.held import local, overwrite
 from parity.subjects.script.probe.torch.runtimes_private import is_real
 from parity.subjects.script.probe.torch.tape import Tape
 from parity.subjects.torch.nesting import tensors_in
+
+_NEAR_ZERO = 1e-4
+"""Of a tensor's largest entry. Rounding in float32 carries no larger one across zero."""
 
 
 class Passes:
@@ -55,6 +61,7 @@ class Passes:
             self._tape.write(line, tensor)
             if (given := self._tape.process.given_for(line)) is not None:
                 overwrite(local(tensor.detach()), given)
+            self._keep_signs(line, tensor)
             if is_root and tensor.requires_grad:
                 tensor.register_hook(
                     lambda _, n=self.count: self._reached[self.accumulating].add(n)
@@ -67,6 +74,15 @@ class Passes:
         for _, tensor in _tensors(output):
             if type(tensor) is torch.Tensor:
                 self._results[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+    def _keep_signs(self, line: Tensor, tensor: torch.Tensor) -> None:
+        """A nudge that crossed a ReLU's corner would make a jump, and not rounding, the floor."""
+        if (run := self._tape.process.unnudged) and (plain := run.like(line)):
+            ours, theirs = to_numpy(local(tensor.detach())), run.read(plain)
+            if is_float(ours) and ours.shape == theirs.shape:
+                near = np.abs(theirs) <= _NEAR_ZERO * np.abs(theirs).max(initial=0)
+                if (crossed := near & ((ours > 0) != (theirs > 0))).any():
+                    overwrite(local(tensor.detach()), np.where(crossed, theirs, ours))
 
     def _line(self, kind: Any, layer: int, part: str, call: int = 1) -> Tensor:
         return Tensor(kind=kind, step=self._step, of=layer, part=part, batch=self.count, call=call)

@@ -29,6 +29,7 @@ from parity.subjects.script.probe.torch.held import Held, is_dtensor, local
 from parity.subjects.script.probe.torch.passes import Passes
 from parity.subjects.script.probe.torch.runtimes_private import is_compiled
 from parity.subjects.script.probe.torch.tape import Tape
+from parity.subjects.script.probe.torch.widening_private import WideSums
 
 MOST_PASSES = 1024
 """In one step. A script that takes more is not going to call an optimizer."""
@@ -309,6 +310,8 @@ class Watcher:
         """Round each result at random, but not while the script loads its data."""
         if on and not self._rounding and self._orders.rounds:
             self._rounding = contextlib.ExitStack()
+            if self._orders.draw == 1:  # it is slow, and would give the same in each draw
+                self._rounding.enter_context(WideSums())
             self._rounding.enter_context(rounding.scope(self._orders.draw))
         elif not on and self._rounding and not self._in_backward:
             self._rounding.close()
