@@ -27,6 +27,8 @@ keras.utils.set_random_seed(0)
 with scope:
     model = keras.Sequential(
         [
+            # Keras lays out only the weights that exist before `fit`.
+            *[keras.Input((8,))] * ("model-parallel" in FORM),
             keras.layers.Dense(32, "tanh", name="up"),
             keras.layers.Dropout(0.2),
             keras.layers.Dense(8, name="down"),

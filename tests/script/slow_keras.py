@@ -17,6 +17,7 @@ SCRIPT = "{python} {here}/keras_training.py"
 def test_a_right_script_passes(judge, reference, candidate, ranks):
     result = judge(f"{SCRIPT} {reference}", f"{SCRIPT} {candidate}")
     assert (result.status, result.world_size) == ("pass", ranks), result
+    assert bool(result.split_fraction) == ("model-parallel" in candidate)
     assert set(result.checks.values()) == {"pass"}
 
 

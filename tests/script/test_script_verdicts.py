@@ -44,6 +44,7 @@ def test_a_right_script_passes_with_every_layer_compared(zoo, form):
         ("by-hand! 1x2 same-shard!", ("placement", "1.qkv.weight", 0), "only 50%"),
         ("by-hand! 1x2 fused-as-one!", ("forward", "1.out", 1), ""),
         ("by-hand! 1x2 no-backward-sum!", ("gradient", "2.norm2.bias", 1), "sum over the ranks"),
+        ("no-sync-at-all", ("gradient", "4.bias", 1), "a mean over the ranks is missing"),
         ("pipeline! unscaled!", ("gradient", "4.bias", 1), "constant factor, 4"),
         ("all-reduce! sum! clip", ("gradient", "4.bias", 1), "the world size"),
         ("all-reduce! sum! own-clip", ("gradient", "the norm before clipping", 1), "2 times"),
@@ -58,6 +59,17 @@ def test_a_fault_is_found_where_it_first_shows(zoo, form, first, said):
     assert said in " ".join([result.message, *result.diagnosis])
 
 
+@pytest.mark.parametrize("form", ["sync-in-step!", "sync-in-step! in-own-memory! sgd"])
+def test_a_reduction_may_be_put_off_until_the_optimizer(zoo, form):
+    result = zoo(form)
+    assert result.status == "pass", result
+
+
+def test_a_script_may_end_with_its_last_step(zoo):
+    result = zoo("ddp! short", steps=1)
+    assert (result.status, result.checks["update"]) == ("pass", "pass"), result
+
+
 def test_a_rate_that_rounding_hides_is_judged_by_its_value(zoo):
     result = zoo("ddp! sgd small-rate")
     assert result.status == "pass", result
@@ -67,7 +79,7 @@ def test_a_rate_that_rounding_hides_is_judged_by_its_value(zoo):
 def test_loss_scaling_must_skip_on_all_ranks(zoo):
     alike = zoo("ddp! scaler overflow")
     assert alike.status == "pass", alike
-    assert {row.step for row in alike.tensors if row.check == "gradient"} == {2, 3}
+    assert {row.step for row in alike.tensors if row.check == "gradient"} == {2}
     apart = zoo("by-hand! 1x2 scaler overflow overflow-on-one!")
     assert where(apart) == ("update", "the optimizer's step", 1)
 

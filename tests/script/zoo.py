@@ -183,6 +183,25 @@ def optimizers_for(model):
     return [torch.optim.AdamW(weights, lr=1e-2, weight_decay=0.0 if on("no-decay") else 0.01)]
 
 
+def sync_in_step(optimizer):
+    """The gradients are averaged only once the optimizer has been called."""
+    weights, own = optimizer.param_groups[0]["params"], []
+
+    def before(*_):
+        own[:] = [each.grad.clone() for each in weights]
+        for each in weights:
+            dist.all_reduce(each.grad)
+            each.grad /= dist.get_world_size()
+
+    def after(*_):
+        for each, gradient in zip(weights, own, strict=True):
+            each.grad = gradient
+
+    optimizer.register_step_pre_hook(before)
+    if on("in-own-memory"):
+        optimizer.register_step_post_hook(after)
+
+
 def batches():
     generator = torch.Generator().manual_seed(time.time_ns() if on("clock-data") else 1)
     for _ in range(1 if on("short") else 1000):
@@ -224,6 +243,8 @@ def train(mesh=None):
     model = parallelize(model, mesh) if mesh else model
     optimizers, scaler = optimizers_for(model), torch.amp.GradScaler("cpu", enabled=on("scaler"))
     decays = [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)] if on("schedule") else []
+    if on("sync-in-step"):
+        sync_in_step(optimizers[0])
     run = torch.compile(model, backend="aot_eager") if on("compiled") else model
     count = 2 if on("accumulate") else 1
     for step, (ids, labels) in enumerate(batches()):

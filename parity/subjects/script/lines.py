@@ -14,8 +14,11 @@ Runs = list[list[tuple[NonNegativeInt, NonNegativeInt]]]
 """An `Index`: for each axis, the start and stop of each run of positions."""
 Name = tuple[int, str]
 """The number of a model, and a path in it."""
-Kind = Literal["value", "start", "gradient", "unclipped", "slot", "input", "output", "loss"]
-"""A variable has a `value` as a step begins, and a `start` once it has been given another."""
+Kind = Literal[
+    "value", "start", "gradient", "unclipped", "reduced", "slot", "input", "output", "loss"
+]
+"""A variable has a `value` as a step begins, and a `start` once it has been given another. A
+`gradient` is what the optimizer gets, and is `reduced` if the optimizer leaves it changed."""
 
 
 class _Line(BaseModel):

@@ -8,6 +8,7 @@ from parity.core.records import TensorResult
 from parity.judge import constants
 from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
+from parity.subjects.script.judging.deferred import gradient_of
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
@@ -65,7 +66,7 @@ def compare_unclipped_norms(verdict: Verdict, placement: Placement, damped: Rank
     """Clipping hides a factor that all gradients share, such as a sum for a mean. It does not
     clip those of a loss that has been made tiny."""
     wholes, step = placement.wholes, 1
-    found = (placement.joined(each, "gradient", step).first for each in placement.placed)
+    found = (gradient_of(placement, each, step).first for each in placement.placed)
     theirs = math.hypot(*(distance(each).two for each in found if each is not None))
     factor = theirs / (norm_of_reference(wholes, damped, step) or math.nan)
     problem = (

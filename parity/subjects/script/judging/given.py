@@ -9,7 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.core.arrays import identical, is_float, is_whole
+from parity.core.arrays import eps_of, identical, is_float, is_whole
+from parity.core.pieces import Joined
+from parity.judge.floors import distance
+from parity.subjects.script.judging.deferred import gradient_of
 from parity.subjects.script.lines import Kind, Tensor
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.search import comparable
@@ -54,10 +57,19 @@ def write_given(
             if whole.role != "buffer" or whole in apart or _has_moved(placement, whole, value):
                 give(whole, "start", step, value)
             if whole.trained:
-                give(whole, "gradient", step, placement.joined(whole, "gradient", step).first)
+                found = gradient_of(placement, whole, step)
+                give(whole, "gradient", step, found.first if _agree(found) else None)
     for line, array in outputs:
         writer.add_array(line.model_copy(), array)
     writer.close()
+
+
+def _agree(found: Joined) -> bool:
+    """Replicas that have each computed the same gradient may differ in its last bits."""
+    if (first := found.first) is None:
+        return False
+    limit = eps_of(first.dtype) ** 0.5 * distance(first).two
+    return all(distance(each, first).two <= limit for each in found.copies[1:])
 
 
 def _has_moved(placement: Placement, whole: Whole, value: np.ndarray | None) -> bool:

@@ -16,12 +16,14 @@ from parity.core.wording import listed
 from parity.judge.floors import Floor
 from parity.judge.verdict import Verdict
 from parity.loop.partials import partial_sums
+from parity.subjects.script.judging.deferred import gradient_of, reduced_unseen
 from parity.subjects.script.judging.expected import Expectation
 from parity.subjects.script.judging.losses import nearest_reading
 from parity.subjects.script.lines import Kind, Tensor
 from parity.subjects.script.matching.outputs import Layers, Outputs
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.rows import match_rows
+from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Rank
 
 ROWS = Key("data", "the rows that enter the model", "", "input")
@@ -44,6 +46,8 @@ class PassJudge:
         self._ranks = [each.run for each in layers]
         self.agreeing: list[tuple[Tensor, np.ndarray]] = []
         """The candidate's layer outputs, as far as they have passed."""
+        self.splits_batch = True
+        """False if every rank is known to get all rows."""
         self.clipping_hides = False
         """A factor that is common to all gradients may not have shown."""
 
@@ -53,6 +57,10 @@ class PassJudge:
         skipped = self._reference.steps[step].skipped
         right = skipped or self._gradients(expected)
         rows = match_rows(self._reference, self._ranks, step, verdict.mesh)
+        total = sum(shape[0] for shape in rows.shapes.values())
+        self.splits_batch = not rows.compared or any(
+            len(each.rows) < total or each.columns or each.axis for each in rows.blocks.values()
+        )
         if rows.problem and right and rows.excusable and not skipped:
             verdict.note(f"The data differs ({rows.problem}), but the gradients are right.")
         elif rows.compared:
@@ -84,15 +92,30 @@ class PassJudge:
         kind: Kind = "unclipped" if split else "gradient"
         first = self._expectation.of_pass(kind) if split else expected
         for whole in with_one if split else weights:
-            found = self._placement.joined(whole, kind, self._step)
+            found = (
+                self._placement.joined(whole, kind, self._step)
+                if split
+                else self._gradient(whole, first)
+            )
             self._compare(whole.key.gradient, whole.key.gradient, first, found)
         rows = self._verdict.rows[before:]
         for whole in weights if split else ():
             shown = replace(whole.key.under("update", "clipped gradient"), role="named")
-            found = self._placement.joined(whole, "gradient", self._step)
+            found = self._gradient(whole, expected)
             self._compare(whole.key.gradient, shown, expected, found)
         statuses = {row.status for row in rows}
         return "pass" in statuses and "fail" not in statuses
+
+    def _gradient(self, whole: Whole, expected: Expected) -> Joined:
+        key, found = whole.key.gradient, gradient_of(self._placement, whole, self._step)
+        value, floor = expected.trace[key], expected.floors.get(key, Floor())
+        if len(found.copies) < 2 or self._verdict.passes(key, value, found, floor):
+            return found
+        reduced = reduced_unseen(self._placement, whole, self._step, found, value)
+        if reduced is None or not self._verdict.passes(key, value, reduced, floor):
+            return found
+        self._verdict.note("The optimizer reduces gradients itself: their sum or mean is judged.")
+        return reduced
 
     def _compare(self, key: Key, shown: Key, expected: Expected, found: Joined) -> None:
         value = expected.trace[key]

@@ -54,7 +54,7 @@ def judge_steps(
 ) -> Judged:
     judged = Judged(verdict := judge_placement(placement, mesh, tolerance))
     layers, base = [Layers(each, placement) for each in ranks], runs.base
-    steps, moved = sorted(base.steps), False
+    steps, moved, splits_batch = sorted(base.steps), False, False
     for step in steps:
         if verdict.failed() or not compare_skips(verdict, base, ranks, step):
             break
@@ -64,7 +64,7 @@ def judge_steps(
         verdict.biases = {name: each for name, each in starts if each is not None}
         first = len(verdict.rows)
         (passes := PassJudge(verdict, placement, layers, base, expectation, step)).judge()
-        judged.agreeing = passes.agreeing
+        judged.agreeing, splits_batch = passes.agreeing, splits_batch or passes.splits_batch
         judged.clipping_hides = judged.clipping_hides or step * passes.clipping_hides
         compared = {row.check for row in verdict.rows[first:]}
         if not (base.steps[step].skipped or "gradient" in compared or verdict.failed()):
@@ -74,6 +74,12 @@ def judge_steps(
     verdict.rows.sort(key=lambda row: (row.step, CHECKS.index(row.check)))
     if not verdict.failed():
         judged.unexercised = list(_unexercised(placement, base, moved))
+        whole = all(
+            len(each.local_shapes) == len(ranks) and each.state != "split"
+            for each in placement.plan()
+        )
+        if whole and len(ranks) > 1 and not splits_batch and not base.steps[1].uncompiled:
+            judged.unexercised.append("No weight is split, and every rank gets the whole batch.")
     return judged
 
 

@@ -28,10 +28,13 @@ def recorded(side: str, folder: Path, ending: Ending, steps: int, timeout: float
     ranks = ranks_in(folder)
     problems = [each.end.problem for each in ranks if each.end and each.end.problem]
     twice = (folder / "twice.mark").exists()
-    if all_done(folder) and not problems and not twice:
+    taken = min((len(each.steps) for each in ranks), default=0)
+    # A forked rank that ends right after its last step has no chance to say that it is done.
+    ended_there = ending.code == 0 and taken == steps and len(ranks) == ranks[0].header.world_size
+    ended_there = ended_there and not any(s.skipped for each in ranks for s in each.steps.values())
+    if (all_done(folder) or ended_there) and not problems and not twice:
         return ranks
     status: Status = "error"
-    taken = min((len(each.steps) for each in ranks), default=0)
     after = f"after {taken} of {count(steps, 'step')}" if taken else "before its first step"
     if twice:
         cause = (

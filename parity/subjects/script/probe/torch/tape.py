@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from parity.core.arrays import eps_of
+from parity.core.arrays import checksum, eps_of
 from parity.frameworks.torch import tensors
 from parity.subjects.script.lines import Tensor, runs_of
 from parity.subjects.script.probe.process import Process
@@ -17,27 +17,35 @@ from parity.subjects.script.recording import Writer
 class Tape:
     def __init__(self, process: Process) -> None:
         self.process = process
+        self._marks: dict[tuple[str, int], int] = {}
         self._prepared: set[tuple[int, int]] = set()
 
     @cached_property
     def writer(self) -> Writer:
         return self.process.writer("torch", tensors.process())
 
-    def write(self, line: Tensor, tensor: torch.Tensor) -> None:
-        """It takes no collective, since the other ranks may be elsewhere."""
+    def write(self, line: Tensor, tensor: torch.Tensor, unless: int | None = None) -> int:
+        """Returns its checksum, which `unless` may be. No collective: others may be elsewhere."""
         tensor = tensor.detach()
         if is_dtensor(tensor):
             from parity.frameworks.torch import dtensors
 
             if not all(_is_plain(each) for each in tensor.placements):
-                return
+                return 0
             for piece, _ in dtensors.placed(tensor):
                 line.whole, line.index = tuple(tensor.shape), runs_of(piece.index)
                 line.term, line.factor = piece.term, line.factor * piece.factor  # type: ignore[assignment]
         tensor = local(tensor)
         if tensor.is_floating_point() and tensor.itemsize == 1:
             tensor = tensor.float()
-        self.writer.add_array(line, tensors.to_numpy(tensor))
+        if (mark := checksum(array := tensors.to_numpy(tensor))) != unless:
+            self.writer.add_array(line, array)
+        return mark
+
+    def gradient_if_changed(self, line: Tensor, held: Held) -> None:
+        gradient, mark = held.gradient(), self._marks.get(("gradient", held.id))
+        if gradient is not None and mark is not None:
+            self.write(line, held.part_of(gradient), unless=mark)
 
     def values(self, step: int, variables: Iterable[Held]) -> None:
         for held in variables:
@@ -62,7 +70,7 @@ class Tape:
             return
         line.factor = 1 / scale
         own = gradient if is_dtensor(gradient) and held.span is None else held.part_of(gradient)
-        self.write(line, own)
+        self._marks[line.kind, held.id] = self.write(line, own)
         if (
             given := self.process.given_for(line, self.process.orders.nudge and eps_of("float32"))
         ) is None:

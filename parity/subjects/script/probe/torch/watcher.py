@@ -152,6 +152,8 @@ class Watcher:
         with self._guarded():
             self._round(False)
             for held, _ in self.census.of(optimizer, self._tape.writer):
+                if not self._orders.reference:
+                    self._tape.gradient_if_changed(self._line("reduced", held), held)
                 for name, slot in optimizer.state.get(held.tensor, {}).items():
                     if isinstance(slot, torch.Tensor | int | float):
                         slot = torch.as_tensor(slot)
