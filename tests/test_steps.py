@@ -104,9 +104,10 @@ def test_faults_of_an_own_step_are_its_own(judge):
 
 def test_a_schedule_is_followed_for_as_many_steps_as_it_has(judge):
     result = passed(judge("schedule", axes={"steps": 4}))
-    assert {"scheduler:last_epoch", "scheduler:rate of norm.weight"} <= names(result, "checkpoint")
+    assert {"scheduler:last_epoch", "scheduler:rate of norm.weight"} <= names(result, "state")
+    assert result.checks["checkpoint"] == "pass"
     assert first(judge("schedule", late=True)) == ("state", "scheduler:last_epoch")
-    passed(judge("schedule", axes={"steps": 4, "checkpoint": False}, inside=True))
+    passed(judge("schedule", axes={"steps": 4}, inside=True))
 
 
 def test_the_backward_pass_runs_once_whatever_the_loss_has_done(judge):

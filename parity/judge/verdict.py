@@ -94,6 +94,8 @@ class Verdict:
                 continue
             if is_float(expected) and np.isnan(expected).any():
                 raise CaseError(f"the reference's {key.check} has NaN in {key.name} at step {step}")
+            if key == key.gradient and not (found.copies or expected.any()):
+                found = join(np.zeros_like(expected))  # if None matters, the update will show it
             if key not in candidate:
                 self.fact(key, step, "the candidate has no such tensor")
             elif found.problem:

@@ -52,9 +52,13 @@ def reshard(module: nn.Module) -> None:
         if isinstance(each, FSDPModule):
             each.reshard()
         elif isinstance(each, FullyShardedDataParallel) and each._is_root is not None:
-            handle: Any = each._handle
-            if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+            if not (handle := each._handle):
+                continue
+            if handle.uses_sharded_strategy and not handle.needs_unshard():
                 _reshard(each, handle, True)
+            # Only a backward pass removes this hook, and a change of dtype leaves it dead.
+            if hook := vars(handle.flat_param).pop("_post_backward_hook_state", None):
+                hook[-1].remove()
 
 
 def policy_dtypes(module: nn.Module) -> Iterator[torch.dtype | None]:

@@ -12,7 +12,7 @@ from parity.frameworks.torch.groups import from_every_rank
 from parity.subjects.torch import optimizers
 from parity.subjects.torch.hooks import Hooks, asks_for, call, wanted
 from parity.subjects.torch.sharded import Sharded
-from parity.subjects.torch.stepping import groups_of
+from parity.subjects.torch.stepping import set_groups
 
 _SAVE = ["module", "optimizer", "folder", "mesh", "scheduler"]
 
@@ -66,12 +66,10 @@ def _save_distributed(sharded: Sharded, folder: Path) -> dict[str, Any]:
         "slots": {key.name: each for key, each in slots.items() if key not in flat},
     }
     checkpoint.save(state, checkpoint_id=folder)
-    groups = dict(zip(_members(sharded), groups_of(optimizer), strict=True))
-    everyone = from_every_rank(([key for key in slots if key not in flat], runs, groups))
+    everyone = from_every_rank(([key for key in slots if key not in flat], runs))
     return {
-        "slots": list(dict.fromkeys(key for keys, _, _ in everyone for key in keys)),
-        "runs": [pair for _, own, _ in everyone for pair in own.items()],
-        "settings": {k: v for _, _, own in everyone for keys, v in own.items() for k in keys},
+        "slots": list(dict.fromkeys(key for keys, _ in everyone for key in keys)),
+        "runs": [pair for _, own in everyone for pair in own.items()],
     }
 
 
@@ -100,9 +98,12 @@ def _load_distributed(sharded: Sharded, folder: Path, kept: dict[str, Any]) -> N
     for key, (start, values) in kept["runs"]:
         if key.owner in sharded.kept:
             _load_run(sharded, key, start, values)
-    if sharded.survey.schedule:
-        for members, group in zip(_members(sharded), optimizer.param_groups, strict=True):
-            group.update(kept["settings"][members[0]] if members else {})
+    if sharded.survey.schedule and sharded.stepper.scheduler is None:
+        # The step's own code keeps a schedule, in state that only a load hook could put back.
+        settings = sharded.survey.schedule[kept["steps"]]
+        if len(settings) != len(optimizer.param_groups):
+            raise Skip("a schedule that is not given as scheduler= needs save and load hooks")
+        optimizer.register_step_pre_hook(lambda *_: set_groups(optimizer, settings))
 
 
 def _load_run(sharded: Sharded, key: Key, start: int, values: torch.Tensor) -> None:
@@ -116,14 +117,6 @@ def _load_run(sharded: Sharded, key: Key, start: int, values: torch.Tensor) -> N
         run.of(slots[key.part])[low - run.start : high - run.start] = values[
             low - start : high - start
         ]
-
-
-def _members(sharded: Sharded) -> list[tuple[Key, ...]]:
-    """The weights of each of the optimizer's groups."""
-    parameters = sharded.matched.parameters().items()
-    groups = getattr(sharded.stepper.optimizer, "param_groups", ())
-    ids = [{id(each) for each in group["params"]} for group in groups]
-    return [tuple(key for key, each in parameters if id(each) in group) for group in ids]
 
 
 def _empty_beside(weight: torch.Tensor, entry: Any) -> torch.Tensor:

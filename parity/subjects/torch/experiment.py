@@ -37,6 +37,8 @@ from parity.subjects.torch.reference import ModuleReference, assign
 from parity.subjects.torch.start import Start, start_of
 from parity.subjects.torch.survey import key_of, parameters_of
 
+_SAMPLED = 256
+
 
 class ModuleExperiment(Experiment):
     inputs: GivenInputs
@@ -137,8 +139,9 @@ class ModuleExperiment(Experiment):
                 for each in joined.copies
             ):
                 return False
-        gradients = [join(v).first for key, v in seen.trace.items() if key.role == "weight"]
-        return math.isclose(_norm(gradients), self._gradient_norm, rel_tol=self.eps**0.25)
+        ours, limit = self._first_gradients, self.eps**0.5 * _norm(self._first_gradients.values())
+        theirs = {key: _sample(join(seen.trace.get(key)).first) for key in ours}
+        return _norm(theirs[key] - ours[key] for key in ours) <= limit
 
     def _in_float64(self) -> Settings:
         return replace(self.reference.settings, dtype="float64", compiled=False, loss_scale=1.0)
@@ -278,7 +281,7 @@ class ModuleExperiment(Experiment):
         )
         found = {key: value for key, value in trace.items() if value is not None}
         self._first_results = {k: v for k, v in found.items() if k.role in ("output", "loss")}
-        self._gradient_norm = _norm(v for k, v in found.items() if k.role == "weight")
+        self._first_gradients = {k: _sample(v) for k, v in found.items() if k.role == "weight"}
         self._note_if_micro_batches_differ(found[LOSS])
         with buffers_kept(reference.module):
             reference.apply(trace)
@@ -342,6 +345,13 @@ class ModuleExperiment(Experiment):
                 break
         reference.settings = replace(reference.settings, loss_scale=scale)
         self.notes.append(f"Both sides scale the loss by {scale:g} for the backward pass.")
+
+
+def _sample(gradient: np.ndarray | None) -> np.ndarray:
+    """A few of its entries, evenly spaced."""
+    if gradient is None or not gradient.size:
+        return np.zeros(_SAMPLED)
+    return gradient.flat[np.linspace(0, gradient.size - 1, _SAMPLED, dtype=int)].astype(float)
 
 
 def _norm(tensors: Iterable[np.ndarray | None]) -> float:

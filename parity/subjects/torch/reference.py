@@ -21,7 +21,7 @@ from parity.frameworks.torch.tensors import from_numpy, to_numpy
 from parity.subjects.torch import TorchModule, optimizers
 from parity.subjects.torch.hooks import Hooks, read_hooks
 from parity.subjects.torch.passes import Pass, Settings, buffers_kept, watching
-from parity.subjects.torch.stepping import Groups, Stepper, groups_of, intercepted
+from parity.subjects.torch.stepping import Groups, Stepper, groups_of, intercepted, set_groups
 from parity.subjects.torch.survey import Survey
 
 
@@ -223,9 +223,7 @@ class ModuleReference:
             if on_entry:
                 on_entry()
             if schedule := self.survey.schedule:
-                groups = copy.deepcopy(schedule[self._taken])
-                for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
-                    group.update(settings)
+                set_groups(self.optimizer, schedule[self._taken])
             return step()
 
         before = marks()

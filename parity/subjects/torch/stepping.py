@@ -5,6 +5,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from parity.core.errors import CaseError
 from parity.core.keys import Key
@@ -25,6 +27,8 @@ class Stepper:
     def __init__(self, optimizer: Optimizer, scheduler: Callable[..., Any] | None) -> None:
         self.optimizer, self.taken = optimizer, 0
         self.scheduler = call(scheduler, optimizer=optimizer) if scheduler else None
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            raise CaseError("a schedule must depend on the step alone, and not on a metric")
         if scheduler and not hasattr(self.scheduler, "step"):
             raise CaseError(f"scheduler= returned {type(self.scheduler).__name__}, not a scheduler")
 
@@ -77,24 +81,31 @@ def groups_of(optimizer: Optimizer) -> Groups:
     ]
 
 
+def set_groups(optimizer: Optimizer, settings: Groups) -> None:
+    for group, own in zip(optimizer.param_groups, copy.deepcopy(settings), strict=True):
+        group.update(own)
+
+
 @contextlib.contextmanager
 def intercepted(
     optimizer: Optimizer, instead: Callable[[Callable[[], Any]], Any]
 ) -> Iterator[None]:
     """A call of the optimizer's `step` goes to `instead`, which is handed the call to make."""
-    real, own = optimizer.step, "step" in vars(optimizer)
+    real, own, active = optimizer.step, "step" in vars(optimizer), True
 
     @functools.wraps(real)  # a scheduler looks for its mark
-    def step(*args: Any, **kwargs: Any) -> Any:
-        return instead(functools.partial(real, *args, **kwargs))
+    def step(_: object, *args: Any, **kwargs: Any) -> Any:
+        asked = functools.partial(real, *args, **kwargs)
+        return instead(asked) if active else asked()
 
-    vars(optimizer)["step"] = step
+    vars(optimizer)["step"] = ours = MethodType(step, optimizer)
     try:
         yield
     finally:
-        del vars(optimizer)["step"]
-        if own:
-            vars(optimizer)["step"] = real
+        active = False
+        if optimizer.step is ours:  # else a scheduler has wrapped it meanwhile
+            del vars(optimizer)["step"]
+            vars(optimizer).update({"step": real} if own else {})
 
 
 def _key(name: str) -> Key:
