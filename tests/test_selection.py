@@ -19,10 +19,10 @@ from parity.core.records import Divergence
 from parity.core.results import Results
 from parity.session import known_failures
 from parity.session.outcome import exit_status
-from parity.session.selection.discovery import declares_cases
 from parity.session.selection.expand import catalogue_jobs, jobs_for, matching
 from parity.session.selection.project import project_at
 from parity.session.selection.settings import Settings, meshes
+from pytest_parity.discovery import declares_cases
 
 
 @pytest.fixture(autouse=True)

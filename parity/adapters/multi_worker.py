@@ -18,6 +18,7 @@ from parity.adapters.strategies import (
     refuse_xla,
     whole_shapes,
 )
+from parity.core.errors import Skip
 from parity.core.sides import Candidate, Remarks
 from parity.launch.remote import Remote
 from parity.processes import hygiene
@@ -37,6 +38,8 @@ _MENDED = (
 def candidate(recipe: Recipe) -> Iterator[Candidate]:
     """The processes are fresh: the strategy must come before a process's first operation."""
     refuse_xla(recipe)
+    if recipe.job.device != "cpu":
+        raise Skip("the engine multi-worker runs on the CPU only")
     whole = whole_shapes(recipe)
     cluster = {"worker": _free_addresses(recipe.job.world_size)}
     with contextlib.ExitStack() as stack:
@@ -44,7 +47,7 @@ def candidate(recipe: Recipe) -> Iterator[Candidate]:
         with clock_stopped():
             for rank in range(recipe.job.world_size):
                 config = {"cluster": cluster, "task": {"type": "worker", "index": rank}}
-                env = {"TF_CONFIG": json.dumps(config), "CUDA_VISIBLE_DEVICES": "", **_NO_PROXY}
+                env = {"TF_CONFIG": json.dumps(config), **_NO_PROXY}
                 workers.append(Worker("tensorflow", f"rank {rank}", env))
                 stack.callback(workers[-1].stop)
             for worker in workers:

@@ -1,5 +1,6 @@
 """The `parity` command. Each subcommand imports what it needs when it runs, so help is quick."""
 
+import os
 import signal
 import sys
 from typing import Any
@@ -25,7 +26,10 @@ class _Group(click.Group):
             click.echo(f"parity: {' '.join(text.splitlines())}", err=True)
             ctx.exit(2)
         except KeyboardInterrupt as interruption:
-            ctx.exit(143 if isinstance(interruption, Terminated) else 130)
+            ctx.exit(
+                128
+                + (interruption.args[0] if isinstance(interruption, Terminated) else signal.SIGINT)
+            )
 
 
 @click.group(
@@ -39,10 +43,18 @@ def cli() -> None:
 
 
 def main() -> None:
-    def terminate(*_: object) -> None:
-        raise Terminated
+    terminals = list(filter(os.isatty, (1, 2)))
+
+    def terminate(number: int, _: object) -> None:
+        if number == signal.SIGHUP:
+            from parity.cli.terminal import silence
+
+            silence(*terminals)  # writing to it would raise
+        raise Terminated(number)
 
     signal.signal(signal.SIGTERM, terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, terminate)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -14,7 +14,7 @@ FILE = click.Path(path_type=Path)
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, handled as Ctrl-C is."""
+    """SIGTERM or SIGHUP, handled as Ctrl-C is. Its argument is the signal."""
 
 
 def _list(name: str, text: str) -> Callable[[Command], Command]:

@@ -21,12 +21,15 @@ from parity.cli.options import FILE
 @options.steps
 @options.accumulate
 @options.seed
+@click.option("--device", default="cpu", metavar="cpu|cuda", help="Of both sides.  [default: cpu]")
+@click.option("--tf32", is_flag=True, help="On cuda, allow TF32, which has 16 bits' precision.")
 @click.option("--profile", default="quick", metavar="quick|full", help="How much of the catalogue.")
 @options.keyword
 @click.option("--case", "label", metavar="LABEL", help="Only this one, such as 'dense[units=13]'.")
 @click.option("-n", "workers", default="auto", metavar="WORKERS", help="[default: auto]")
 @options.timeout
 @options.out
+@click.option("--resume", is_flag=True, help="Keep the verdicts that are in --out already.")
 @click.option("--strict", is_flag=True, help="Fail on inconclusive and skip too.")
 @click.option("--data", type=FILE, help="Inputs and y, as .npz, .npy or .safetensors.")
 @options.layout
@@ -42,6 +45,7 @@ def run(
     workers: str,
     timeout: float,
     out: Path,
+    resume: bool,
     strict: bool,
     known_failures: Path | None,
     unsafe: bool,
@@ -60,4 +64,4 @@ def run(
 
     settings = options.settings_from(flags)
     request = Request(targets, settings, keyword, label, known_failures, safe_mode=not unsafe)
-    raise SystemExit(session.run(request, workers, timeout, out, strict))
+    raise SystemExit(session.run(request, workers, timeout, out, strict, resume))

@@ -6,9 +6,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from rich.console import Console
-
 from parity.cli.session import check_folder, progress_line, publish
+from parity.cli.terminal import Terminal
 from parity.core.errors import UsageError
 from parity.core.jobs import Case, Job, Source
 from parity.core.mesh import Mesh
@@ -26,7 +25,7 @@ from parity.session.selection.expand import jobs_for, matching
 
 def search(request: Request, seconds: float, examples: int, timeout: float, out: Path) -> int:
     """Returns the exit status."""
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = Terminal()
     check_folder(out)
     settings = request.settings
     settings = replace(

@@ -25,10 +25,10 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
 
     Exit status: 0 every fault is caught and every correct variant passes; 1 otherwise.
     """
-    from rich.console import Console
     from rich.progress import Progress
 
     from parity.cli.session import check_folder
+    from parity.cli.terminal import Terminal
     from parity.core.axes import installed_backends, not_installed
     from parity.core.results import Results
     from parity.report import write_reports
@@ -36,7 +36,7 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     from parity.selftest.table import print_trials
     from parity.session.outcome import environment
 
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = Terminal()
     planned = trials.plan(options.settings_from(flags), keyword)
     check_folder(out)
     if "torch" not in installed_backends():

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from parity.cli.terminal import Terminal
 from parity.core.errors import UsageError
 from parity.core.jobs import Job
 from parity.core.records import FAILING
@@ -19,25 +20,39 @@ from parity.report import merge, write_reports
 from parity.report.terminal import print_report
 from parity.session import known_failures
 from parity.session.executor import Executor
+from parity.session.journal import Journal, fingerprints
 from parity.session.outcome import environment, exit_status
 from parity.session.runner import Finished, run_jobs
 from parity.session.selection.choose import Request, Selection, choose
 
 
-def run(request: Request, workers: str, timeout: float, out: Path, strict: bool) -> int:
+def run(
+    request: Request, workers: str, timeout: float, out: Path, strict: bool, resume: bool = False
+) -> int:
     """Returns the exit status."""
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=False)
+    console = Terminal()
     if workers != "auto" and not (workers.isdecimal() and int(workers) <= 256):
         raise UsageError(f"-n takes auto, or a number up to 256, not {workers!r}")
     check_folder(out)
     with contextlib.closing(Executor(timeout)) as first:
         selection = choose(request, first, console.print)
-        count = _executor_count(workers, selection.jobs)
+        journal, marks = Journal(out), fingerprints(selection.jobs, selection.known)
+        earlier = journal.verdicts() if resume else {}
+        done = [Finished(j, earlier[marks[j.id]]) for j in selection.jobs if marks[j.id] in earlier]
+        jobs = [job for job in selection.jobs if marks[job.id] not in earlier]
+        if resume:
+            console.print(
+                f"Resuming: {len(done)} of {len(marks)} jobs have their verdict in {out}."
+            )
+        count = _executor_count(workers, jobs)
         executors = [first, *(Executor(timeout) for _ in range(count - 1))]
-        done: list[Finished] = []
         interruption = None
         try:
-            done.extend(_with_progress(selection, executors, console))
+            for each in _with_progress(jobs, selection.known, executors, console):
+                done.append(each)
+                if each.result and not each.bad_input:
+                    each.result.fingerprint = marks[each.job.id]
+                    journal.add(each.result.model_dump_json())
         except KeyboardInterrupt as error:
             interruption = error
 
@@ -45,7 +60,7 @@ def run(request: Request, workers: str, timeout: float, out: Path, strict: bool)
     if refused and len(refused) == len(done):
         raise UsageError(refused[0])
     results = _results(selection, done, partial=interruption is not None)
-    publish(results, out, console)
+    publish(results, out, console, journal.close)
     if refused:
         raise UsageError(refused[0])
     if interruption:
@@ -56,10 +71,12 @@ def run(request: Request, workers: str, timeout: float, out: Path, strict: bool)
 
 
 def _with_progress(
-    selection: Selection, executors: Sequence[Executor], console: Console
+    jobs: Sequence[Job],
+    known: Sequence[known_failures.KnownFailure],
+    executors: Sequence[Executor],
+    console: Console,
 ) -> Iterator[Finished]:
     """A bar in a terminal, and a line per job in a log. Known failures are applied as jobs end."""
-    jobs = selection.jobs
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     text = TextColumn("{task.description}", markup=False)
     with (
@@ -68,9 +85,7 @@ def _with_progress(
     ):
         bar, failing = progress.add_task("", total=len(jobs)), 0
         for number, each in enumerate(finished, 1):
-            result = each.result and known_failures.applied(
-                selection.known, each.job.case, each.result
-            )
+            result = each.result and known_failures.applied(known, each.job.case, each.result)
             yield dataclasses.replace(each, result=result)
             if result:
                 failing += result.status in FAILING
@@ -86,10 +101,13 @@ def progress_line(console: Console, result: Result, prefix: str = "") -> None:
     console.print(f"{prefix}{result.status:<7} {text}", soft_wrap=True)
 
 
-def publish(results: Results, out: Path, console: Console) -> None:
+def publish(
+    results: Results, out: Path, console: Console, once_written: Callable[[], None] = lambda: None
+) -> None:
     with _undisturbed():
         try:
             write_reports(results, out)  # first: the terminal may be a pipe that has closed
+            once_written()
         finally:
             print_report(results, console)
         console.print(f"Report: {out / 'index.html'}", soft_wrap=True)
@@ -110,11 +128,11 @@ def _results(selection: Selection, done: Sequence[Finished], partial: bool) -> R
 def _executor_count(workers: str, jobs: Sequence[Job]) -> int:
     if workers != "auto":
         return max(1, min(int(workers), len(jobs)))
-    if any(job.case.source.kind == "hub" for job in jobs):
-        return 1  # a pretrained model may need most of the memory
+    if any(job.case.source.kind == "hub" or job.device != "cpu" for job in jobs):
+        return 1  # a pretrained model may need most of the memory, and ranks need every GPU
     # A second worker of one backend takes about as long to start as a few jobs take to run.
     worth_it = max(len({job.backend for job in jobs}), len(jobs) // 3)
-    return min(affordable_executors(), worth_it)
+    return 1 if worth_it == 1 else min(affordable_executors(), worth_it)
 
 
 def check_folder(out: Path) -> None:
@@ -127,7 +145,8 @@ def check_folder(out: Path) -> None:
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
     """A second Ctrl-C must not cost the report."""
-    before = {each: signal.signal(each, signal.SIG_IGN) for each in (signal.SIGINT, signal.SIGTERM)}
+    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    before = {each: signal.signal(each, signal.SIG_IGN) for each in endings}
     try:
         yield
     finally:

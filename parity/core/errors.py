@@ -4,6 +4,8 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from parity.core.versions import moved_name
+
 _IN_REFERENCE = "This was raised by the reference, with no sharding."
 
 
@@ -31,6 +33,8 @@ def in_reference() -> Iterator[None]:
 
 def summary_of(error: BaseException) -> str:
     """Any exception in one line."""
+    if moved := moved_name(error):
+        return moved
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if lines[:1] == ["in user code:"]:  # TensorFlow puts a traceback before the cause

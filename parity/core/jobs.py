@@ -64,6 +64,8 @@ class Job:
     steps: int = 2
     accumulate: int = 1
     """The candidate's batch goes through in so many micro-batches, and the reference's in one."""
+    device: str = "cpu"
+    tf32: bool = False
     atol: float | None = None
     rtol: float | None = None
     data: Path | None = None
@@ -100,6 +102,8 @@ class Job:
             engine=self.engine_name or self.engine,
             mesh=self.mesh.sizes,
             accumulate=self.accumulate,
+            device=self.device,
+            tf32=self.tf32,
             status=status,
             reproduce=self.command(),
             **{name: getattr(self, name) for name in names},
@@ -131,6 +135,7 @@ class Job:
             "seed",
             "steps",
             "accumulate",
+            "device",
             "atol",
             "rtol",
             "data",
@@ -143,6 +148,7 @@ class Job:
         for name, value in flags.items():
             if value is not None:
                 words += [f"--{name}", str(value)]
+        words += ["--tf32"] * self.tf32
         return shlex.join(words + ([] if source.safe_mode else ["--unsafe"]))
 
 

@@ -114,6 +114,11 @@ class JobRecord(Record):
     steps: int
     accumulate: int = 1
     """Micro-batches in each of the candidate's steps."""
+    device: str | None = None
+    """Of both sides. A file from before it was recorded has none."""
+    tf32: bool = False
+    fingerprint: str = ""
+    """Of all that decided the job, by which `--resume` knows it again."""
     status: Status
     checks: dict[Check, CheckStatus] = {}
     first_divergence: Divergence | None = None

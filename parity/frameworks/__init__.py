@@ -66,6 +66,9 @@ class Process(Protocol):
     def configure(self) -> None:
         """Set up a new worker, with a CPU device for each rank that may live in it."""
 
+    def gpus(self) -> int:
+        """How many it can see."""
+
     def can_fork(self) -> bool:
         """Whether a copy of a new worker can serve as a rank."""
 

@@ -1,16 +1,16 @@
-"""Real torch ranks: processes that stay warm across jobs, joined over gloo on loopback."""
+"""Real torch ranks: processes that stay warm across jobs, joined on loopback."""
 
 import contextlib
 import os
 import socket
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from parity.launch.remote import Remote, everywhere, forget
 from parity.processes import hygiene
 from parity.processes.parent import clock_stopped
+from parity.processes.scratch import scratch_folder
 from parity.processes.worker import Worker, WorkerError, answers
 
 _LOOPBACK = "127.0.0.1"
@@ -26,7 +26,7 @@ def on_ranks(world_size: int, build: Callable[..., object], *args: object) -> It
     ranks = _warm(world_size, build.__module__)
     with socket.create_server((_LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
-    with tempfile.TemporaryDirectory(prefix="parity-ranks-") as folder:
+    with scratch_folder("ranks") as folder:
         try:
             for rank, worker in enumerate(ranks):
                 store = Path(folder) / "store"
@@ -60,8 +60,7 @@ def _warm(world_size: int, module: str) -> list[Worker]:
     _shared_imports.update(imports)
     imports += [module] if module.startswith("parity.") else []
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    env = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    env["KERAS_TORCH_DEVICE"] = "cpu"
+    env = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     with clock_stopped():
         for rank in range(len(_pool), world_size):
             _pool.append(Worker("torch", f"rank {rank}", env, fork_with=imports))

@@ -2,7 +2,8 @@
 
 import importlib.util
 
-from parity.core.errors import Skip
+from parity import frameworks
+from parity.core.errors import CaseError, Skip
 from parity.core.jobs import Job
 from parity.core.results import Result
 from parity.core.sides import StartOver
@@ -19,10 +20,12 @@ def run_job(job: Job, caller: hygiene.Context) -> Result | None:
         for package in job.case.options.needs:
             if not importlib.util.find_spec(package):
                 raise Skip(f"{package} is not installed")
+        _require_devices(job, 1)
         subject = build_subject(job)
         if not (settled := subject.settle(job)):
             return None
         announce(settled)
+        _require_devices(job, settled.world_size)
         try:
             return steps.run(settled, subject.experiment(settled))
         except StartOver as again:
@@ -30,3 +33,12 @@ def run_job(job: Job, caller: hygiene.Context) -> Result | None:
         return steps.run(settled, experiment())
     finally:
         hygiene.end()
+
+
+def _require_devices(job: Job, count: int) -> None:
+    """Ranks that shared a device would exchange nothing."""
+    if job.device == "cuda" and (found := frameworks.this_process().gpus()) < count:
+        raise CaseError(
+            f"{job.backend} sees {found} GPU{'s' * (found != 1)}, and the job needs one for each "
+            "rank: leave out --device cuda to run it on the CPU"
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import pickle
 import sys
 import traceback
@@ -20,13 +21,22 @@ from parity.processes.packing import cannot_travel
 
 
 def import_file(path: Path) -> ModuleType:
-    """Run a case file afresh, as a script is run: its folder comes first on the path."""
+    """Run a case file afresh, as a script is run: its folder comes first on the path.
+
+    In a package it may use relative imports too.
+    """
     forget_users_modules(beside=path)
     name = f"_parity_case_{zlib.crc32(bytes(path))}"
     module = ModuleType(name)
     module.__file__ = str(path)
     sys.modules[name] = module
-    sys.path[:] = dict.fromkeys([str(path.parent), *sys.path])
+    packages = list(
+        itertools.takewhile(lambda each: (each / "__init__.py").is_file(), path.parents)
+    )
+    if packages:
+        module.__package__ = ".".join(each.name for each in reversed(packages))
+    roots = [str(each.parent) for each in (path, *packages[-1:])]
+    sys.path[:] = dict.fromkeys([*roots, *sys.path])
     importlib.invalidate_caches()
     try:
         exec(compile(path.read_bytes(), str(path), "exec"), vars(module))

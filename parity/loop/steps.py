@@ -1,7 +1,6 @@
 """Steps a reference and a candidate side by side, and judges every step."""
 
 import gc
-import tempfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -39,6 +38,7 @@ from parity.loop.lookalikes import lookalikes
 from parity.loop.partials import partial_sums
 from parity.loop.proof import Proof
 from parity.loop.second_look import SecondLook
+from parity.processes.scratch import scratch_folder
 from parity.processes.worker import CrashError
 
 
@@ -79,7 +79,7 @@ class _Run:
         # The checkpoint is taken before the last step, so that there is optimizer state to lose
         # and the reference has already taken the step that follows.
         resumes = experiment.resumes and job.checkpoint and job.steps > 1
-        with tempfile.TemporaryDirectory(prefix="parity-checkpoint-") as folder:
+        with scratch_folder("checkpoint") as folder:
             state, expectation = self._train(Path(folder) if resumes else None)
             self._calibrator.twin.drop()
             if resumes and not verdict.failed():

@@ -1,15 +1,18 @@
-"""How many executors this machine can keep busy."""
-
-import os
+"""What this machine, or the container in it, has room for. The imports are slow, so they wait."""
 
 import psutil
 
 _BYTES_PER_EXECUTOR = 2.5 * 2**30  # a worker and four ranks
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def memory_limit() -> int:
+    from distributed import system
+
+    return system.memory_limit()
 
 
 def affordable_executors() -> int:
-    return max(1, min(cores(), int(psutil.virtual_memory().available / _BYTES_PER_EXECUTOR)))
+    from dask import system
+
+    memory = min(psutil.virtual_memory().available, memory_limit())
+    return max(1, min(system.cpu_count(), int(memory / _BYTES_PER_EXECUTOR)))

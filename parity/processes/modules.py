@@ -80,6 +80,7 @@ def _installed_folders() -> tuple[str, ...]:
         site.getusersitepackages(),
         *(each for each in _OWN_PATH if any(Path(each).glob("*.dist-info"))),  # pip's --target
         str(ours / "parity"),
+        str(ours / "pytest_parity"),
         str(ours / "tensor_parallel_keras"),
     ]
     # What the frameworks define is no patch, even in an editable install.

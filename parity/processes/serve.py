@@ -41,7 +41,14 @@ def _answer(message: messages.Message) -> None:
 
 def main(backend: str, descriptor: int, parent: int) -> None:
     connection = _attach(descriptor, parent)
-    process = start(backend)
+    try:
+        process = start(backend)
+    except Exception as error:
+        send(
+            "error",
+            RaisedError(f"{backend} did not start: {summary_of(error)}", traceback.format_exc()),
+        )
+        raise
     if sys.platform == "linux" and os.getpgid(0) == os.getpid() and process.can_fork():
         forking.keep_template(connection, lambda *ends: _serve(_attach(*ends)))
     _serve(connection)

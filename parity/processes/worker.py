@@ -17,9 +17,10 @@ from typing import Any, Literal
 
 import psutil
 
+from parity.core import devices
 from parity.processes import forking, messages, modules
+from parity.processes.scratch import LOGS_VARIABLE, Janitor
 
-LOGS_VARIABLE = "PARITY_WORKER_LOGS"
 _STARTUP_SECONDS = 600
 # Frameworks keep every program that they have compiled, so a worker is replaced once it has grown.
 _MOST_GROWTH = 768 * 2**20
@@ -83,8 +84,9 @@ class Worker:
         self._ready = self._busy = False
         self._first_size = 0
         inherited = os.environ.get(LOGS_VARIABLE)
-        self._own_logs = None if inherited else tempfile.TemporaryDirectory(prefix="parity-")
-        self._logs = Path(self._own_logs.name if self._own_logs else str(inherited))
+        pinned = {} if inherited or env else devices.environment("cpu")
+        self._janitor = None if inherited else Janitor()
+        self._logs = self._janitor.folder if self._janitor else Path(str(inherited))
         ours, theirs = socket.socketpair()
         arguments = [backend, str(theirs.fileno()), str(os.getpid())]
         self._process: forking.Forked | subprocess.Popen[bytes]
@@ -98,9 +100,17 @@ class Worker:
                     stdout=log,
                     stderr=log,
                     pass_fds=[theirs.fileno()],
-                    env={**_MALLOC, **os.environ, **(env or {}), LOGS_VARIABLE: str(self._logs)},
+                    env={
+                        **_MALLOC,
+                        **os.environ,
+                        **pinned,
+                        **(env or {}),
+                        LOGS_VARIABLE: str(self._logs),
+                    },
                     start_new_session=not inherited,
                 )
+        if self._janitor:
+            self._janitor.watch(self._process.pid)
         self._log = Path(log.name).rename(self._logs / f"{self._process.pid}.{label}")
         self._connection = Connection(ours.detach())
 
@@ -187,14 +197,14 @@ class Worker:
         """End the process and all that it started. Another thread may be waiting in `call`."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             if not self._connection.closed:
-                (os.killpg if self._own_logs else os.kill)(self._process.pid, signal.SIGKILL)
+                (os.killpg if self._janitor else os.kill)(self._process.pid, signal.SIGKILL)
 
     def stop(self) -> None:
         self.kill()
         self._process.wait()
         self._connection.close()
-        if self._own_logs:
-            self._own_logs.cleanup()
+        if self._janitor:
+            self._janitor.dismiss()
 
     def _receive(self) -> tuple[str, Any]:
         try:

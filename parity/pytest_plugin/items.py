@@ -38,6 +38,8 @@ class Run:
             steps=option.parity_steps,
             accumulate=option.parity_accumulate,
             seed=option.parity_seed,
+            device=option.parity_device,
+            tf32=option.parity_tf32,
         )
         file = option.parity_known_failures or project_at(config.rootpath).known_failures
         self.known = known_failures.read_known_failures(Path(file)) if file else None

@@ -2,20 +2,22 @@
 
 import signal
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from parity.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from parity.core.results import Results
+from parity.core.results import Result, Results
+from parity.report import merge, write_reports
+from parity.session.journal import Journal
+from parity.session.outcome import environment
 
 
 class Reporter:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._out = config.invocation_params.dir / config.option.parity_out
+        self._journal = Journal(self._out)
         self._finished: dict[str, str] = {}
         self._running: dict[str, str] = {}
         self._stale: list[str] = []
@@ -31,6 +33,7 @@ class Reporter:
             self._report_on_sigterm()
         if "parity_result" in carried:
             self._finished[report.nodeid] = carried.pop("parity_result")
+            self._journal.add(self._finished[report.nodeid])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str) -> None:
@@ -41,10 +44,6 @@ class Reporter:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._finished:
             return
-        from parity.core.results import Result, Results
-        from parity.report import merge, write_reports
-        from parity.session.outcome import environment
-
         option = self._config.option
         named = self._config.args_source == pytest.Config.ArgsSource.ARGS
         filtered = option.keyword or option.markexpr or (named and not option.parity_known_failures)
@@ -58,6 +57,7 @@ class Reporter:
         self._results = merge([results])
         try:
             write_reports(self._results, self._out)
+            self._journal.close()
         except UsageError as error:
             self._trouble = str(error)
         if (results.problems or self._trouble) and exitstatus == pytest.ExitCode.OK:

@@ -1,14 +1,22 @@
 """Reads a results.json, or says in one line why it can't."""
 
+import contextlib
+import itertools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from parity.core.errors import UsageError
+from parity.core.files.text import TOO_DEEP, json_is_too_deep
 from parity.core.results import SCHEMA, Result, Results
 from parity.core.wording import one_line
+
+JOURNALS = "unfinished-*.jsonl"
+MAX_BYTES = 2 << 30
+_CHUNK = 4 << 20
 
 
 def results_file(path: Path) -> Path:
@@ -16,20 +24,61 @@ def results_file(path: Path) -> Path:
 
 
 def read_results(path: Path) -> Results:
-    """Reads a results.json, or the one in a folder."""
+    """Reads a results.json, or the one in a folder. If the folder's last run was killed, it reads
+    the jobs that had finished."""
     path = Path(path)
     try:
+        if path.is_dir() and (killed := _journals_since_the_report(path)):
+            runs = [read_journal(each) for each in killed]
+            latest = {result.id: result for run in runs for result in run.results}
+            return runs[-1].model_copy(update={"results": list(latest.values())})
         path = results_file(path)
-        return _validate(_parse(path.read_bytes()))
+        return _validate(_parse(_read(path)))
     except FileNotFoundError:
         cause = "no such file"
         if nested := sorted(path.parent.glob("*/results.json")):
             cause += f"; did you mean {nested[0]}?"
     except OSError as error:
         cause = error.strerror or str(error)
+    except MemoryError:
+        cause = "it does not fit in this machine's memory"
     except UsageError as error:
         cause = str(error)
     raise UsageError(one_line(f"Can't read results from {path}: {cause}"))
+
+
+def read_journal(path: Path) -> Results:
+    """A header, and a job on each line. A line that was being written at the end is left out."""
+    documents = []
+    for line in _read(path).split(b"\n"):
+        with contextlib.suppress(UsageError):
+            documents.append(_parse(line))
+    header, *jobs = documents or [{"schema": SCHEMA}]
+    if not isinstance(header, dict):
+        raise UsageError(f"{path} is not the journal of a run")
+    return _validate({**header, "partial": True, "results": jobs})
+
+
+def _journals_since_the_report(folder: Path) -> list[Path]:
+    files = sorted([*folder.glob("results.json"), *folder.glob(JOURNALS)], key=os.path.getmtime)
+    return [*itertools.takewhile(lambda each: each.match(JOURNALS), reversed(files))][::-1]
+
+
+def _read(path: Path) -> bytes:
+    """What is plainly no results.json is refused by its start."""
+    too_large = UsageError(f"it is over the limit of {MAX_BYTES >> 30} GiB")
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size > MAX_BYTES:
+            raise too_large
+        parts = [file.read(_CHUNK)]
+        start = parts[0].decode(json.detect_encoding(parts[0]), "replace").lstrip()
+        if json_is_too_deep(start):
+            raise UsageError(TOO_DEEP)
+        while start.startswith("{") and (part := file.read(_CHUNK)):
+            parts.append(part)
+            if len(parts) * _CHUNK > MAX_BYTES:
+                raise too_large
+    return b"".join(parts)
 
 
 def _parse(data: bytes) -> Any:
@@ -39,6 +88,8 @@ def _parse(data: bytes) -> Any:
         raise UsageError(f"it is not UTF-8 or UTF-16 text (at byte {error.start})") from None
     if not text:
         raise UsageError("the file is empty")
+    if json_is_too_deep(text):
+        raise UsageError(TOO_DEEP)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -46,7 +97,7 @@ def _parse(data: bytes) -> Any:
             raise UsageError("it is not JSON; pass the results.json that a run wrote") from None
         hint = "" if text.endswith(("}", "]")) and error.pos < len(text) else "cut short or "
         raise UsageError(f"the JSON is {hint}damaged ({error})") from None
-    except (RecursionError, ValueError) as error:
+    except ValueError as error:
         raise UsageError(f"the JSON is damaged ({error})") from None
 
 

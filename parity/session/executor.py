@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import parity.subjects  # noqa: F401  (registers the kinds of subject)
-from parity.core import axes
+from parity.core import axes, devices
 from parity.core.errors import CaseError, Skip, UsageError
 from parity.core.jobs import Job
 from parity.core.records import Status
@@ -22,6 +22,7 @@ class Executor:
     def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.timeout = timeout
         self._worker: Worker | None = None
+        self._environment = devices.environment("cpu")
 
     @property
     def backend(self) -> str | None:
@@ -31,6 +32,9 @@ class Executor:
         """None if the job's axes turn out not to apply to its subject. Raises only `UsageError`."""
         if job.backend not in axes.installed_backends():
             return job.result("skip", message=axes.not_installed(job.backend))
+        if (environment := devices.environment(job.device, job.tf32)) != self._environment:
+            self.close()
+            self._environment = environment
         worker = self._fresh(job.backend)
         started = time.monotonic()
         status: Status
@@ -80,7 +84,7 @@ class Executor:
     def _warm(self, backend: str) -> Worker:
         if self._worker is None or self._worker.backend != backend or not self._worker.alive:
             self.close()
-            self._worker = Worker(backend)
+            self._worker = Worker(backend, env=self._environment)
         return self._worker
 
 

@@ -1,8 +1,9 @@
 """Known failures: faults in other people's code, each with a reason and the check it fails."""
 
-import re
+import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,8 @@ class KnownFailure:
     file: Path
 
     def names(self, *names: str) -> bool:
-        pattern = ".*".join(map(re.escape, self.case.split("*")))
-        return any(re.fullmatch(pattern, name, re.DOTALL) for name in names)
+        pattern = "*".join(map(glob.escape, self.case.split("*")))
+        return any(fnmatchcase(name, pattern) for name in names)
 
     def covers(self, case: Case, result: Result) -> bool:
         return self.names(*_names(case), result.id) and all(

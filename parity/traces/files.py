@@ -1,29 +1,38 @@
 """A recorded trace on disk: one safetensors file per rank, with its index in the metadata."""
 
 import json
+import math
 import os
 import uuid
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (safetensors asks NumPy for "bfloat16" by name)
 import numpy as np
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from parity.calibrate.noise import Noise
 from parity.core.errors import UsageError
+from parity.core.files.text import TOO_DEEP, json_is_too_deep
 from parity.core.keys import Key
 from parity.core.records import Check
 
-FORMAT = 1
+FORMAT, PACKED_FORMAT = 1, 2
+"""safetensors limits its header to 100 MB. So a very long trace has its index as a tensor,
+and its small tensors end to end in another."""
+MAX_INDEX_BYTES = 1 << 30
+_ROOM_IN_HEADER = 20 << 20  # for the index; the tensors' own lines take as much again
+_SMALL = 1 << 16
 DTYPES = (
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
 _FORMAT_KEY = "parity_format"
 _INDEX_KEY = "parity_index"
+_PACKED_KEY = "parity_packed"
 
 
 class Entry(BaseModel):
@@ -63,6 +72,8 @@ class Index(BaseModel):
     eps: float | None = None
     entries: list[Entry]
     """In execution order."""
+    packed: dict[str, tuple[NonNegativeInt, str, tuple[NonNegativeInt, ...]]] = {}
+    """For each packed tensor: its offset in bytes, dtype and shape."""
 
 
 def path_of(path: Path, rank: int) -> Path:
@@ -73,7 +84,10 @@ def path_of(path: Path, rank: int) -> Path:
 
 
 def write(path: Path, index: Index, tensors: Mapping[str, np.ndarray]) -> None:
-    metadata = {_FORMAT_KEY: str(FORMAT), _INDEX_KEY: json.dumps(index.model_dump())}
+    text = json.dumps(index.model_dump(exclude={"packed"}))
+    metadata = {_FORMAT_KEY: str(FORMAT), _INDEX_KEY: text}
+    if len(text) + sum(map(len, tensors)) > _ROOM_IN_HEADER:
+        metadata, tensors = {_FORMAT_KEY: str(PACKED_FORMAT)}, _packed(index, tensors)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.touch()
@@ -85,6 +99,21 @@ def write(path: Path, index: Index, tensors: Mapping[str, np.ndarray]) -> None:
         raise UsageError(f"Can't write the trace {path}: {error}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _packed(index: Index, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    packed, places, large = bytearray(), {}, {}
+    for key, each in tensors.items():
+        if each.nbytes > _SMALL:
+            large[key] = each
+        else:
+            places[key] = len(packed), each.dtype.name, each.shape
+            packed += each.tobytes()
+    text = json.dumps(index.model_dump(exclude_defaults=True) | {"packed": places}).encode()
+    return large | {
+        _INDEX_KEY: np.frombuffer(text, np.uint8),
+        _PACKED_KEY: np.frombuffer(packed, np.uint8),
+    }
 
 
 class File:
@@ -102,11 +131,13 @@ class File:
 
     def copies(self, entry: Entry) -> list[np.ndarray]:
         try:
-            return [self._file.get_tensor(entry.key(copy)) for copy in range(entry.copies)]
-        except (SafetensorError, TypeError) as error:
+            return [self._tensor(entry.key(copy)) for copy in range(entry.copies)]
+        except (SafetensorError, AttributeError, TypeError, ValueError, OverflowError) as error:
             raise self.error(f"{entry.name} can't be read ({error})") from None
 
     def shape(self, entry: Entry) -> tuple[int, ...]:
+        if place := self.index.packed.get(entry.key()):
+            return place[2]
         try:
             return tuple(self._file.get_slice(entry.key()).get_shape()) if entry.copies else ()
         except SafetensorError as error:
@@ -114,6 +145,18 @@ class File:
 
     def error(self, cause: str) -> UsageError:
         return UsageError(f"{self.path}: {cause}")
+
+    def _tensor(self, key: str) -> np.ndarray:
+        if key not in self.index.packed:
+            return self._file.get_tensor(key)
+        offset, dtype, shape = self.index.packed[key]
+        if dtype not in DTYPES:
+            raise TypeError(f"it has the dtype {dtype!r:.40}")
+        return np.frombuffer(self._packed, dtype, math.prod(shape), offset).reshape(shape).copy()
+
+    @cached_property
+    def _packed(self) -> np.ndarray:
+        return self._file.get_tensor(_PACKED_KEY)
 
     def _read_index(self) -> Index:
         if self.path.exists() and not self.path.is_file():
@@ -132,16 +175,31 @@ class File:
         metadata = self._file.metadata() or {}
         if _FORMAT_KEY not in metadata:
             raise self.error("it is a safetensors file, but not a trace from parity.record")
-        if (version := metadata[_FORMAT_KEY]) != str(FORMAT):
-            newer = version.isdecimal() and int(version) > FORMAT
+        if (version := metadata[_FORMAT_KEY]) not in (str(FORMAT), str(PACKED_FORMAT)):
+            newer = version.isdecimal() and float(version) > PACKED_FORMAT
             raise self.error(
-                f"its format version is {version!r}, and this release reads version {FORMAT}"
+                f"its format version is {version!r:.40}, and this release reads versions {FORMAT} "
+                f"and {PACKED_FORMAT}"
                 + (": a newer keras-parity wrote it, so upgrade" if newer else "")
             )
         try:
-            return Index.model_validate(json.loads(metadata.get(_INDEX_KEY, "")))
-        except (ValueError, ValidationError):
+            text = metadata.get(_INDEX_KEY, "") if version == str(FORMAT) else self._packed_index()
+            if json_is_too_deep(text):
+                raise self.error(f"its index is damaged: {TOO_DEEP}")
+            index = Index.model_validate(json.loads(text))
+        except UsageError:
+            raise
+        except (ValueError, SafetensorError):
             raise self.error("the index in its metadata is damaged") from None
+        return index
+
+    def _packed_index(self) -> str:
+        stored = self._file.get_slice(_INDEX_KEY)
+        if stored.get_dtype() != "U8" or math.prod(stored.get_shape()) > MAX_INDEX_BYTES:
+            raise self.error(
+                f"its index is damaged, or over the limit of {MAX_INDEX_BYTES >> 30} GiB"
+            )
+        return self._file.get_tensor(_INDEX_KEY).tobytes().decode()
 
 
 def open_trace(path: Path) -> list[File]:

@@ -12,7 +12,13 @@ from parity.core.errors import UsageError
 from parity.traces.files import Launch
 
 _RUN_VARIABLES = ("PARITY_RUN_ID", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
-_RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    # Only srun sets the second. A batch script has SLURM_NTASKS, yet is one process.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 
 _recordings: Counter[tuple[str, int]] = Counter()
 

@@ -1,5 +1,7 @@
 """`--data`: named arrays in a .npz, .npy or .safetensors file. None of them can run code."""
 
+import re
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
@@ -30,6 +32,11 @@ def read_data(path: Path) -> dict[str, np.ndarray]:
         ValueError,
         EOFError,
         MemoryError,
+        OverflowError,
+        RuntimeError,  # an encrypted archive, or one compressed in an unknown way
+        SyntaxError,
+        TypeError,
+        tokenize.TokenError,
         zipfile.BadZipFile,
         zlib.error,
         safetensors.SafetensorError,
@@ -63,6 +70,12 @@ def _load(path: Path, kind: str) -> dict[str, np.ndarray]:
             f"{path}: it holds {size / 2**30:.1f} GiB; the limit is 1 GiB, as one batch"
         )
     if kind == ".safetensors":
+        with safetensors.safe_open(path, "numpy") as stored:
+            for name in stored.keys():  # noqa: SIM118
+                if not re.fullmatch(
+                    r"BOOL|BF16|[FIU](16|32|64)|[IU]8", kind := stored.get_slice(name).get_dtype()
+                ):
+                    raise UsageError(f"{path}: {name} has the dtype {kind}: save it as float32")
         return safetensors.numpy.load_file(path)
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 from parity.core.errors import UsageError
 from parity.core.files.text import read_json, read_toml, require_file
 
+MAX_PATTERN = 10_000
 # TOML has no null.
 _NONE = (None, False, "", "none", "null", "-")
 
@@ -21,10 +22,16 @@ def read_layout(path: Path) -> dict[str, list[str | None]]:
         raise UsageError(f"{path}: a layout maps patterns to lists of axes, {example}")
     layout = {}
     for pattern, axes in table.items():
+        if len(pattern) > MAX_PATTERN:
+            raise UsageError(
+                f"{path}: {pattern!r:.60} is over the limit of {MAX_PATTERN} characters"
+            )
         try:
             re.compile(pattern)
-        except re.error as error:
-            raise UsageError(f"{path}: {pattern!r} is not a regular expression: {error}") from None
+        except (re.error, RecursionError, OverflowError) as error:
+            raise UsageError(
+                f"{path}: {pattern!r:.200} is not a regular expression: {error}"
+            ) from None
         if not isinstance(axes, list) or not all(a in _NONE or isinstance(a, str) for a in axes):
             raise UsageError(f"{path}: {pattern!r} needs a list of axes, {example}")
         layout[pattern] = [None if a in _NONE or a.lower() in _NONE else a for a in axes]

@@ -6,9 +6,12 @@ from pathlib import Path
 import jax
 
 from parity.core.axes import MAX_WORLD_SIZE
+from parity.core.devices import allows_tf32, device
 
 
 def configure() -> None:
+    if device() == "cuda" and not allows_tf32():
+        jax.config.update("jax_default_matmul_precision", "highest")
     flagged = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not flagged and jax.config.jax_num_cpu_devices < 0:
         jax.config.update("jax_num_cpu_devices", MAX_WORLD_SIZE)
@@ -19,6 +22,13 @@ def configure() -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "keras-parity" / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def gpus() -> int:
+    try:
+        return len(jax.devices("cuda"))
+    except RuntimeError:
+        return 0
 
 
 def can_fork() -> bool:

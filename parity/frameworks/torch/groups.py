@@ -7,14 +7,19 @@ import sys
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
+
+from parity.core.devices import device
 
 T = TypeVar("T")
 
 
 def join(rank: int, world_size: int, store: Path) -> None:
+    if on_cuda := device() == "cuda":
+        torch.cuda.set_device(rank)
     dist.init_process_group(
-        "gloo",
+        "cpu:gloo,cuda:nccl" if on_cuda else "gloo",
         store=dist.FileStore(str(store), world_size),
         rank=rank,
         world_size=world_size,

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from parity.core.devices import device
 from parity.core.pieces import Piece
 from parity.frameworks import Function, Tensors
 
@@ -26,8 +27,8 @@ def owns(value: Any) -> bool:
 def from_numpy(array: np.ndarray) -> Any:
     array = np.array(array, order="C")
     if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device())
+    return torch.from_numpy(array).to(device())
 
 
 def zeros_like(tensor: Any) -> Any:

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from _pytest.mark.expression import Expression
-
 from parity.core import axes
 from parity.core.errors import UsageError
 from parity.core.jobs import Case, Job
 from parity.core.mesh import DEFAULT_MESH, Mesh
 from parity.core.subject import kind_with_engine
+from parity.session.selection.keywords import matcher
 from parity.session.selection.settings import Settings
 from parity.subjects.keras.registry import engine_label, engine_named
 
@@ -59,20 +58,15 @@ def matching(jobs: Sequence[Job], text: str) -> list[Job]:
     if not text.strip():
         return list(jobs)
     try:
-        expression = Expression.compile(text)
-    except Exception as error:
+        matches = matcher(text)
+    except ValueError as error:
         # Part of an id, such as dense[units=13], is no expression, but it is clear what is meant.
         if literal := [job for job in jobs if text in job.id]:
             return literal
         raise UsageError(
             f"-k {text!r} is neither an expression nor part of an id: {error}"
         ) from None
-
-    def matches(job: Job) -> bool:
-        names = f"{job.id}\n{job.case.op}".lower()
-        return expression.evaluate(lambda name, /, **_: name.lower() in names)
-
-    return list(filter(matches, jobs))
+    return [job for job in jobs if matches(f"{job.id}\n{job.case.op}")]
 
 
 def _product(
@@ -102,6 +96,8 @@ def _product(
             seed=settings.seed,
             steps=settings.steps,
             accumulate=settings.accumulate,
+            device=settings.device,
+            tf32=settings.tf32,
             atol=settings.atol,
             rtol=settings.rtol,
             data=settings.data,

@@ -22,7 +22,9 @@ def project_at(folder: Path) -> Project:
         or not file.stat().st_size
     ):
         return Project()
-    table = read_toml(file).get("tool", {}).get("parity", {})
+    tools = read_toml(file).get("tool", {})
+    if not isinstance(table := tools.get("parity", {}) if isinstance(tools, dict) else {}, dict):
+        raise UsageError(f"{file}: [tool.parity] must be a table")
     for key in table:
         one_of(f"key in [tool.parity] of {file}", key, ("targets", "known-failures"))
     targets, known = table.get("targets", []), table.get("known-failures", "")

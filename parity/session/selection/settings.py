@@ -27,6 +27,8 @@ class Settings:
     steps: int = 2
     accumulate: int = 1
     seed: int = 0
+    device: str = "cpu"
+    tf32: bool = False
     atol: float | None = None
     rtol: float | None = None
     data: Path | None = None
@@ -39,10 +41,13 @@ class Settings:
             ("dtype", self.dtype, axes.DTYPES),
             ("optimizer", self.optimizer, axes.OPTIMIZERS),
             ("mode", self.mode, axes.MODES),
+            ("device", (self.device,), axes.DEVICES),
             ("profile", (self.profile,), PROFILES),
         ]:
             for value in values:
                 axes.one_of(axis, value, valid)
+        if self.tf32 and self.device != "cuda":
+            raise UsageError("TF32 is a mode of the device cuda")
         for name in self.engine:
             engine_named(name)
         axes.within("the number of steps", self.steps, 1, axes.MAX_STEPS)

@@ -12,13 +12,13 @@ from typing import Any
 
 from parity.core.axes import one_of
 from parity.core.cases import Declaration, Options
-from parity.core.errors import UsageError
+from parity.core.errors import Skip, UsageError
 from parity.core.files.text import require_file
 from parity.core.jobs import Case, Source
 from parity.processes import hygiene
 from parity.processes.worker import WorkerError
 from parity.session.executor import Executor
-from parity.session.selection.discovery import case_files
+from pytest_parity.discovery import case_files
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 CATALOGUE = next(
@@ -45,6 +45,8 @@ def cases_of(
 def cases_in(path: Path, function: str | None, executor: Executor, backend: str) -> list[Case]:
     try:
         return executor.call(backend, _list_cases, path, function, hygiene.context())
+    except Skip:  # as its job will be, with the reason
+        return [Case(path.name, path.stem, path.stem, path.stem, Source("function", str(path)))]
     except WorkerError as error:
         cause = error.details.strip().rpartition("\n")[2]
         raise UsageError(f"{path}: it does not import: {error.summary} ({cause})") from None

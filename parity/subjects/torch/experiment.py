@@ -20,6 +20,7 @@ from parity.core.mesh import Mesh
 from parity.core.pieces import join
 from parity.core.sides import Experiment, GivenInputs, StartOver, State, Trace
 from parity.core.spill import stored
+from parity.frameworks.torch import process
 from parity.frameworks.torch.tensors import to_numpy
 from parity.judge.constants import TARGET_SCALES
 from parity.judge.floors import distance
@@ -207,8 +208,9 @@ class ModuleExperiment(Experiment):
             calls=dict(calls),
             call_of=call_of,
         )
-        untouched = torch.Generator().manual_seed(reference.settings.seed).get_state()
-        return not torch.equal(torch.get_rng_state(), untouched)
+        after = process.random_state()
+        process.seed(reference.settings.seed)
+        return after != process.random_state()
 
     def _survey_splits(self) -> None:
         """Finds where the batch's blocks lie in the inputs, targets and layers' outputs."""

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from parity.core.devices import device
 from parity.core.errors import CaseError
 from parity.core.keys import Key
 from parity.core.sides import Batch
@@ -147,7 +148,7 @@ class Pass:
 @contextlib.contextmanager
 def casting(settings: Settings, autocast: bool = True) -> Iterator[None]:
     narrow = _AUTOCAST.get(settings.dtype) if autocast else None
-    with default_dtype(settings), torch.autocast("cpu", narrow, enabled=bool(narrow)):
+    with default_dtype(settings), torch.autocast(device(), narrow, enabled=bool(narrow)):
         yield
 
 

@@ -1,6 +1,5 @@
 """A transformers model as a subject, sharded by the plans that it comes with."""
 
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from parity.core.errors import CaseError
 from parity.frameworks.torch.groups import from_every_rank
 from parity.frameworks.torch.hub_private import attention_of
+from parity.processes.scratch import scratch_folder
 
 _SAMPLES, _TOKENS = 8, 12
 
@@ -39,7 +39,7 @@ def by_own_plan(copy: Any, mesh: DeviceMesh) -> Any:
         raise CaseError("transformers' plans take the mesh axes data and model, in that order")
     sizes = dict(zip(names, mesh.shape, strict=True))
     plan = DistributedConfig(tp_size=sizes.get("model", 1), fsdp_size=sizes.get("data", 1))
-    with tempfile.TemporaryDirectory(prefix="parity-pretrained-") as own:
+    with scratch_folder("pretrained") as own:
         folder = from_every_rank(own)[0]
         copy.save_pretrained(folder)  # it writes on rank 0 alone
         dist.barrier()

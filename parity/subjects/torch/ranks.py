@@ -34,7 +34,7 @@ class OnRank:
         self._settings, self._survey = replace(settings, casts_itself=casts_itself), survey
         self._blocks = blocks = Blocks(survey.splits, mesh, dist.get_rank())
         self._share = Share(survey, blocks, batch)
-        devices = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names or None)
+        devices = init_device_mesh(job.device, mesh.shape, mesh_dim_names=mesh.names or None)
         self._build = partial(Sharded, job, devices, blocks, settings, survey, start)
         self._sharded = self._build()
         own = set(fsdp_private.policy_dtypes(self._sharded.module))

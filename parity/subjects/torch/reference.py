@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from parity.core.arrays import checksum
+from parity.core.devices import device
 from parity.core.keys import LOSS, Key
 from parity.core.sides import Batch, Observation, State, Trace
 from parity.core.spill import release, stored, trim_heap, worth_freeing
@@ -29,7 +30,7 @@ class ModuleReference:
     scales_loss = False
 
     def __init__(self, subject: TorchModule, settings: Settings, survey: Survey) -> None:
-        self.module = copy.deepcopy(subject.module)
+        self.module = copy.deepcopy(subject.module).to(device())
         if settings.dtype == "float64":
             self.module.double()
         survey.set_modes(self.module, dict(self.module.named_modules()))
@@ -240,7 +241,7 @@ def assign(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     with torch.no_grad():
         for name, array in arrays.items():
-            value = from_numpy(array).to(tensors[name].dtype)
+            value = from_numpy(array).to(tensors[name].device, tensors[name].dtype)
             if not torch.equal(tensors[name], value):  # an expanded buffer can't be written to
                 tensors[name].copy_(value)
             release()

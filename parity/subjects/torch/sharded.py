@@ -51,7 +51,7 @@ class Sharded:
         self.hooks = hooks = read_hooks(subject.hooks)
         self.mesh, self.survey = mesh, survey
         start.apply(subject.module)  # `parallelize` may read the original too
-        module = copy.deepcopy(subject.module)
+        module = copy.deepcopy(subject.module).to(job.device)
         if settings.dtype == "float64":
             assign(module.double(), start.in_float64)
         torch.manual_seed(settings.seed)

@@ -9,7 +9,7 @@ from typing import TypeGuard
 
 def case_files(folder: Path) -> Iterator[Path]:
     """Names that begin with `_` are helpers."""
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.glob("*")):
         if path.name.startswith((".", "_")):
             continue
         if path.is_dir() and not path.is_symlink() and not (path / "pyvenv.cfg").exists():
