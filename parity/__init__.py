@@ -8,13 +8,14 @@ if TYPE_CHECKING:
     from parity.core.errors import UsageError
     from parity.core.results import Result
     from parity.session.api import assert_parity, check
-    from parity.subjects import Derivatives, KerasModel, Pair, TorchModule
+    from parity.subjects import Derivatives, JaxModel, KerasModel, Pair, TorchModule
     from parity.subjects.keras.engine import Engine
     from parity.traces.recorder import record
 
 __all__ = [
     "Derivatives",
     "Engine",
+    "JaxModel",
     "KerasModel",
     "Pair",
     "Result",
@@ -34,7 +35,7 @@ _HOMES = {
     "core.errors": ("UsageError",),
     "traces.recorder": ("record",),
     "core.results": ("Result",),
-    "subjects": ("Derivatives", "KerasModel", "Pair", "TorchModule"),
+    "subjects": ("Derivatives", "JaxModel", "KerasModel", "Pair", "TorchModule"),
 }
 
 

@@ -2,7 +2,8 @@
 
 from parity.core.subject import Subject
 from parity.subjects.functions import Derivatives, Pair
+from parity.subjects.jax import JaxModel
 from parity.subjects.keras import KerasModel
 from parity.subjects.torch import TorchModule
 
-__all__ = ["Derivatives", "KerasModel", "Pair", "Subject", "TorchModule"]
+__all__ = ["Derivatives", "JaxModel", "KerasModel", "Pair", "Subject", "TorchModule"]

@@ -1,27 +1,26 @@
 """Random rounding on jax: a pass over the jaxpr, which has the backward pass in it too."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn
 
 from parity.frameworks import Function, Tensors
+from parity.frameworks.jax import jaxprs
 from parity.frameworks.rounding import last_bit_moves
+
+Result = TypeVar("Result")
 
 _BITS = {"float32": jnp.int32, "bfloat16": jnp.int16, "float16": jnp.int16}
 _ONLY_MOVE_VALUES = """
     abs broadcast_in_dim clamp concatenate copy dynamic_slice dynamic_update_slice gather max min
-    neg pad reduce_max reduce_min reshape rev scatter select_n slice sort split squeeze
-    stop_gradient top_k transpose
+    neg pad reduce_max reduce_min reshape rev scatter select_n sharding_constraint slice sort split
+    squeeze stop_gradient top_k transpose
 """
 _EXACT = frozenset(_ONLY_MOVE_VALUES.split())
-_CALLS = {
-    **dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr"),
-    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
-}
 
 
 def rounded(value: jax.Array, seed: jax.Array) -> jax.Array:
@@ -44,48 +43,25 @@ def in_a_graph(value: jax.Array, seed: jax.Array) -> jax.Array:
 
 def function(plain: Function) -> Callable[[Tensors, int], Tensors]:
     """It has to be traceable. A loop or a branch counts as one operation."""
+    run = of_pytrees(lambda tensors: OrderedDict(plain(dict(tensors))))
+    return lambda tensors, seed: run(seed, OrderedDict(tensors))
+
+
+def of_pytrees(plain: Callable[..., Result]) -> Callable[..., Result]:
+    """As `function`, for any arguments and results. The seed comes first."""
 
     @jax.jit
-    def run(tensors: Tensors, seed: jax.Array) -> Tensors:
-        trace = jax.make_jaxpr(lambda t: OrderedDict(plain(dict(t))), return_shape=True)
-        closed, shapes = trace(tensors)
-        results = _evaluate(closed, jax.tree.leaves(tensors), seed)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    def run(seed: jax.Array, *arguments: object) -> Result:
+        def visit(equation: JaxprEqn, _: object, results: list[jax.Array]) -> list[jax.Array]:
+            exact = equation.primitive.name in _EXACT or _widens(equation)
+            return results if exact else [rounded(each, seed) for each in results]
 
-    return lambda tensors, seed: run(OrderedDict(tensors), jnp.int32(seed))
+        return jaxprs.visited(plain, visit, *arguments)
 
-
-def _evaluate(closed: Any, arguments: Sequence[jax.Array], seed: jax.Array) -> list[jax.Array]:
-    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
-
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [each.val if isinstance(each, Literal) else values[each] for each in variables]
-
-    for equation in jaxpr.eqns:
-        primitive, inputs = equation.primitive, read(equation.invars)
-        if primitive.name in _CALLS:
-            results = _evaluate(equation.params[_CALLS[primitive.name]], inputs, seed)
-        else:
-            one = jaxpr.replace(
-                constvars=[],
-                invars=_variables(equation),
-                outvars=equation.outvars,
-                eqns=[equation],
-                debug_info=jaxpr.debug_info.with_unknown_names(),
-            )
-            results = jax.core.eval_jaxpr(one, [], *read(one.invars))
-            if primitive.name not in _EXACT and not _widens(equation):
-                results = [rounded(each, seed) for each in results]
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    return lambda seed, *arguments: run(jnp.int32(seed), *arguments)
 
 
-def _variables(equation: Any) -> list[Any]:
-    return list(dict.fromkeys(each for each in equation.invars if not isinstance(each, Literal)))
-
-
-def _widens(equation: Any) -> bool:
+def _widens(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "convert_element_type":
         return False
     return bool(equation.invars[0].aval.dtype.itemsize <= equation.outvars[0].aval.dtype.itemsize)

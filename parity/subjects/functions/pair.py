@@ -19,6 +19,10 @@ from parity.subjects.functions.calling import FunctionReference, FunctionSide, c
 from parity.subjects.functions.experiment import FunctionExperiment
 
 _key_of = partial(Key.named, "outputs")
+_NO_PLACEMENT = (
+    "Sharding was not checked: a Pair compares only outputs, so a candidate that never shards "
+    "passes too. JaxModel and TorchModule check placement."
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class PairExperiment(FunctionExperiment):
         self._subject, given = subject, supplied(subject.tensors)
         nudged = [name for name, each in given.items() if not is_whole(each)]
         super().__init__(job, given, cast(given, job.dtype), nudged)
+        self.notes.append(_NO_PLACEMENT)
 
     def _reference(self, float64: bool) -> FunctionReference:
         return FunctionReference(
