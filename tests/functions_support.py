@@ -11,6 +11,10 @@ from parity.loop import steps
 from parity.loop.loading import build_subject
 
 ROOT = Path(__file__).parent.parent
+NO_PLACEMENT = (
+    "Sharding was not checked: a Pair compares only outputs, so a candidate that never shards "
+    "passes too. JaxModel and TorchModule check placement."
+)
 
 
 def normal(**shapes):

@@ -66,7 +66,7 @@ def test_a_twin_that_is_not_float64_throughout_is_not_used(backend):
         result = judged(same(normal(x=(8,)), lambda t, f=function: {"y": f(t["x"])}), backend)
         assert result.status == "pass"
         assert result.sensitivity["outputs"] < 1e-5
-        assert cause in said(result) if cause else not result.notes
+        assert cause in said(result) if cause else result.notes == [NO_PLACEMENT]
 
 
 @on_one_backend

@@ -13,11 +13,11 @@ EXAMPLES = {
 
 @pytest.mark.on_backends
 def test_the_examples_pass(backend):
-    from functions_support import judged, said
+    from functions_support import NO_PLACEMENT, judged, said
 
     for name in EXAMPLES[backend]:
         result = judged(f"examples/pair_{backend}.py:{name}", backend)
-        assert (result.status, result.notes) == ("pass", []), said(result)
+        assert (result.status, result.notes) == ("pass", [NO_PLACEMENT]), said(result)
 
 
 @pytest.mark.on_backends("jax")

@@ -46,6 +46,9 @@ class Framework(Protocol):
     def process(self) -> tuple[int, int] | None:
         """This process's rank and the world size, if it has joined others."""
 
+    def most_ranks(self) -> int:
+        """How many it can run here. Where they share a process, each needs a device."""
+
     def float64(self) -> AbstractContextManager[Any]:
         """Inside, float64 tensors stay float64."""
 

@@ -75,6 +75,10 @@ def process() -> tuple[int, int] | None:
     return jax.process_index(), jax.process_count()
 
 
+def most_ranks() -> int:
+    return jax.device_count()
+
+
 def float64() -> AbstractContextManager[Any]:
     return jax.enable_x64(True)
 

@@ -94,6 +94,10 @@ def process() -> tuple[int, int] | None:
     return (tasks.index(task), len(tasks)) if task in tasks else None
 
 
+def most_ranks() -> int:
+    return len(tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU"))
+
+
 def float64() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 

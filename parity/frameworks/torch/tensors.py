@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from parity.core.axes import MAX_WORLD_SIZE
 from parity.core.pieces import Piece
 from parity.frameworks import Function, Tensors
 
@@ -84,6 +85,10 @@ def process() -> tuple[int, int] | None:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     return dist.get_rank(), dist.get_world_size()
+
+
+def most_ranks() -> int:
+    return MAX_WORLD_SIZE
 
 
 def float64() -> contextlib.AbstractContextManager[Any]:

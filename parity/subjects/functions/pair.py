@@ -8,10 +8,12 @@ from functools import partial
 
 from parity import frameworks
 from parity.core.arrays import is_whole
+from parity.core.errors import Skip
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.mesh import Mesh
 from parity.core.sides import Candidate, State
+from parity.core.wording import count
 from parity.launch.ranks import on_ranks
 from parity.loop.loading import build_subject
 from parity.subjects.functions import Pair
@@ -37,6 +39,9 @@ class World:
 
 class PairExperiment(FunctionExperiment):
     def __init__(self, job: Job, subject: Pair) -> None:
+        if (ranks := frameworks.load(job.backend).most_ranks()) < job.world_size:
+            devices = f"{job.backend} has {count(ranks, 'device')}"
+            raise Skip(f"the mesh has {job.world_size} ranks, and {devices}")
         self._subject, given = subject, supplied(subject.tensors)
         nudged = [name for name, each in given.items() if not is_whole(each)]
         super().__init__(job, given, cast(given, job.dtype), nudged)

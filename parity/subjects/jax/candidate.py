@@ -25,6 +25,7 @@ from parity.subjects.jax.steps import OwnStep, Stepped
 from parity.subjects.jax.trees import Arrays, Values
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+_TO_ONE_DEVICE = "it moves arrays to one device, which jax.jit would ignore"
 _MOST_MOVES = 3
 """How often a step may move its variables before their places count as unsteady."""
 
@@ -43,7 +44,6 @@ class JaxCandidate:
         self._step, self._layout, self._asked = step, layout, shardings
         self._eager, self._float64, self._own = eager, float64, isinstance(step, OwnStep)
         self._inputs, self._batch, self._keys = layout.of_inputs(), batch, list(start)
-        self._untraceable = ""
 
         def program(variables: list[jax.Array], inputs: list[jax.Array]) -> Stepped:
             values = dict(zip(self._keys, variables, strict=True))
@@ -52,6 +52,7 @@ class JaxCandidate:
         self._program, self._jitted = program, jax.jit(program)
         self._values = self._placed(start, shardings)
         self._left_out: list[str] = []
+        self._as_written = self._why_not_jitted() if self._own else ""
         if self._own:
             self._settle(start)
 
@@ -68,30 +69,35 @@ class JaxCandidate:
         self._values = self._run(self._values, batch).values
         return {}
 
+    @property
+    def unproven(self) -> str:
+        """Why nothing shows that the devices share the work, if the batch is all that is split."""
+        only_batch = self._layout.a_block_each and not self._split_weights()
+        return self._as_written if only_batch and not self._left_out else ""
+
     def remarks(self) -> Remarks:
-        size, blocks = self._layout.mesh.size, math.prod(self._layout.blocks.values())
-        notes, problems = [], []
+        layout, notes, problems = self._layout, [], []
         if self._left_out:
             problems.append(f"step= returns {listed(self._left_out)} on only some of the devices")
-        gathered = False
-        if self._own:
-            split = {name for name, each in self._inputs.items() if not each.is_fully_replicated}
-            log = self._log
-            gathered = bool(log and split and {_input(name) for name in split} <= log.gathered)
-            if log is None:
-                notes.append(
-                    f"step= can't be traced ({self._untraceable}), so it ran as it is written, "
-                    "and nothing shows whether its devices share the work."
-                )
-        if gathered:
-            notes.append("step= gathers every input whole, so the batch does not count as split.")
-        if blocks == 1 < size and (self._own or not any(h.sharded for h in self.holdings())):
+        if self._as_written:
+            notes.append(
+                f"step= ran as it is written, with no log of collectives: {self._as_written}."
+            )
+        split, log = self._split_weights(), self._log
+        shares_batch = math.prod(layout.blocks.values()) > 1
+        if shares_batch and self._gathers_batch():
+            shares_batch = False
+            notes.append("step= gathers the batch whole before any weight meets it.")
+        elif not shares_batch and layout.mesh.size > 1 and (self._own or not split):
             notes.append(
                 "Every device was given the whole batch. To split it, name a mesh axis `data`, or "
                 "say shard_inputs=."
             )
-        shares_batch = blocks == size > 1 and not gathered and not (self._own and not self._log)
-        return Remarks(notes, problems, only_splits_batch=shares_batch)
+        if split and log and split <= log.gathered and not shares_batch:
+            notes.append("Every split weight is gathered whole, so only its storage is sharded.")
+        if split and (idle := layout.idle_axes([a.sharding for a in self._values.values()])):
+            notes.append(f"No input or variable is split along the mesh axis {listed(idle)}.")
+        return Remarks(notes, problems, only_splits_batch=shares_batch and layout.a_block_each)
 
     def holdings(self) -> list[Held]:
         found = []
@@ -126,22 +132,45 @@ class JaxCandidate:
         return self._log
 
     @cached_property
-    def _log(self) -> CollectiveLog | None:
+    def _text(self) -> str:
+        """Of the compiled step."""
         with running_on(self._layout.mesh, self._float64):
-            try:
-                lowered = self._jitted.lower(*self._arguments(self._values, self._batch))
-            except _NEEDS_VALUES as error:
-                self._untraceable = in_a_sentence(error)
-                return None
-            text = lowered.compile().as_text()
+            arguments = self._arguments(self._values, self._batch)
+            return self._jitted.lower(*arguments).compile().as_text() or ""
+
+    @cached_property
+    def _log(self) -> CollectiveLog | None:
+        if self._as_written:
+            return None
         parameters = {
             f"variables[{at}]": (key.name, self._values[key].size)
             for at, key in enumerate(self._keys)
-        } | {
-            f"inputs[{at}]": (_input(name), self._batch[name].size)
-            for at, name in enumerate(self._inputs)
         }
-        return hlo.collective_log(text, parameters)
+        return hlo.collective_log(self._text, parameters)
+
+    def _gathers_batch(self) -> bool:
+        if not self._own or self._as_written:
+            return False
+        inputs = enumerate(self._inputs.values())
+        split = {f"inputs[{at}]" for at, each in inputs if not each.is_fully_replicated}
+        weights = {f"variables[{at}]" for at, key in enumerate(self._keys) if key.role == "weight"}
+        return not hlo.shares_batch(self._text, split, weights)
+
+    def _split_weights(self) -> set[str]:
+        return {h.key.name for h in self.holdings() if h.sharded and h.key.role != "slot"}
+
+    def _why_not_jitted(self) -> str:
+        """Empty if `jax.jit` leaves the user's step as it is."""
+        with running_on(self._layout.mesh, self._float64):
+            try:
+                traced = self._jitted.trace(*self._arguments(self._values, self._batch))
+            except _NEEDS_VALUES as error:
+                return f"it can't be traced ({in_a_sentence(error)})"
+        moves = [each for each in traced.jaxpr.eqns if each.primitive.name == "device_put"]
+        targets = [target for each in moves for target in each.params["devices"]]
+        if self._layout.mesh.size > 1 and any(map(_is_one_device, targets)):
+            return _TO_ONE_DEVICE
+        return ""
 
     def _settle(self, start: State) -> None:
         """Start with each variable where the step leaves it, as it is from the second step on."""
@@ -169,19 +198,18 @@ class JaxCandidate:
         return [values[key] for key in self._keys], inputs
 
     def _run(self, values: Values, batch: Batch) -> Stepped:
-        with running_on(self._layout.mesh, self._float64):
+        # Under a context mesh, jax refuses to compute on fewer devices than that has.
+        mesh = None if self._as_written == _TO_ONE_DEVICE else self._layout.mesh
+        with running_on(mesh, self._float64):
             arguments = self._arguments(values, batch)
-            if not self._eager:
-                try:
-                    return self._jitted(*arguments)
-                except _NEEDS_VALUES:
-                    self._eager = True  # `remarks` says so
+            if not self._eager and not self._as_written:
+                return self._jitted(*arguments)
             found = self._program(*jax.tree.map(_copied, arguments))  # it may donate them
             return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jnp.asarray(a), found)
 
 
-def _input(name: str) -> str:
-    return Key.of_input(name).name
+def _is_one_device(target: object) -> bool:
+    return isinstance(target, jax.Device) or getattr(target, "num_devices", 0) == 1
 
 
 def _shards(array: jax.Array) -> list[jax.Shard]:

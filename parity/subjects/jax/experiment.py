@@ -2,22 +2,27 @@
 
 import contextlib
 import inspect
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 
 import jax
 import numpy as np
 
+from parity.calibrate.expectation import Expectation
 from parity.calibrate.starting import revealing, sgd_rate
 from parity.calibrate.twin import in_float64
 from parity.core import keys
 from parity.core.arrays import eps_of
 from parity.core.errors import CaseError, Skip
 from parity.core.jobs import Job
+from parity.core.keys import Key
 from parity.core.mesh import Mesh
+from parity.core.pieces import Value
 from parity.core.results import Result
 from parity.core.sides import Experiment, GivenInputs, State, Trace
 from parity.judge.constants import TARGET_SCALES
+from parity.judge.verdict import Verdict
 from parity.loop.memory import refuse_if_too_large
 from parity.subjects.jax import JaxModel
 from parity.subjects.jax.candidate import JaxCandidate
@@ -35,6 +40,7 @@ class JaxExperiment(Experiment):
     checks = ("loss", "gradient", "update")
     inputs: GivenInputs
     reference: JaxReference
+    _said_unproven = False
 
     def __init__(self, job: Job, subject: JaxModel) -> None:
         _refuse_if_unfit(subject)
@@ -82,6 +88,19 @@ class JaxExperiment(Experiment):
         return contextlib.nullcontext(
             JaxCandidate(step, layout, self._shardings, start, batch, *how)
         )
+
+    def check_pass(
+        self,
+        verdict: Verdict,
+        expectation: Expectation,
+        candidate: JaxCandidate,
+        found: Mapping[Key, Value],
+    ) -> None:
+        why = candidate.unproven
+        if why and self._job.case.options.split and not self._said_unproven:
+            self._said_unproven = True
+            problem = f"nothing shows that the devices share the batch in step=, since {why}"
+            verdict.fact(Key("placement", "batch", "batch", "named"), 0, problem, "inconclusive")
 
     def clipped(self, gradients: Trace) -> bool | None:
         given = self.reference, self._start, gradients

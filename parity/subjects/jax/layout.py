@@ -1,7 +1,8 @@
 """The job's mesh as jax's, and where each variable and input lies on it."""
 
 import math
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -14,12 +15,11 @@ from parity.core.sides import Batch, State
 from parity.core.wording import count, listed
 from parity.subjects.jax import JaxModel, trees
 from parity.subjects.jax.model import Model
-from parity.subjects.torch.splitting import layout_of_given, splits_for
 
 
 class Layout:
     def __init__(self, job: Job, subject: JaxModel, batch: Batch) -> None:
-        self._job, self._batch, self._own_specs = job, batch, subject.shardings is None
+        self._batch, self._none_given = batch, subject.shardings is None
         self._specs = _specs_by_prefix(subject)
         used = sorted({axis for spec in self._specs.values() for axis in _axes(spec)})
         # The one axis of a plain world size goes by the name that the specs have for it.
@@ -38,16 +38,18 @@ class Layout:
         self.mesh = jax.sharding.Mesh(np.reshape(devices[: job.world_size], job.mesh.shape), names)
         self.one_device = jax.sharding.Mesh(np.reshape(devices[:1], [1] * len(names)), names)
         """For the reference, whose loss may name the axes in sharding constraints."""
-        self._splits = splits_for(job, subject.shard_inputs, batch)
-        self.blocks = {each.dim: each.count(job.mesh) for each in self._splits}
+        self._cuts = _cuts(job, subject.shard_inputs, known, batch)
+        self.blocks = {
+            dim: math.prod(job.mesh.sizes[axis] for axis in axes)
+            for (dim, _), axes in self._cuts.items()
+        }
         """Into how many each dimension of the inputs is cut."""
+        self.a_block_each = math.prod(self.blocks.values()) == job.world_size > 1
 
     def of_inputs(self) -> dict[str, NamedSharding]:
         found = {}
         for name, array in self._batch.items():
-            pairs = zip(self._splits, layout_of_given(array, self._splits), strict=True)
-            axes = {split.dim: split.axes for split, fold in pairs if fold}
-            spec = PartitionSpec(*(axes.get(dim) for dim in range(max(axes, default=-1) + 1)))
+            spec = PartitionSpec(*map(self._cuts.get, enumerate(array.shape)))
             found[name] = self._sharding(f"the input {name}", array.shape, spec)
         return found
 
@@ -70,8 +72,16 @@ class Layout:
             found[key] = found[key.owner] if alike else whole
         return found
 
+    def idle_axes(self, variables: Iterable[jax.sharding.Sharding]) -> list[str]:
+        """Those along which neither an input nor one of these variables is split."""
+        placed = [*variables, *self.of_inputs().values()]
+        if not all(isinstance(each, NamedSharding) for each in placed):
+            return []
+        used = {axis for each in placed for axis in _axes(getattr(each, "spec", ()))}
+        return [axis for axis, size in self.mesh.shape.items() if size > 1 and axis not in used]
+
     def why_whole(self) -> str:
-        return "no shardings= is given" if self._own_specs else "shardings= leaves it whole"
+        return "no shardings= is given" if self._none_given else "shardings= leaves it whole"
 
     def _sharding(self, name: str, shape: tuple[int, ...], spec: PartitionSpec) -> NamedSharding:
         """An axis that only another of the case's meshes has splits nothing here."""
@@ -90,14 +100,46 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec(*(axes or None for axes in kept)))
 
 
+def _cuts(
+    job: Job, given: object, known: Collection[str], batch: Batch
+) -> dict[tuple[int, int], tuple[str, ...]]:
+    """The axes that cut the inputs, by dimension and its length in the first input that has it."""
+    names = job.mesh.names
+    if given is None:
+        given = {"data": 0} if "data" in names else {}
+    if not isinstance(given, Mapping) or not all(type(d) is int and d >= 0 for d in given.values()):
+        raise CaseError('shard_inputs= maps mesh axes to dimensions from 0, such as {"data": 0}')
+    if unknown := [axis for axis in given if axis not in known]:
+        has = f"the mesh is {job.mesh}" if names else "a world size has no named axes: give mesh="
+        raise CaseError(f"shard_inputs= names the axis {unknown[0]!r}, but {has}")
+    cuts = {}
+    for dim in {given[axis] for axis in names if axis in given}:
+        axes = tuple(axis for axis in names if given.get(axis) == dim)
+        if not (lengths := [each.shape[dim] for each in batch.values() if each.ndim > dim]):
+            raise CaseError(f"the axis {axes[0]!r} splits dimension {dim}, which no input has")
+        cuts[dim, next((each for each in lengths if each > 1), lengths[0])] = axes
+    return cuts
+
+
+def _own_specs(params: trees.Tree) -> dict[str, PartitionSpec]:
+    """Of the arrays that are sharded already, and of NNX variables that are annotated."""
+    leaves = trees.named_leaves(state := trees.pure(params))
+    specs = {
+        name: each.sharding.spec
+        for name, each in leaves
+        if isinstance(getattr(each, "sharding", None), NamedSharding)
+    }
+    if not trees.has_nnx_module(params):
+        return specs
+    annotated = trees.named_leaves(sys.modules["flax.nnx"].get_partition_spec(state))
+    return {name: spec for name, spec in annotated if _axes(spec)} | {
+        name: spec for name, spec in specs.items() if _axes(spec)
+    }
+
+
 def _specs_by_prefix(subject: JaxModel) -> dict[str, PartitionSpec]:
-    """Without `shardings`, arrays that are sharded already keep their specs."""
     if subject.shardings is None:
-        return {
-            name: each.sharding.spec
-            for name, each in trees.named_leaves(trees.pure(subject.params))
-            if isinstance(getattr(each, "sharding", None), NamedSharding)
-        }
+        return _own_specs(subject.params)
     given = dict(trees.named_leaves(subject.params))
     specs = {}
     for name, leaf in trees.named_leaves(subject.shardings):

@@ -71,6 +71,11 @@ class Model:
                 "have: return only the scalar, or with it the new state under the paths that it "
                 "has in params"
             )
+        if unlike := [name for name, each in moved.items() if each.shape != arrays[name].shape]:
+            raise CaseError(
+                f"beside the scalar, the loss returns {listed(unlike)} in another shape than "
+                "params has: only new state may stand there"
+            )
         if self._graph is not None:  # NNX modules change in place
             after = trees.pure(params)
             buffers = _declared_state(after, arrays)
@@ -106,7 +111,9 @@ def _declared_state(tree: Tree, names: Collection[str]) -> set[str]:
     is_param = trees.instance_of("flax.nnx", "Param")
     is_state = trees.instance_of("equinox.nn", "State")
     found = trees.nodes(tree, lambda each: is_variable(each) or is_state(each))
-    in_nnx = trees.instance_of("flax.nnx", "State")(tree) and any(is_param(each) for _, each in found)
+    in_nnx = trees.instance_of("flax.nnx", "State")(tree) and any(
+        is_param(each) for _, each in found
+    )
     roots = [
         path
         for path, each in found

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from parity.core.arrays import is_float, widened
-from parity.core.errors import in_reference
+from parity.core.errors import CaseError, in_reference
 from parity.core.keys import Key
 from parity.core.sides import Batch, Observation, State, Trace
 from parity.core.spill import stored
@@ -21,9 +21,18 @@ Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
-def running_on(mesh: jax.sharding.Mesh, float64: bool = False) -> Iterator[None]:
+def running_on(mesh: jax.sharding.Mesh | None, float64: bool = False) -> Iterator[None]:
     with jax.set_mesh(mesh), jax.enable_x64(True) if float64 else contextlib.nullcontext():
-        yield
+        try:
+            yield
+        except ValueError as error:
+            if not str(error).startswith("The context mesh"):
+                raise
+            raise CaseError(
+                "the case makes a mesh of its own, or calls jax.pmap. Use the job's: it is the "
+                "last argument of step=, and the context mesh of both step= and the loss "
+                f"({error})"
+            ) from None
 
 
 def _in_float64(state: State) -> State:
