@@ -51,7 +51,7 @@ def test_random_functions_are_seeded_alike(backend):
 @on_one_backend
 def test_a_twin_that_is_not_float64_throughout_is_not_used(backend):
     import tensorflow as tf
-    from functions_support import judged, normal, said
+    from functions_support import NO_PLACEMENT, judged, normal, said
 
     def through_float32(x):
         return tf.cast(tf.tanh(tf.cast(x, "float32")), x.dtype)
