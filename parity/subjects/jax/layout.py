@@ -81,7 +81,13 @@ class Layout:
         return [axis for axis, size in self.mesh.shape.items() if size > 1 and axis not in used]
 
     def why_whole(self) -> str:
-        return "no shardings= is given" if self._none_given else "shardings= leaves it whole"
+        if self.mesh.size == 1:
+            return "the mesh has one device"
+        return (
+            "no shardings= is given"
+            if self._none_given
+            else "shardings= leaves it whole on this mesh"
+        )
 
     def _sharding(self, name: str, shape: tuple[int, ...], spec: PartitionSpec) -> NamedSharding:
         """An axis that only another of the case's meshes has splits nothing here."""
