@@ -24,7 +24,7 @@ import numpy as np, parity
 
 @parity.case(backend="BACKEND")
 def doubling():
-    return parity.Pair({"x": np.full(3, 0.5, "float32")}, *[lambda t: {"y": t["x"] * 2}] * 2)
+    return parity.Pair({"x": np.full(3, 0.5, "float32")}, *[lambda t, *_: {"y": t["x"] * 2}] * 2)
 """
 
 
@@ -40,7 +40,7 @@ def pytest_in(folder, *words):
 
 
 def doubling():
-    return parity.Pair({"x": np.full(3, 0.5, "float32")}, *[lambda t: {"y": t["x"] * 2}] * 2)
+    return parity.Pair({"x": np.full(3, 0.5, "float32")}, *[lambda t, *_: {"y": t["x"] * 2}] * 2)
 
 
 def lowers_the_precision():
