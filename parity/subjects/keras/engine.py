@@ -1,5 +1,7 @@
 """What an adapter says about its engine. Reading it imports no framework."""
 
+import inspect
+import math
 import pkgutil
 import re
 from collections.abc import Callable
@@ -8,11 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from parity.core.axes import BACKENDS, one_of
-from parity.core.errors import CaseError, Skip, UsageError
+from parity.core.errors import Skip, UsageError
 from parity.core.jobs import Job
 from parity.core.mesh import Mesh
 from parity.core.records import Divergence
 from parity.core.sides import Candidate
+from parity.subjects.keras import meshes
 
 Recipe = Any
 """A `parity.subjects.keras.recipe.Recipe`, which can't be imported without Keras."""
@@ -24,7 +27,7 @@ class Engine:
 
     name: str
     candidate: Callable[[Recipe], AbstractContextManager[Candidate]]
-    """Builds the recipe's model under the engine, at `recipe.job.world_size`."""
+    """Builds the recipe's model under the engine, on `recipe.job.mesh`."""
     backends: tuple[str, ...] = BACKENDS
     ranks: bool = True
     """False if the world size means nothing to it. Its jobs then have world size 1."""
@@ -44,6 +47,8 @@ class Engine:
     """Whether the reference runs on the job's `reference_backend`."""
     explain: Callable[[Recipe, Any, Divergence], str] | None = None
     """Given the reference's model and a failure, a sentence for the message, or nothing."""
+    any_mesh: tuple[str, ...] = ()
+    """The backends on which it takes any named mesh. On the others it has one axis."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]*", self.name):
@@ -54,12 +59,13 @@ class Engine:
 
     @classmethod
     def wrapping(
-        cls, name: str, wrap: Callable[[Any, int], Any], *, shards: bool = True, **facts: Any
+        cls, name: str, wrap: Callable[..., Any], *, shards: bool = True, **facts: Any
     ) -> "Engine":
         """An engine from `wrap(model, world_size)`, which returns a Keras model.
 
         `wrap` gets a fresh model, not yet compiled. It may return that model, one that holds it,
-        or a copy with the same layer names and values. On torch it runs on every rank.
+        or a copy with the same layer names and values. On torch it runs on every rank. If it has a
+        parameter `mesh`, it gets the size of each axis by name, and so runs on any mesh.
 
         Args:
             shards: Whether it stores weights in shards, which `placement` then has to prove.
@@ -67,7 +73,10 @@ class Engine:
         """
         if not callable(wrap):
             raise UsageError(f"engine {name}: wrap must be a function of (model, world_size)")
-        return cls(name, Wrapping(wrap, shards and facts.get("ranks", True)), **facts)
+        wrapping = Wrapping(wrap, shards and facts.get("ranks", True))
+        if wrapping.takes_mesh:
+            facts.setdefault("any_mesh", BACKENDS)
+        return cls(name, wrapping, **facts)
 
     def applies(self, backend: str, reference_backend: str) -> bool:
         against_itself = self.other_backend and backend == reference_backend
@@ -82,17 +91,51 @@ class Engine:
         if not self.ranks:
             return replace(job, mesh=Mesh((1,)))
         names = job.mesh.names
-        if len(names) > 1 or (names and (names == ("data",)) != self.splits_batch):
-            axis = "data" if self.splits_batch else "model"
-            refusal = CaseError if job.mesh in job.case.options.meshes else Skip
-            raise refusal(f"{self.name} runs on one {axis} axis, and not on the mesh {job.mesh}")
+        if set(meshes.BATCH_AXES) <= set(names):
+            message = f"`data` and `batch` are one axis to Keras, and the mesh {job.mesh} has both"
+            raise meshes.refusal(job, message)
+        if job.backend in self.any_mesh or not names:
+            return job
+        if len(names) > 1 or (names[0] in meshes.BATCH_AXES) != self.splits_batch:
+            raise meshes.refusal(job, self._has_one_axis(job))
         return job
+
+    def axes(self, mesh: Mesh) -> dict[str, int]:
+        """The size of each axis by name, even for a plain world size."""
+        return mesh.sizes if mesh.names else {self._own_axis: mesh.size}
+
+    def batch_shares(self, mesh: Mesh) -> int:
+        return meshes.batch_shares(Mesh.named(self.axes(mesh)))
+
+    @property
+    def _own_axis(self) -> str:
+        return "data" if self.splits_batch else "model"
+
+    def _has_one_axis(self, job: Job) -> str:
+        where = f" on {job.backend}" if self.any_mesh else ""
+        said = (
+            f"{self.name} runs on one {self._own_axis} axis{where}, and not on the mesh {job.mesh}"
+        )
+        if isinstance(self.candidate, Wrapping) and not self.candidate.takes_mesh:
+            return f"{said}: give its function a parameter `mesh`"
+        return said
 
 
 @dataclass(frozen=True)
 class Wrapping:
-    wrap: Callable[[Any, int], Any]
+    wrap: Callable[..., Any]
     shards: bool
+
+    @property
+    def takes_mesh(self) -> bool:
+        try:
+            return "mesh" in list(inspect.signature(self.wrap).parameters)[2:]
+        except ValueError:  # a built-in function may have no signature
+            return False
+
+    def wrapped(self, model: object, axes: dict[str, int]) -> object:
+        mesh = {"mesh": axes} if self.takes_mesh else {}
+        return self.wrap(model, math.prod(axes.values()), **mesh)
 
     def __call__(self, recipe: Recipe) -> AbstractContextManager[Candidate]:
         return pkgutil.resolve_name("parity.adapters.wrapping:candidate")(recipe)

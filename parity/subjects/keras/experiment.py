@@ -23,7 +23,7 @@ from parity.frameworks.keras.names import variable_keys
 from parity.judge.constants import TARGET_SCALES
 from parity.judge.floors import distance
 from parity.loop.memory import refuse_if_too_large
-from parity.subjects.keras import KerasModel, other_backend
+from parity.subjects.keras import KerasModel, meshes, other_backend
 from parity.subjects.keras.inputs import KerasInputs
 from parity.subjects.keras.recipe import Recipe, floats_as, random_layers
 from parity.subjects.keras.reference import KerasReference, Twin, size_in_bytes
@@ -62,8 +62,7 @@ class KerasExperiment(Experiment):
                 f"Random layers are off on both sides ({listed([each.name for each in layers])}): "
                 f"{engine.name} does not draw what one device draws."
             )
-        if engine.splits_batch:
-            subject = self._with_even_batch(subject, job.world_size)
+        subject = self._with_even_batch(subject, engine.batch_shares(job.mesh))
         nest, inputs = inputs_for(job, subject)
         sample = inputs.draw(np.random.default_rng(job.seed_for("sample")))
         self._recipe = Recipe(job, nest, start, random=engine.reproduces_draws, sample=sample)
@@ -87,8 +86,7 @@ class KerasExperiment(Experiment):
         return self._twin(replace(self._recipe, float64=True))
 
     def resume_mesh(self) -> Mesh:
-        mesh = self._recipe.job.mesh
-        return mesh.resized(0, 4 if mesh.size == 2 else 2)
+        return meshes.to_resume_on(self._recipe.job.mesh)
 
     def annotated(self, result: Result) -> Result:
         explain, divergence = self._engine.explain, result.first_divergence
@@ -140,11 +138,11 @@ class KerasExperiment(Experiment):
                 return larger
         return inputs
 
-    def _with_even_batch(self, subject: KerasModel, world_size: int) -> KerasModel:
+    def _with_even_batch(self, subject: KerasModel, parts: int) -> KerasModel:
         size = subject.batch_size
-        if subject.x is not None or size != KerasModel.batch_size or not size % world_size:
+        if subject.x is not None or size != KerasModel.batch_size or not size % parts:
             return subject
-        return replace(subject, batch_size=size + -size % world_size)
+        return replace(subject, batch_size=size + -size % parts)
 
     def _reference(self, subject: KerasModel) -> KerasReference:
         subject = self._recipe.start_from(subject)

@@ -21,6 +21,7 @@ from parity.frameworks.keras import backends, private
 from parity.frameworks.keras.capture import Capture, models_outputs
 from parity.frameworks.keras.names import backward_order, slots_by_key, variable_keys
 from parity.launch.ranks import on_ranks
+from parity.subjects.keras import meshes
 from parity.subjects.keras.devices import Devices, OneDevice
 from parity.subjects.keras.recipe import Recipe
 
@@ -129,12 +130,19 @@ class KerasSide:
         self.model.load_weights(folder / "model.weights.h5")
 
     def _pieces(self, variable: keras.Variable) -> list[Piece]:
-        """Ranks along one axis hold copies of a variable, or blocks of it in their order."""
-        found = []
+        """Ranks with the same part of the batch hold copies of a variable, or blocks in order."""
+        found, mesh = [], self.recipe.job.mesh
         shards = self.devices.shards(variable.value)
         for rank, shard in zip(self.devices.ranks, shards, strict=False):  # or one holds it for all
             sizes = enumerate(zip(shard.shape, variable.shape, strict=True))
-            found.append(Piece(rank, shard, along=next((i for i, (a, b) in sizes if a != b), None)))
+            axis = next((i for i, (a, b) in sizes if a != b), None)
+            if axis is None or meshes.batch_shares(mesh) == 1:
+                found.append(Piece(rank, shard, along=axis))
+                continue
+            longest = -(-variable.shape[axis] // meshes.model_shares(mesh))
+            start, index = longest * meshes.model_share(mesh, rank), list(map(range, shard.shape))
+            index[axis] = range(start, start + shard.shape[axis])
+            found.append(Piece(rank, shard, tuple(index)))
         return found
 
     def _fetched(
@@ -202,6 +210,10 @@ class ShardedSide(KerasSide):
     def declared(self) -> Mapping[Key, Declared]:
         """Empty for an engine that has no plan."""
         return {}
+
+    def remarks(self) -> Remarks:
+        mesh = self.recipe.job.mesh
+        return Remarks(only_splits_batch=meshes.batch_shares(mesh) == mesh.size > 1)
 
     def holdings(self) -> list[Held]:
         declared, variables = self.declared(), self.variables

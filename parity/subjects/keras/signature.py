@@ -18,6 +18,7 @@ from parity.frameworks.keras.capture import named_leaves, wrapped_calls
 from parity.frameworks.keras.nest import Nest
 from parity.subjects.keras import KerasModel
 from parity.subjects.keras.inputs import Field, KerasInputs
+from parity.subjects.keras.meshes import model_shares
 from parity.subjects.keras.recipe import loss_of
 from parity.subjects.keras.specs import as_arrays, input_specs
 
@@ -64,7 +65,7 @@ def inputs_for(job: Job, subject: KerasModel) -> tuple[Nest, KerasInputs]:
     else:
         y_keys = supply("y", y)
     nest = Nest(x_keys, y_keys, supply("sample_weight", subject.sample_weight), floats)
-    return nest, KerasInputs(fields, given, frozenset(floats), x is None, job.world_size)
+    return nest, KerasInputs(fields, given, frozenset(floats), x is None, model_shares(job.mesh))
 
 
 def _input_names(specs: Any) -> list[str]:
