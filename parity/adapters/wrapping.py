@@ -30,7 +30,7 @@ def _side(recipe: Recipe) -> KerasSide:
     wrapping = engine.candidate
     assert isinstance(wrapping, Wrapping)
     try:
-        model = wrapping.wrap(subject.model, recipe.job.world_size)
+        model = wrapping.wrapped(subject.model, engine.axes(recipe.job.mesh))
         distribution = keras.distribution.distribution()
     finally:
         keras.distribution.set_distribution(None)  # it holds for the candidate alone
