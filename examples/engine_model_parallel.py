@@ -30,3 +30,9 @@ def own_layout():
 def misspelt_layout():
     layout = {".*up/kernel": [None, "model"], "down/kernel": ["model", None]}
     return parity.KerasModel(mlp(), layout=layout)
+
+
+@parity.case(op="MLP", engine="keras-model-parallel", mesh={"batch": 2, "model": 2})
+def two_axes():
+    layout = {".*up/kernel": ["batch", "model"], ".*down/kernel": ["model", "batch"]}
+    return parity.KerasModel(mlp(), layout=layout)

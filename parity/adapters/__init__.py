@@ -37,7 +37,19 @@ ENGINES = {
             cannot_compile=("tensorflow", "torch"),
         ),
         # On tensorflow, keras.distribution is a stub.
-        Engine("keras-model-parallel", _later("model_parallel", "candidate"), ("jax", "torch")),
+        Engine(
+            "keras-model-parallel",
+            _later("model_parallel", "candidate"),
+            backends=("jax", "torch"),
+            any_mesh=("jax", "torch"),
+        ),
+        Engine(
+            "keras-data-parallel",
+            _later("keras_data_parallel", "candidate"),
+            backends=("jax", "torch"),
+            splits_batch=True,
+            explain=_later("keras_data_parallel", "explain"),
+        ),
         _strategy("mirrored", "strategies", "mirrored"),
         _strategy("one-device", "strategies", "one_device", ranks=False),
         _strategy("central-storage", "strategies", "central_storage"),

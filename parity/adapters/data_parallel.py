@@ -1,4 +1,4 @@
-"""Explains how the replicas of a data-parallel Keras model go wrong."""
+"""How the replicas of a data-parallel Keras model share a batch, and how they go wrong."""
 
 from collections.abc import Mapping
 
@@ -9,9 +9,21 @@ from parity.core.records import Divergence
 from parity.frameworks.keras.names import named_layers
 from parity.subjects.keras.recipe import Recipe
 
+NO_BATCH_AXIS = "each replica has its own, and they don't join along a batch axis"
+
 
 def batch_size(recipe: Recipe, batch: Mapping[str, np.ndarray]) -> int:
     return len(batch[keras.tree.flatten(recipe.nest.x)[0]])
+
+
+def batch_axis(
+    shape: tuple[int, ...], whole: tuple[int, ...] | None, samples: int, size: int
+) -> int | None:
+    """The one axis along which a replica with `samples` of the batch has that share of a tensor."""
+    if whole is None or len(shape) != len(whole):
+        return None
+    cut = [axis for axis, length in enumerate(whole) if shape[axis] != length]
+    return cut[0] if len(cut) == 1 and shape[cut[0]] * size == whole[cut[0]] * samples else None
 
 
 def explain(recipe: Recipe, model: keras.Model, failure: Divergence) -> str:

@@ -1,18 +1,17 @@
-"""Makes a `LayoutMap` for a job's ranks, from the user's layout or from our plan."""
+"""Makes a `LayoutMap` on a job's mesh, from the user's layout or from our plan."""
 
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import keras
 from keras.distribution import DeviceMesh, LayoutMap
 
-from parity.core.errors import CaseError, Skip
+from parity.adapters import layout_meshes
+from parity.adapters.layout_meshes import LayoutMesh
+from parity.core.errors import CaseError
+from parity.core.jobs import Job
 from parity.core.wording import listed
-from parity.frameworks.keras import backends
-
-_BATCH_AXES = ("batch", "data")
+from tensor_parallel_keras import Plan
 
 
 class WatchedMap(LayoutMap):
@@ -37,39 +36,28 @@ class WatchedMap(LayoutMap):
         return f"Keras' paths here are {listed(list(self.asked))}"
 
 
-def from_plan(plan: Any) -> LayoutMap:
+def from_plan(plan: Plan, mesh: LayoutMesh) -> LayoutMap:
     try:
-        return plan.to_layout_map(_mesh({"batch": 1, "model": plan.world_size}))
+        return plan.to_layout_map(mesh.devices(), mesh.model_axis)
     except ValueError as error:
         raise CaseError(str(error)) from None
 
 
-def from_layout(layout: Any, world_size: int) -> tuple[WatchedMap, list[str]]:
-    """The map, and a note if it is not on the user's own mesh."""
+def from_layout(layout: object, job: Job) -> tuple[WatchedMap, LayoutMesh]:
+    if callable(layout):
+        layout = layout(layout_meshes.of_job(job).devices())
     if not isinstance(layout, Mapping):
-        raise CaseError(f"layout= takes a LayoutMap or a dict, not {type(layout).__name__}")
+        raise CaseError(
+            "layout= takes a LayoutMap, a dict, or a function from a DeviceMesh to either, and "
+            f"gave {type(layout).__name__}"
+        )
     patterns = {pattern: _axes(pattern, layout[pattern]) for pattern in layout}
-    own = getattr(layout, "device_mesh", None)
-    notes = []
-    if own is None:
-        sizes = _sizes_for([axis for axes in patterns.values() for axis in axes], world_size)
-    else:
-        sizes = dict(zip(own.axis_names, own.shape, strict=True))
-        if len(sizes) == 1:
-            sizes = {"_batch": 1, **sizes}  # else Keras would split the batch along it too
-        # Where each rank is a process, each gets the whole batch.
-        splits_batch = backends.current().RANKS_ARE_PROCESSES and next(iter(sizes.values())) > 1
-        if math.prod(sizes.values()) != world_size or splits_batch:
-            axis = "model" if "model" in list(sizes)[1:] else list(sizes)[-1]
-            sizes = dict.fromkeys(sizes, 1) | {axis: world_size}
-            notes.append(
-                f"The layout's mesh is {tuple(own.shape)}; here all {world_size} ranks lie along "
-                f"{axis!r}."
-            )
-    found = WatchedMap(_mesh(sizes))
+    used = list(dict.fromkeys(axis for axes in patterns.values() for axis in axes if axis))
+    mesh = layout_meshes.for_layout(job, used, getattr(layout, "device_mesh", None))
+    found = WatchedMap(mesh.devices())
     for pattern, axes in patterns.items():
         found[pattern] = axes
-    return found, notes
+    return found, mesh
 
 
 def _axes(pattern: str, entry: Any) -> tuple[str | None, ...]:
@@ -81,22 +69,3 @@ def _axes(pattern: str, entry: Any) -> tuple[str | None, ...]:
     except (re.error, TypeError) as error:
         raise CaseError(f"the layout's {pattern!r} is not a regular expression: {error}") from None
     return tuple(axes)
-
-
-def _sizes_for(used: Sequence[str | None], world_size: int) -> dict[str, int]:
-    names = [name for name in dict.fromkeys(used) if name]
-    batch = [name for name in names if name in _BATCH_AXES] or ["batch"]
-    others = [name for name in names if name not in batch] or ["model"]
-    if len(others) > 1:
-        raise CaseError(
-            f"the layout names the axes {', '.join(others)}: use one, or pass a LayoutMap with a "
-            "mesh that gives their sizes"
-        )
-    return dict.fromkeys(batch, 1) | {others[0]: world_size}
-
-
-def _mesh(sizes: Mapping[str, int]) -> DeviceMesh:
-    count, devices = math.prod(sizes.values()), keras.distribution.list_devices()
-    if len(devices) < count:
-        raise Skip(f"{count} ranks need as many devices, and there are {len(devices)}")
-    return DeviceMesh(tuple(sizes.values()), list(sizes), devices[:count])

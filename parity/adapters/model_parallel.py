@@ -2,20 +2,26 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import replace
 
 import keras
+from keras.distribution import LayoutMap, ModelParallel
 
-from parity.adapters import layout_maps
-from parity.adapters.distributed import Distributed, ShardedDistributedSide
+from parity.adapters import layout_maps, layout_meshes
+from parity.adapters.distributed import (
+    Distributed,
+    ShardedDistributedSide,
+    compiled_under,
+    refuse_uneven_batch,
+)
+from parity.adapters.layout_maps import WatchedMap
+from parity.adapters.layout_meshes import LayoutMesh
 from parity.core.errors import CaseError, Skip
 from parity.core.holdings import CollectiveLog
 from parity.core.keys import Key
 from parity.core.sides import Candidate, Remarks
 from parity.core.wording import listed
 from parity.frameworks.keras import backends
-from parity.loop.loading import build_subject
-from parity.subjects import KerasModel
 from parity.subjects.keras.recipe import Recipe
 from parity.subjects.keras.side import Declared, on_each_rank
 from tensor_parallel_keras import Plan, plan_model
@@ -33,27 +39,38 @@ def candidate(recipe: Recipe) -> AbstractContextManager[Candidate]:
 def _side(recipe: Recipe) -> Candidate:
     # A layout must exist before the variables do, so the model is built once to learn it.
     subject = recipe.build()
-    plan, layout = plan_model(subject.model, recipe.job.world_size, even=True), subject.layout
+    if subject.layout is None:
+        layout_map, mesh = None, layout_meshes.of_job(recipe.job)
+    else:
+        layout_map, mesh = layout_maps.from_layout(subject.layout, recipe.job)
+    refuse_uneven_batch(recipe, mesh.sizes[mesh.batch_axis])
+    plan = plan_model(subject.model, mesh.sizes[mesh.model_axis], even=True)
     del subject
-    return _Planned(recipe, plan) if layout is None else _OwnLayout(recipe, plan, layout)
+    if layout_map is None:
+        return _Planned(recipe, plan, mesh)
+    return _OwnLayout(recipe, plan, mesh, layout_map)
 
 
 class _Side(ShardedDistributedSide):
-    def __init__(self, recipe: Recipe, layout_map: keras.distribution.LayoutMap) -> None:
-        distribution = keras.distribution.ModelParallel(layout_map=layout_map)
+    def __init__(self, recipe: Recipe, plan: Plan, mesh: LayoutMesh, layout: LayoutMap) -> None:
+        self._plan, self._mesh = plan, mesh
+        distribution = ModelParallel(layout_map=layout, batch_dim_name=mesh.batch_axis)
         devices = Distributed(recipe.job.world_size, distribution)
-        subject = build_subject(recipe.job, "float64" if recipe.float64 else None, devices.scope)
-        assert isinstance(subject, KerasModel)
-        with devices.scope():
-            subject = recipe.start_from(subject)
-            recipe.compile(subject.model, subject)
-        super().__init__(recipe, subject.model, devices=devices)
+        super().__init__(recipe, compiled_under(devices, recipe), devices=devices)
 
 
 class _Planned(_Side):
-    def __init__(self, recipe: Recipe, plan: Plan) -> None:
-        super().__init__(recipe, layout_maps.from_plan(plan))
-        self._plan = plan
+    def __init__(self, recipe: Recipe, plan: Plan, mesh: LayoutMesh) -> None:
+        super().__init__(recipe, plan, mesh, layout_maps.from_plan(plan, mesh))
+
+    def remarks(self) -> Remarks:
+        mesh = self._mesh
+        unused = [n for n in mesh.other_axes if n != mesh.model_axis and mesh.sizes[n] > 1]
+        note = (
+            f"Our plan splits along {mesh.model_axis!r} alone, so the ranks along {listed(unused)} "
+            "hold copies: give a layout that names them."
+        )
+        return replace(super().remarks(), notes=[note] if unused else [])
 
     def declared(self) -> Mapping[Key, Declared]:
         """Only the reasons for what stays whole: how Keras computes with the rest is its affair."""
@@ -62,10 +79,9 @@ class _Planned(_Side):
 
 
 class _OwnLayout(_Side):
-    def __init__(self, recipe: Recipe, plan: Plan, layout: Any) -> None:
-        self._map, self._notes = layout_maps.from_layout(layout, recipe.job.world_size)
-        self._plan = plan
-        super().__init__(recipe, self._map)
+    def __init__(self, recipe: Recipe, plan: Plan, mesh: LayoutMesh, layout: WatchedMap) -> None:
+        self._map = layout
+        super().__init__(recipe, plan, mesh, layout)
 
     def declared(self) -> Mapping[Key, Declared]:
         whole = [key for key, variable in self._by_key() if not self._is_split(variable)]
@@ -74,8 +90,9 @@ class _OwnLayout(_Side):
     def remarks(self) -> Remarks:
         log = self.collectives(self.recipe.sample)
         self.predict(self.recipe.sample)  # a pattern may be for a layer's output
-        notes = [*self._notes, self._left_whole(), self._cost(log)]
-        return Remarks(list(filter(None, notes)), list(self._map.problems()))
+        notes = [*self._mesh.notes, self._left_whole(), self._cost(log)]
+        problems = list(self._map.problems())
+        return replace(super().remarks(), notes=list(filter(None, notes)), problems=problems)
 
     def _by_key(self) -> list[tuple[Key, keras.Variable]]:
         return list(zip(self.weight_keys, self.model.weights, strict=True))
@@ -101,9 +118,12 @@ class _OwnLayout(_Side):
     def _cost(self, log: CollectiveLog | None) -> str:
         if log is None:
             return ""
-        spent = f"Collectives in a forward and backward pass: {_counted(log)} with this layout"
+        spent = (
+            f"Collectives in a forward and backward pass on {self._mesh}: {_counted(log)} with "
+            "this layout"
+        )
         try:
-            ours = _Planned(self.recipe, self._plan).collectives(self.recipe.sample)
+            ours = _Planned(self.recipe, self._plan, self._mesh).collectives(self.recipe.sample)
         except Exception as error:  # which is no fault of the user's layout
             cause = str(error) if isinstance(error, CaseError) else type(error).__name__
             return f"{spent}. ModelParallel can't run our plan for comparison ({cause})."

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from parity.adapters.data_parallel import batch_size
+from parity.adapters.data_parallel import NO_BATCH_AXIS, batch_axis, batch_size
 from parity.adapters.distributed import Distributed
 from parity.core.errors import CaseError, Skip
 from parity.core.keys import LOSS, Key
@@ -154,12 +154,10 @@ class StrategySide(KerasSide):
         for rank, (forward, inputs, samples) in zip(self.devices.ranks, per_replica, strict=True):
             for key, tensor in forward.items():
                 array, whole = fetch(tensor), self._whole.get(key)
-                axis = _batch_axis(array.shape, whole, int(samples), size)
+                axis = batch_axis(array.shape, whole, int(samples), size)
                 pieces[key].append(Piece(rank, array, along=axis))
                 if axis is None and array.shape != whole and key.role == "layer":
-                    left_out[key] = (
-                        "each replica has its own, and they don't join along a batch axis"
-                    )
+                    left_out[key] = NO_BATCH_AXIS
             for name, tensor in inputs.items():
                 pieces[Key.of_input(name)].append(Piece(rank, gradient(tensor), along=0))
         # The strategy has summed these over all replicas.
@@ -210,16 +208,6 @@ class StrategySide(KerasSide):
         )
         samples = tf.shape(tf.nest.flatten(nest.unpack(batch)[0])[0])[0]
         return (forward, inputs, samples), loss, weights
-
-
-def _batch_axis(
-    shape: tuple[int, ...], whole: tuple[int, ...] | None, samples: int, size: int
-) -> int | None:
-    """The one axis along which a replica with `samples` of the batch has that share of a tensor."""
-    if whole is None or len(shape) != len(whole):
-        return None
-    cut = [axis for axis, length in enumerate(whole) if shape[axis] != length]
-    return cut[0] if len(cut) == 1 and shape[cut[0]] * size == whole[cut[0]] * samples else None
 
 
 class _Replica(threading.local):

@@ -25,8 +25,8 @@ targets = click.argument("targets", nargs=-1, metavar="[TARGET]...")
 backend = _list("--backend", "jax, tensorflow, torch.  [default: all installed]")
 engine = _list(
     "--engine",
-    "tensor-parallel (the default), keras-model-parallel, mirrored, one-device, central-storage, "
-    "multi-worker, jit, cross-backend, or your own.",
+    "tensor-parallel (the default), keras-model-parallel, keras-data-parallel, mirrored, "
+    "one-device, central-storage, multi-worker, jit, cross-backend, or your own.",
 )
 world_size = _list("--world-size", "Numbers of ranks, up to 8.  [default: 2]")
 mesh = click.option(

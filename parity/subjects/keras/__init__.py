@@ -20,7 +20,8 @@ class KerasModel(Subject):
         y: The targets; else they are drawn to suit the loss.
         loss: As for `compile`; else the compiled model's, else mean squared error.
         optimizer: A Keras optimizer or its name. It overrides `--optimizer`.
-        layout: Weight-name patterns to lists of axes, or a `LayoutMap`.
+        layout: Weight-name patterns to lists of axes, or a `LayoutMap`. For
+            `keras-model-parallel` also a function of a `DeviceMesh`, such as `get_layout_map`.
         sample_weight: As for `train_on_batch`.
         batch_size: Of drawn inputs.
     """

@@ -1,0 +1,20 @@
+"""keras-hub's own layouts under ModelParallel: parity run examples/engine_hub_layouts.py"""
+
+import parity
+from parity.keras_models.hub import import_keras_hub
+
+case = parity.case(
+    engine="keras-model-parallel", backend="jax", mesh={"batch": 2, "model": 2}, needs="keras_hub"
+)
+
+
+@case
+def gemma():
+    model = import_keras_hub().models.GemmaBackbone(48, 1, 4, 2, 16, 48, head_dim=4)
+    return parity.KerasModel(model, layout=model.get_layout_map)
+
+
+@case
+def llama3():
+    model = import_keras_hub().models.Llama3Backbone(48, 1, 4, 16, 48, 2)
+    return parity.KerasModel(model, layout=model.get_layout_map)
