@@ -33,6 +33,7 @@ class Split:
 
 Rule = Callable[[Any], Sequence[Split]]
 _rules: dict[type, Rule] = {}
+_hub_rules: dict[str, Rule] = {}
 
 
 def register_rule(*classes: type) -> Callable[[Rule], Rule]:
@@ -51,9 +52,24 @@ def register_rule(*classes: type) -> Callable[[Rule], Rule]:
     return register
 
 
+def register_hub_rule(*names: str) -> Callable[[Rule], Rule]:
+    """For keras-hub's layers, by class name: it exports few of them, and may not be installed."""
+
+    def register(rule: Rule) -> Rule:
+        _hub_rules.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _rule_of(cls: type) -> Rule | None:
+    in_hub = cls.__module__.startswith("keras_hub.")
+    return _rules.get(cls) or (_hub_rules.get(cls.__name__) if in_hub else None)
+
+
 def splits_of(layer: keras.Layer) -> Sequence[Split] | None:
     """None where the layer's class has no rule."""
-    rule = next((_rules[cls] for cls in type(layer).__mro__ if cls in _rules), None)
+    rule = next(filter(None, map(_rule_of, type(layer).__mro__)), None)
     return rule(layer) if rule and layer.built else None
 
 
