@@ -85,15 +85,20 @@ class Gradients:
     ) -> None:
         self._model, self._capture, self._nest = model, capture, nest
         self._watched, self._cotangents = watched, cotangents
+        self._logging = False
 
     def __call__(self, batch: Mapping[str, Any]) -> Pass:
         model = self._model
         inputs = {name: batch[name].requires_grad_() for name in self._watched}
+        copies: dict[Key, Any] = {}
 
         def tap(key: Key, output: Any) -> Any:
-            return rounding.in_a_graph(output, batch[ROUNDING_SEED])
+            if ROUNDING_SEED in batch:
+                output = rounding.in_a_graph(output, batch[ROUNDING_SEED])
+            copies[key] = output.detach().clone()  # a later `*=` would write to the tensor itself
+            return output
 
-        with self._capture.outputs(tap=tap if ROUNDING_SEED in batch else None) as layers:
+        with self._capture.outputs(tap=None if self._logging else tap) as layers:
             loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
         scaled = model.optimizer.scale_loss(loss)
         weights = [variable.value for variable in model.trainable_variables]
@@ -108,7 +113,7 @@ class Gradients:
         return Pass(
             loss,
             outputs,
-            layers,
+            copies,
             [found.get(id(each)) for each in weights],
             {name: found.get(id(each)) for name, each in inputs.items()},
             {name: found.get(id(each)) for name, each in taps.items()},
@@ -118,6 +123,10 @@ class Gradients:
         if not torch_private.ranks_are_real():
             return None
         weights = {name: each.value for name, each in zip(names, self._model.weights, strict=True)}
-        with torch_private.Recorder(weights) as recorder:
-            self(batch)
+        self._logging = True  # copying a partial sum might add a collective of our own
+        try:
+            with torch_private.Recorder(weights) as recorder:
+                self(batch)
+        finally:
+            self._logging = False
         return recorder.log()
