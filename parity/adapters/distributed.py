@@ -34,10 +34,11 @@ def device_mesh(sizes: Mapping[str, int]) -> keras.distribution.DeviceMesh:
 
 
 def refuse_uneven_batch(recipe: Recipe, replicas: int) -> None:
-    size = batch_size(recipe, recipe.sample)
+    size = batch_size(recipe, recipe.sample) // recipe.accumulate
     if size % replicas:
+        kind = "micro-batch" if recipe.accumulate > 1 else "batch"
         raise CaseError(
-            f"a batch of {size} does not divide among {replicas} replicas: give the subject "
+            f"a {kind} of {size} does not divide among {replicas} replicas: give the subject "
             "another batch_size, or inputs with other rows"
         )
 

@@ -33,6 +33,10 @@ _UNEVEN = (
     "The batch is uneven, as an epoch's last may be. As its first, fit would raise on it when it "
     "averages the replicas' shares to learn their shapes; that average is left out here."
 )
+_NO_ACCUMULATION = (
+    "Keras can't accumulate gradients under this strategy: gradient_accumulation_steps puts the "
+    "update in a branch of a graph, where TensorFlow forbids `merge_call`"
+)
 
 
 def mirrored(recipe: Recipe) -> AbstractContextManager[Candidate]:
@@ -173,8 +177,13 @@ class StrategySide(KerasSide):
     def step(self, batch: Batch) -> Trace:
         x, y, sample_weight = self.recipe.nest.unpack(batch)
         size = batch_size(self.recipe, batch)
-        history = self.model.fit(x, y, size, sample_weight=sample_weight, shuffle=False, verbose=0)
-        return self.reported({name: values[-1] for name, values in history.history.items()})
+        try:
+            logs = self.model.fit(x, y, size, sample_weight=sample_weight, shuffle=False, verbose=0)
+        except RuntimeError as error:
+            if self.recipe.accumulate == 1 or "`merge_call` called while" not in str(error):
+                raise
+            raise Skip(_NO_ACCUMULATION) from None
+        return self.reported({name: values[-1] for name, values in logs.history.items()})
 
     @functools.cached_property
     def _pass(self) -> Callable[[Any], Any]:

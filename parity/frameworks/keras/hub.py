@@ -1,4 +1,4 @@
-"""keras-hub, and the models that it converts from Hugging Face. Uses private names of Keras."""
+"""keras-hub, and the models that it converts from Hugging Face."""
 
 import importlib
 import importlib.util
@@ -16,16 +16,12 @@ if TYPE_CHECKING:
 
 
 def import_keras_hub() -> ModuleType:
-    """Import keras-hub, bridging the names that it expects from an older Keras."""
+    """Import keras-hub in any process, and without TensorFlow. In a worker `import` works too."""
     if not importlib.util.find_spec("keras_hub"):
         raise UsageError("keras-hub is not installed: pip install 'keras-parity[hub]'")
-    from keras.src import backend
-    from keras.src.backend.common import masking
+    from parity.frameworks.keras.private import restore_names_for_keras_hub
 
-    # keras-hub 0.32 looks for these where they were before Keras 3.16.
-    for name in ("get_keras_mask", "set_keras_mask"):
-        if not hasattr(backend, name):
-            setattr(backend, name, getattr(masking, name))
+    restore_names_for_keras_hub()
     with _without_new_tensorflow():
         return importlib.import_module("keras_hub")
 
@@ -48,6 +44,15 @@ def load(location: str, weights: bool = True) -> "keras.Model":
     except Exception as error:  # the client, the converters and safetensors each have their own
         cause = " ".join(str(error).split())[:300]
         raise UsageError(f"can't load {location}: {type(error).__name__}: {cause}") from error
+
+
+def drop_preprocessor(model: "keras.Model") -> bool:
+    """Whether it had one. A task's `predict` and `fit` apply it, and calling the task does not."""
+    models = getattr(sys.modules.get("keras_hub"), "models", None)
+    if not models or not isinstance(model, models.Task) or model.preprocessor is None:
+        return False
+    model.preprocessor = None
+    return True
 
 
 @contextmanager

@@ -14,6 +14,12 @@ from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
 
 
+def restore_names_for_keras_hub() -> None:
+    """keras-hub 0.32 imports these from where they were before Keras 3.16."""
+    for name in ("get_keras_mask", "set_keras_mask"):
+        vars(backend).setdefault(name, getattr(masking, name))
+
+
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
@@ -38,6 +44,10 @@ def untracked_slots(optimizer: keras.Optimizer) -> list[tuple[str, keras.Variabl
         for name, value in vars(getattr(optimizer, "inner_optimizer", optimizer)).items()
         if isinstance(value, keras.Variable) and id(value) not in tracked
     ]
+
+
+def has_schedule(optimizer: keras.Optimizer) -> bool:
+    return not isinstance(optimizer._learning_rate, keras.Variable)
 
 
 def consumers(tensor: keras.KerasTensor) -> list[Any]:

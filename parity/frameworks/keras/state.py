@@ -11,6 +11,7 @@ from parity.frameworks.keras import private
 def configure() -> None:
     keras.config.disable_traceback_filtering()
     keras.utils.disable_interactive_logging()
+    private.restore_names_for_keras_hub()
 
 
 def settings() -> dict[str, object]:

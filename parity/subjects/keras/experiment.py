@@ -5,10 +5,12 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import cast
 
 import keras
 import numpy as np
 
+from parity.calibrate.expectation import Expectation
 from parity.calibrate.starting import revealing, sgd_rate
 from parity.core import sides
 from parity.core.arrays import eps_of
@@ -18,13 +20,15 @@ from parity.core.results import Result
 from parity.core.sides import Candidate, Experiment, State, Trace
 from parity.core.spill import stored
 from parity.core.wording import listed
-from parity.frameworks.keras import backends, private
+from parity.frameworks.keras import backends, hub, private
 from parity.frameworks.keras.names import variable_keys
 from parity.judge.constants import TARGET_SCALES
 from parity.judge.floors import distance
+from parity.judge.verdict import Verdict
 from parity.loop.memory import refuse_if_too_large
-from parity.subjects.keras import KerasModel, meshes, other_backend
+from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend
 from parity.subjects.keras.inputs import KerasInputs
+from parity.subjects.keras.one_pass import OnePass
 from parity.subjects.keras.recipe import Recipe, floats_as, random_layers
 from parity.subjects.keras.reference import KerasReference, Twin, size_in_bytes
 from parity.subjects.keras.registry import engine_named
@@ -39,6 +43,8 @@ class KerasExperiment(Experiment):
         refuse_if_too_large(job, sum(map(size_in_bytes, model.trainable_weights)))
         self._engine = engine = engine_named(job.engine)
         self.notes = []
+        if hub.drop_preprocessor(model):
+            self.notes.append("The task's preprocessor is left out: inputs go to the model itself.")
         self.resumes = engine.checkpoints
         if self.resumes and any(
             vars(each).get("lora_enabled") for each in private.all_layers(model)
@@ -56,21 +62,31 @@ class KerasExperiment(Experiment):
         start = stored((keys[id(v)], backends.current().to_numpy(v.value)) for v in model.variables)
         start |= revealing({keys[id(v)]: start[keys[id(v)]] for v in model.trainable_weights}, rng)
         layers = random_layers(model)
-        self.random = bool(layers) and engine.reproduces_draws
+        draws = engine.reproduces_draws and job.accumulate == 1
+        self.random = bool(layers) and draws
         if layers and not self.random:
+            other = "a micro-batch" if engine.reproduces_draws else engine.name
             self.notes.append(
                 f"Random layers are off on both sides ({listed([each.name for each in layers])}): "
-                f"{engine.name} does not draw what one device draws."
+                f"{other} does not draw what one device draws."
             )
-        subject = self._with_even_batch(subject, engine.batch_shares(job.mesh))
+        replicas = engine.batch_shares(job.mesh)
+        subject = self._with_even_batch(subject, replicas * job.accumulate)
         nest, inputs = inputs_for(job, subject)
         sample = inputs.draw(np.random.default_rng(job.seed_for("sample")))
-        self._recipe = Recipe(job, nest, start, random=engine.reproduces_draws, sample=sample)
+        self._recipe = Recipe(job, nest, start, random=draws, sample=sample)
         self._model = model
 
         own_optimizer = subject.optimizer_name
         reference = self._reference(subject)
         self.reference = reference
+        if job.accumulate > 1:
+            accumulation.refuse_other_step(reference.model, job.accumulate)
+            accumulation.refuse_uneven(sample, job.accumulate, replicas)
+            self.notes.append(
+                f"Each of the candidate's steps takes {job.accumulate} micro-batches, through "
+                "gradient_accumulation_steps: `update`, `state` and the reported loss judge that."
+            )
         self.inputs = inputs = self._make_it_clip(reference, inputs, job.seed_for("batches"))
         if own_optimizer is None and job.optimizer == "sgd":
             weights = {key: start[key] for key in reference.weights}
@@ -81,6 +97,10 @@ class KerasExperiment(Experiment):
         if engine.other_backend:
             self.reference = other_backend.reference(self._recipe)
             self._twin = other_backend.twin
+
+    @functools.cached_property
+    def _one_pass(self) -> OnePass:
+        return OnePass(self, self._recipe.start, self._recipe.job.accumulate)
 
     def twin(self) -> sides.Twin:
         return self._twin(replace(self._recipe, float64=True))
@@ -96,14 +116,29 @@ class KerasExperiment(Experiment):
 
     @contextlib.contextmanager
     def candidate(self, mesh: Mesh, float64: State | None = None) -> Iterator[Candidate]:
-        recipe = replace(self._recipe, job=replace(self._recipe.job, mesh=mesh))
+        job = replace(self._recipe.job, mesh=mesh)
+        recipe = replace(self._recipe, job=job, accumulate=job.accumulate)
         if float64 is not None:
             recipe = replace(recipe, float64=True, start=recipe.start | float64)
         with (
             floats_as("float64" if recipe.float64 else keras.config.floatx()),
             self._engine.candidate(recipe) as candidate,
         ):
-            yield candidate
+            if job.accumulate == 1:
+                yield candidate
+            else:
+                yield cast(Candidate, accumulation.Accumulating(candidate, job.accumulate))
+
+    def check_pass(
+        self, verdict: Verdict, expectation: Expectation, candidate: object, found: object
+    ) -> None:
+        """Before a step in micro-batches. What has failed by then needed none, and stands."""
+        count = self._recipe.job.accumulate
+        if count > 1 and (reason := self._one_pass.objection(expectation)):
+            skip = accumulation.not_one_pass(count, reason)
+            if not verdict.failed():
+                raise skip
+            verdict.note(f"Pass over the failures of the step, since {skip}.")
 
     def clipped(self, gradients: Trace) -> bool | None:
         optimizer = getattr(self._model.optimizer, "inner_optimizer", self._model.optimizer)

@@ -31,6 +31,7 @@ class KerasInputs:
     nudged: frozenset[str]
     generated: bool
     world_size: int
+    micro_batches: int = 1
 
     def draw(self, rng: np.random.Generator) -> Batch:
         filled: dict[tuple[int, ...], np.ndarray] = {}  # so that ids and their mask agree
@@ -43,7 +44,7 @@ class KerasInputs:
         shape = spec.shape
         values: Any
         if spec.kind == "mask" or spec.padded:
-            values = filled.setdefault(shape, _uneven_mask(shape, rng))
+            values = filled.setdefault(shape, self._mask(shape, rng))
             if spec.padded:
                 values = values * _ids(
                     shape, min(1, spec.count - 1), spec.count, self.world_size, rng
@@ -59,6 +60,13 @@ class KerasInputs:
             if spec.kind == "simplex":
                 values /= values.sum(axis=-1, keepdims=True)
         return np.asarray(values).astype(spec.dtype)
+
+    def _mask(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """Micro-batches must weigh the same, even once some of their rows have been redrawn."""
+        if self.micro_batches == 1:
+            return _uneven_mask(shape, rng)
+        rows = max(1, shape[0] // self.micro_batches)
+        return np.resize(_uneven_mask((rows, *shape[1:]), np.random.default_rng(0)), shape)
 
 
 def _ids(

@@ -14,7 +14,7 @@ from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.sides import State
-from parity.frameworks.keras import backends, private
+from parity.frameworks.keras import backends, hub, private
 from parity.frameworks.keras.names import variable_keys
 from parity.frameworks.keras.nest import Nest
 from parity.judge.constants import FALLBACK_RATE
@@ -41,6 +41,8 @@ class Recipe:
     float64: bool = False
     sample: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
     """A batch like those that the candidate will get."""
+    accumulate: int = 1
+    """Over how many calls the optimizer accumulates gradients."""
 
     def build(self) -> KerasModel:
         """A new subject, its model in the starting state and not yet compiled."""
@@ -51,6 +53,7 @@ class Recipe:
 
     def start_from(self, subject: KerasModel) -> KerasModel:
         model = subject.model
+        hub.drop_preprocessor(model)
         if self.float64:
             _to_float64(model)
         if not self.random:
@@ -87,6 +90,8 @@ class Recipe:
             optimizer = keras.optimizers.get(self.job.optimizer if own is None else own)
         if optimizer.built:
             optimizer = type(optimizer).from_config(optimizer.get_config())
+        if self.accumulate > 1:
+            optimizer.gradient_accumulation_steps = self.accumulate
         scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         half = any(layer.compute_dtype == "float16" for layer in private.all_layers(model))
         return keras.optimizers.LossScaleOptimizer(optimizer) if half and not scaled else optimizer

@@ -65,7 +65,8 @@ def inputs_for(job: Job, subject: KerasModel) -> tuple[Nest, KerasInputs]:
     else:
         y_keys = supply("y", y)
     nest = Nest(x_keys, y_keys, supply("sample_weight", subject.sample_weight), floats)
-    return nest, KerasInputs(fields, given, frozenset(floats), x is None, model_shares(job.mesh))
+    parts = model_shares(job.mesh), job.accumulate
+    return nest, KerasInputs(fields, given, frozenset(floats), x is None, *parts)
 
 
 def _input_names(specs: Any) -> list[str]:
