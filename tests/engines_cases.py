@@ -88,3 +88,55 @@ def layout_map():
     layout[".*/kernel"] = ("data", "tp")
     layout[".*up/output"] = ("data", "tp")
     return parity.KerasModel(mlp(), layout=layout)
+
+
+def clipped_adam():
+    return parity.KerasModel(mlp(), optimizer=keras.optimizers.Adam(0.01, global_clipnorm=0.1))
+
+
+def sums_its_micro_batches():
+    class Summing(keras.optimizers.SGD):
+        def apply(self, gradients, variables=None):
+            count = self.gradient_accumulation_steps or 1
+            return super().apply([each * count for each in gradients], variables)
+
+    return parity.KerasModel(mlp(), optimizer=Summing(0.1))
+
+
+def batch_norm():
+    norm = keras.layers.BatchNormalization(name="norm")
+    return keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), norm])
+
+
+def summed_loss():
+    return parity.KerasModel(mlp(), loss=keras.losses.MeanSquaredError(reduction="sum"))
+
+
+def scheduled():
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+    return parity.KerasModel(mlp(), optimizer=keras.optimizers.SGD(schedule))
+
+
+def own_train_step():
+    class Model(keras.Sequential):
+        def train_step(self, *arguments):
+            return super().train_step(*arguments)
+
+    return Model([keras.Input((8,)), keras.layers.Dense(8)])
+
+
+def scaled_in_place():
+    class Block(keras.Layer):
+        def build(self, shape):
+            self.dense = keras.layers.Dense(8, name="dense")
+            self.dense.build(shape)
+
+        def call(self, x):
+            return self.dense(x)
+
+    def triple(y):
+        y *= 3
+        return y
+
+    layers = [Block(name="block"), keras.layers.Lambda(triple, lambda shape: shape)]
+    return keras.Sequential([keras.Input((8,)), *layers])

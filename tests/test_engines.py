@@ -22,13 +22,14 @@ jax, tensorflow, torch = map(pytest.mark.needs, ("jax", "tensorflow", "torch"))
 def run():
     executor = Executor(timeout=900)
 
-    def run(target, backend, steps=1, **axes):
+    def run(target, backend, steps=1, accumulate=1, **axes):
         """`target` is `file.py:function`, or `example:function`."""
         if ".py" not in target:
             target = "examples/engine_" + target.replace(":", ".py:")
         cases = cases_of([str(ROOT / target)], executor, backend)
         axes = {name: (value,) for name, value in axes.items()}
-        [job] = jobs_for(cases[:1], Settings(backend=(backend,), steps=steps, **axes))
+        settings = Settings(backend=(backend,), steps=steps, accumulate=accumulate, **axes)
+        [job] = jobs_for(cases[:1], settings)
         return executor.run(job)
 
     yield run
@@ -73,6 +74,14 @@ def test_a_layout_map_keeps_its_own_mesh_and_may_name_a_layers_output(run):
         run(f"{OURS}:layout_map", "jax", engine="keras-model-parallel", mesh=Mesh((4,)))
     )
     assert result.plan[0].local_shapes == [(4, 8)] * 4
+
+
+@jax
+def test_a_layout_and_our_plan_are_counted_on_the_same_two_axes(run):
+    result = passes(run("model_parallel:two_axes", "jax", accumulate=2))
+    assert result.plan[0].local_shapes == [(4, 16)] * 4
+    assert "on batch=2,model=2: 7 (4 all-gather, 3 all-reduce) with this" in notes(result)
+    assert "3 (3 all-reduce) with our plan" in notes(result)  # along `model` alone it takes 2
 
 
 @jax
@@ -125,6 +134,12 @@ def test_batch_statistics_must_be_synchronized(run):
 def test_an_uneven_batch_is_weighed_wrongly(run):
     result = fails(run(f"{OURS}:uneven_batch", "tensorflow", engine="mirrored"), "loss", "loss")
     assert "9 does not divide among 2" in result.message
+
+
+@tensorflow
+def test_a_strategy_that_cannot_accumulate_says_so(run):
+    result = run(f"{OURS}:mlp", "tensorflow", accumulate=2, engine="mirrored")
+    assert (result.status, "can't accumulate" in result.message) == ("skip", True)
 
 
 @tensorflow
@@ -204,6 +219,49 @@ def test_model_parallel_on_torchs_ranks(run):
     result = passes(run("model_parallel:own_layout", "torch"))
     assert result.plan[0].local_shapes == [(8, 16), (8, 16)]
     assert result.collectives and result.split_fraction > 0.9
+
+
+@torch
+def test_model_parallel_on_two_axes_of_torchs_ranks(run):
+    assert passes(run("model_parallel:two_axes", "torch")).plan[0].local_shapes == [(4, 16)] * 4
+
+
+@torch
+def test_data_parallel_gives_each_of_torchs_ranks_its_own_rows(run):
+    assert passes(run("data_parallel:mlp", "torch")).checks["replicas"] == "pass"
+    result = fails(run("data_parallel:batch_norm", "torch"), "forward", "norm")
+    assert "only its share of the batch" in result.message
+
+
+@torch
+def test_micro_batches_are_judged_against_one_pass(run):
+    result = passes(run(f"{OURS}:clipped_adam", "torch", steps=2, accumulate=4))
+    assert result.checks["state"] == result.checks["checkpoint"] == "pass"
+    faulty = f"{OURS}:sums_its_micro_batches"
+    passes(run(faulty, "torch"))
+    fails(run(faulty, "torch", accumulate=2), "update", "up/kernel")
+
+
+@torch
+@pytest.mark.parametrize(
+    ("target", "status", "reason"),
+    [
+        (f"{OURS}:summed_loss", "skip", "own loss is not the mean of theirs"),
+        (f"{OURS}:scheduled", "skip", "schedule"),
+        (f"{OURS}:own_train_step", "skip", "own train_step"),
+        (f"{OURS}:batch_norm", "skip", "every pass changes norm/moving_mean"),
+        (f"{OURS}:uneven_batch", "error", "9 does not make 2 equal micro-batches"),
+    ],
+)
+def test_where_micro_batches_do_not_apply_the_job_says_why(run, target, status, reason):
+    result = run(target, "torch", accumulate=2)
+    assert (result.status, reason in result.message) == (status, True), result
+
+
+@torch
+def test_a_layers_output_is_read_before_it_is_changed_in_place(run):
+    result = passes(run(f"{OURS}:scaled_in_place", "torch"))
+    assert "block/dense" in [row.name for row in result.tensors]
 
 
 @torch

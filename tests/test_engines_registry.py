@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from parity import Engine, UsageError
-from parity.core.jobs import Case, Source
+from parity.core.errors import Skip
+from parity.core.jobs import Case, Job, Source
+from parity.core.mesh import Mesh
 from parity.session.selection.expand import jobs_for
 from parity.session.selection.settings import Settings
 from parity.subjects.keras.registry import engine_named, engine_names
@@ -88,6 +90,7 @@ def test_an_engine_checks_its_own_fields():
     ("engine", "backends"),
     [
         ("keras-model-parallel", ["jax", "torch"]),
+        ("keras-data-parallel", ["jax", "torch"]),
         ("mirrored", ["tensorflow"]),
         ("cross-backend", ["jax", "tensorflow"]),
     ],
@@ -95,3 +98,16 @@ def test_an_engine_checks_its_own_fields():
 def test_where_an_engine_applies(engine, backends):
     applies = engine_named(engine).applies
     assert [each for each in ("jax", "tensorflow", "torch") if applies(each, "torch")] == backends
+
+
+@pytest.mark.parametrize(
+    ("engine", "axes", "reason"),
+    [
+        ("keras-data-parallel", {"data": 2, "model": 2}, "one data axis"),
+        ("keras-data-parallel", {"model": 2}, "one data axis"),
+        ("keras-model-parallel", {"data": 2, "batch": 2}, "has both"),
+    ],
+)
+def test_a_mesh_that_an_engine_cannot_take_is_refused(engine, axes, reason):
+    with pytest.raises(Skip, match=reason):
+        engine_named(engine).settle(Job(CASE, "jax", engine, mesh=Mesh.named(axes)))

@@ -35,7 +35,7 @@ _UNEVEN = (
 )
 _NO_ACCUMULATION = (
     "Keras can't accumulate gradients under this strategy: gradient_accumulation_steps puts the "
-    "update in a branch of a graph, where TensorFlow forbids `merge_call`"
+    "update in a branch of a graph, where TensorFlow forbids `merge_call`; try --mode eager"
 )
 
 

@@ -180,3 +180,21 @@ def test_each_keras_layer_alone_is_mostly_split():
     ]
     for model in models:
         assert plan_model(model, 4).split_fraction >= 0.9, model.layers[-1]
+
+
+@pytest.mark.needs("keras_hub")
+@pytest.mark.on_backends("torch")
+def test_a_bank_is_split_by_expert_or_else_by_hidden_unit():
+    from parity.frameworks.keras.hub import import_keras_hub
+    from tensor_parallel_keras import plan_model
+
+    hub = import_keras_hub().models
+    for experts, expected in [(4, {"gate": 0, "output": 0}), (3, {"gate": 2, "output": 1})]:
+        for model in (
+            hub.MixtralBackbone(48, 1, 4, 16, 24, 2, experts),
+            hub.QwenMoeBackbone(48, 1, 4, 2, 16, 24, 24, 24, experts, top_k=2),
+        ):
+            plan = plan_model(model, 2)
+            found = {each.name.rpartition("/")[2]: each.axis for each in plan.placements}
+            assert {n: found[f"expert_feedforward_{n}_dense"] for n in expected} == expected
+            assert plan.split_fraction > 0.9

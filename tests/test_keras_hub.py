@@ -1,0 +1,38 @@
+"""keras-hub in new processes, where nothing has yet restored the names that it needs."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+from parity.session.executor import Executor
+from parity.session.selection.expand import jobs_for
+from parity.session.selection.settings import Settings
+from parity.session.selection.targets import cases_of
+
+SAVES_A_TASK = """
+import sys
+
+sys.modules["tensorflow"] = sys.modules["jax"] = None  # only to save time
+
+import tensor_parallel_keras
+from keras_hub import models
+
+tokenizer = models.GPT2Tokenizer({"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}, ["a b"])
+backbone = models.GPT2Backbone(20, 1, 2, 8, 16, max_sequence_length=16)
+models.GPT2CausalLM(backbone, models.GPT2CausalLMPreprocessor(tokenizer)).save(sys.argv[1])
+"""
+
+
+@pytest.mark.needs("keras_hub", "torch")
+def test_a_user_of_the_engine_saves_a_task_and_the_harness_loads_it(tmp_path):
+    path = str(tmp_path / "task.keras")
+    environment = os.environ | {"KERAS_BACKEND": "torch"}
+    subprocess.run([sys.executable, "-c", SAVES_A_TASK, path], env=environment, check=True)
+    with contextlib.closing(Executor(timeout=900)) as executor:
+        [job] = jobs_for(cases_of([path], executor, "torch"), Settings(backend=("torch",), steps=1))
+        result = executor.run(job)
+    assert result.status == "pass", f"{result}\n{result.details}"
+    assert "preprocessor is left out" in " ".join(result.notes)
