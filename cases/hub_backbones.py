@@ -1,4 +1,4 @@
-"""Small keras-hub backbones with random weights, split with no hand-written layout."""
+"""Two-block keras-hub backbones with random weights, split with no hand-written layout."""
 
 from _catalogue_parts import WIDTH, sizes
 from hypothesis import strategies as st
@@ -42,23 +42,3 @@ def gemma(vocabulary=48, heads=4, hidden=24):
 def distilbert(vocabulary=48, heads=4, hidden=48):
     backbone = import_keras_hub().models.DistilBertBackbone
     return backbone(vocabulary, 2, heads, WIDTH, hidden, max_sequence_length=WIDTH)
-
-
-with_experts = common | {
-    "examples": [{"vocabulary": 101, "heads": 3, "hidden": 14, "experts": 3}],
-    "experts": st.integers(2, 8),
-}
-
-
-@parity.case(op="MixtralBackbone", **with_experts)
-def mixtral(vocabulary=48, heads=4, hidden=24, experts=4):
-    backbone = import_keras_hub().models.MixtralBackbone
-    return backbone(vocabulary, 1, heads, WIDTH, hidden, key_value_heads(heads), experts)
-
-
-@parity.case(op="QwenMoeBackbone", **with_experts)
-def qwen_moe(vocabulary=48, heads=4, hidden=24, experts=4):
-    """Each expert's gate and up kernels are one matrix, and a shared expert sees every token."""
-    backbone = import_keras_hub().models.QwenMoeBackbone
-    widths = (WIDTH, hidden, hidden, hidden)
-    return backbone(vocabulary, 1, heads, key_value_heads(heads), *widths, experts, top_k=2)

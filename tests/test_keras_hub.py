@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,8 @@ from parity.session.selection.expand import jobs_for
 from parity.session.selection.settings import Settings
 from parity.session.selection.targets import cases_of
 
+pytestmark = pytest.mark.needs("keras_hub", "torch")
+EXPERTS = Path(__file__).parents[1] / "examples/engine_experts.py"
 SAVES_A_TASK = """
 import sys
 
@@ -26,13 +29,26 @@ models.GPT2CausalLM(backbone, models.GPT2CausalLMPreprocessor(tokenizer)).save(s
 """
 
 
-@pytest.mark.needs("keras_hub", "torch")
-def test_a_user_of_the_engine_saves_a_task_and_the_harness_loads_it(tmp_path):
+@pytest.fixture(scope="module")
+def passed():
+    def run(target):
+        cases = cases_of([target], executor, "torch")
+        [job] = jobs_for(cases[:1], Settings(backend=("torch",), steps=1))
+        result = executor.run(job)
+        assert result.status == "pass", f"{result}\n{result.details}"
+        return result
+
+    with contextlib.closing(Executor(timeout=900)) as executor:
+        yield run
+
+
+def test_a_user_of_the_engine_saves_a_task_and_the_harness_loads_it(passed, tmp_path):
     path = str(tmp_path / "task.keras")
     environment = os.environ | {"KERAS_BACKEND": "torch"}
     subprocess.run([sys.executable, "-c", SAVES_A_TASK, path], env=environment, check=True)
-    with contextlib.closing(Executor(timeout=900)) as executor:
-        [job] = jobs_for(cases_of([path], executor, "torch"), Settings(backend=("torch",), steps=1))
-        result = executor.run(job)
-    assert result.status == "pass", f"{result}\n{result.details}"
-    assert "preprocessor is left out" in " ".join(result.notes)
+    assert "preprocessor is left out" in " ".join(passed(path).notes)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen_moe"])
+def test_a_mixture_of_experts_is_split_and_right(passed, name):
+    assert passed(f"{EXPERTS}:{name}").split_fraction > 0.9
