@@ -108,8 +108,8 @@ def test_a_gpu_is_never_preallocated_and_tf32_needs_one():
 
 def test_a_containers_limits_count(monkeypatch):
     monkeypatch.setattr("dask.system.cpu_count", lambda: 64)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=2**40))
     monkeypatch.setattr("distributed.system.memory_limit", lambda: 8 * 2**30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=2**40))
     assert capacity.affordable_executors() == 3
     monkeypatch.setattr("dask.system.cpu_count", lambda: 2)
     assert capacity.affordable_executors() == 2

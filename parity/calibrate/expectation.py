@@ -18,6 +18,7 @@ from parity.core.sides import Batch, Experiment, State, Trace
 from parity.core.spill import stored
 from parity.judge import constants
 from parity.judge.floors import Floor
+from parity.processes.parent import progress
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class Calibrator:
         for size, seed in self._draws(observed) if experiment.calibrated else ():
             self._perturbed_run(state, batch, size, seed, skipped, of_pass, of_step)
         reference.unload()
+        progress()
         self.twin.calibrate(of_pass, state, batch, observed)
+        progress()
         floors = of_pass.floors()
         if skipped:
             observed = {key: value for key, value in observed.items() if key.check != "gradient"}
@@ -157,6 +160,7 @@ class Calibrator:
             state = nudged(state, buffers, size, seed + 1, graded)
             batch = nudged(batch, self._experiment.inputs.nudged, size, seed + 2, graded)
         self._reference.load(state)
+        progress()
         return state, batch
 
     def _draws(self, observed: Trace) -> list[tuple[float, int]]:

@@ -56,7 +56,7 @@ timeout = click.option(
     type=click.FloatRange(0, 1e6, min_open=True),
     default=300,
     metavar="SECONDS",
-    help="For each job.  [default: 300]",
+    help="How long a job may go without progress.  [default: 300]",
 )
 unsafe = click.option(
     "--unsafe", is_flag=True, help="Let a .keras file run the code that it holds."

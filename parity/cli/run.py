@@ -33,6 +33,9 @@ from parity.cli.options import FILE
 @click.option("--strict", is_flag=True, help="Fail on inconclusive and skip too.")
 @click.option("--data", type=FILE, help="Inputs and y, as .npz, .npy or .safetensors.")
 @options.layout
+@click.option(
+    "--layers", type=int, metavar="N", help="Of hf:// models, keep N blocks: first and last."
+)
 @click.option("--known-failures", type=FILE, help="A TOML file of expected failures.")
 @click.option("--reference-backend", default="jax", metavar="NAME", help="For cross-backend.")
 @click.option("--atol", type=float, help="Use fixed tolerances; the one left out is 0.")

@@ -30,6 +30,8 @@ class Source:
     safe_mode: bool = True
     own_plan: bool = False
     """Of a model on the hub: it comes from transformers if it has a tensor-parallel plan there."""
+    layers: int | None = None
+    """Of a model on the hub: how many of its blocks to keep."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class Job:
             target += f":{source.function}"
         if source.kind == "function":
             flags["case"] = self.case.label
+        flags["layers"] = source.layers
         engine = _short(self.engine) if os.path.isabs(self.engine) else self.engine
         flags |= {
             "backend": self.backend,

@@ -17,6 +17,7 @@ from parity.core.sides import Batch, Experiment, Side, State
 from parity.judge import constants
 from parity.judge.floors import Floor, distance
 from parity.judge.scales import Scales
+from parity.processes.parent import progress
 
 Tensor = tuple[int, Key]
 """A step, and which tensor of it."""
@@ -126,6 +127,7 @@ def _collected(
 ) -> dict[Tensor, Joined]:
     def tensors() -> Iterator[tuple[Tensor, Joined]]:
         for step, batch in enumerate(batches, 1):
+            progress()
             keys = {key for at, key in wanted if at == step}
             variables = {key for key in keys if key.is_variable}
             state = side.state() if variables else {}

@@ -16,6 +16,7 @@ from parity.core.errors import CaseError, UsageError
 from parity.core.jobs import Job, Source
 from parity.core.subject import Subject, as_subject, kinds_in_words
 from parity.frameworks.keras import lazy
+from parity.loop.shortening import shortened
 from parity.processes.modules import forget_users_modules
 from parity.processes.packing import cannot_travel
 
@@ -79,14 +80,17 @@ def _load(source: Source, weights: bool) -> object:
             raise UsageError(cannot_travel(error)) from None
         return as_subject(given) or given()
     if source.kind == "hub":
+        location = (
+            str(shortened(source.location, source.layers)) if source.layers else source.location
+        )
         if source.own_plan:
             from parity.frameworks.torch.hub_private import load_if_it_has_a_plan
 
-            if (model := load_if_it_has_a_plan(source.location)) is not None:
+            if (model := load_if_it_has_a_plan(location)) is not None:
                 return model
         from parity.frameworks.keras import hub
 
-        return hub.load(source.location, weights)
+        return hub.load(location, weights)
     if source.kind == "keras":
         from parity.frameworks.keras import saving
 

@@ -13,6 +13,7 @@ from parity.core.wording import listed
 from parity.judge import placement
 from parity.judge.constants import MOST_POISONED
 from parity.judge.verdict import Verdict
+from parity.processes.parent import progress
 
 
 class Proof:
@@ -101,6 +102,7 @@ class Proof:
 
         def changes(key: Key, training: bool) -> bool:
             # A rank's shard may rightly go unread, as when no id falls in it.
+            progress()
             ranks = reversed(range(self._job.world_size))
             return any(candidate.output_changes(batch, key, rank, training) for rank in ranks)
 

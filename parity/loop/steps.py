@@ -38,6 +38,7 @@ from parity.loop.lookalikes import lookalikes
 from parity.loop.partials import partial_sums
 from parity.loop.proof import Proof
 from parity.loop.second_look import SecondLook
+from parity.processes.parent import progress
 from parity.processes.scratch import scratch_folder
 from parity.processes.worker import CrashError
 
@@ -100,6 +101,8 @@ class _Run:
             for check in ("gradient", "update"):
                 verdict.fact(Key.named(check, "every weight"), 1, problem, if_so="inconclusive")
         self._fields["unexercised"] = list(self._coverage.unexercised())
+        if layers := job.case.source.layers:
+            verdict.note(f"--layers was used: only the first and last blocks ran, {layers} in all.")
         for note in [*experiment.notes, *self._calibrator.notes()]:
             verdict.note(note)
         return verdict.fields() | self._fields
@@ -160,6 +163,7 @@ class _Run:
         observation = candidate.observe(batch)
         seen, left_out = self._compare_pass(step, expectation, observation), observation.left_out
         del observation
+        progress()
         if isinstance(experiment, WithOwnChecks):
             experiment.check_pass(verdict, expectation, candidate, seen)
 
@@ -188,6 +192,7 @@ class _Run:
         }
         verdict.compare(step, shown, found, stepped.floors)
         self._proof.reread(candidate.holdings(), step)
+        progress()
         return {key: each.first for key, each in after.items() if each.first is not None}
 
     def _compare_pass(

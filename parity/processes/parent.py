@@ -26,6 +26,11 @@ def announce(value: object) -> None:
     send("announcement", value)
 
 
+def progress() -> None:
+    """A part of the job is done, so its timeout starts anew."""
+    send("progress", None)
+
+
 @contextlib.contextmanager
 def clock_stopped() -> Iterator[None]:
     """Keep the time spent inside, on starting processes or Keras, out of the job's timeout."""

@@ -19,6 +19,7 @@ import psutil
 
 from parity.core import devices
 from parity.processes import forking, messages, modules
+from parity.processes.parent import progress
 from parity.processes.scratch import LOGS_VARIABLE, Janitor
 
 _STARTUP_SECONDS = 600
@@ -143,7 +144,7 @@ class Worker:
         timeout: float | None = None,
         listener: Callable[[Any], None] | None = None,
     ) -> Any:
-        """Run `function(*args)` there. Time spent starting processes is not counted."""
+        """Run `function(*args)` there. The timeout is for silence, and not for starting processes."""
         self.submit(function, *args)
         left = timeout
         clock_runs = True
@@ -163,6 +164,8 @@ class Worker:
                 return value
             if kind == "clock":
                 clock_runs = value
+            elif kind == "progress":
+                left = timeout
             else:
                 self.announcement = value
                 if listener:
@@ -215,7 +218,7 @@ class Worker:
                 raise
             raise self._crash() from None
         kind, value, self.spoiled = messages.opened(message)
-        self._busy = kind in ("clock", "announcement")
+        self._busy = kind in ("clock", "progress", "announcement")
         if kind == "error":
             if isinstance(value, RaisedError) and self.label != "worker":
                 raise RaisedError(f"{self.label}: {value.summary}", value.details)
@@ -272,6 +275,7 @@ def answers(workers: Sequence[Worker]) -> list[Any]:
         if failures:
             # A rank that dies makes its peers raise; the death is the cause.
             raise next((each for each in failures if isinstance(each, CrashError)), failures[0])
+    progress()
     return [found[worker] for worker in workers]
 
 

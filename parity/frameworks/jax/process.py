@@ -1,12 +1,12 @@
 """jax's global state: a `parity.frameworks.Process`."""
 
 import os
-from pathlib import Path
 
 import jax
 
 from parity.core.axes import MAX_WORLD_SIZE
 from parity.core.devices import allows_tf32, device
+from parity.core.files.cache import cache_folder
 
 
 def configure() -> None:
@@ -19,8 +19,7 @@ def configure() -> None:
         # Keras would set it on import, and a job must not depend on whether one before it did that.
         jax.config.update("jax_explicit_x64_dtypes", "allow")
     if not jax.config.jax_compilation_cache_dir:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(cache / "keras-parity" / "jax"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ def import_keras_hub() -> ModuleType:
 
 def load(location: str, weights: bool = True) -> "keras.Model":
     """The backbone at `hf://owner/name`, under the global dtype policy."""
-    if not re.fullmatch(r"hf://[\w.-]+/[\w.-]+", location):
+    if not (os.path.isabs(location) or re.fullmatch(r"hf://[\w.-]+/[\w.-]+", location)):
         raise UsageError(f"{location} is not of the form hf://owner/name")
     keras_hub = import_keras_hub()
     import keras

@@ -74,6 +74,11 @@ def _product(
 ) -> Iterator[Job]:
     """The case's own axes come first, then the flags, then the profile."""
     options = case.options
+    if settings.layers and case.source.kind != "hub":
+        raise UsageError(f"--layers is for hf:// targets, and {case.id} is none")
+    if settings.layers:
+        label = f"{case.label}[layers={settings.layers}]"
+        case = replace(case, label=label, source=replace(case.source, layers=settings.layers))
     for_keras = settings.engine or settings.layout or settings.data
     if case.source.kind == "hub" and settings.backend == ("torch",) and not for_keras:
         case = replace(case, source=replace(case.source, own_plan=True))

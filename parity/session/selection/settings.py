@@ -26,6 +26,7 @@ class Settings:
     profile: str = "quick"
     steps: int = 2
     accumulate: int = 1
+    layers: int | None = None
     seed: int = 0
     device: str = "cpu"
     tf32: bool = False
@@ -52,6 +53,8 @@ class Settings:
             engine_named(name)
         axes.within("the number of steps", self.steps, 1, axes.MAX_STEPS)
         axes.within("the number of micro-batches", self.accumulate, 1, axes.MAX_MICRO_BATCHES)
+        if self.layers is not None:
+            axes.within("the number of layers", self.layers, 1, 1000)
         axes.within("the seed", self.seed, 0, 2**63)
         for name, limit in (("atol", self.atol), ("rtol", self.rtol)):
             if limit is not None and not 0 <= limit < math.inf:
