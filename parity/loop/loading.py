@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import pickle
 import sys
 import traceback
@@ -15,18 +16,28 @@ from parity.core.errors import CaseError, UsageError
 from parity.core.jobs import Job, Source
 from parity.core.subject import Subject, as_subject, kinds_in_words
 from parity.frameworks.keras import lazy
+from parity.loop.shortening import shortened
 from parity.processes.modules import forget_users_modules
 from parity.processes.packing import cannot_travel
 
 
 def import_file(path: Path) -> ModuleType:
-    """Run a case file afresh, as a script is run: its folder comes first on the path."""
+    """Run a case file afresh, as a script is run: its folder comes first on the path.
+
+    In a package it may use relative imports too.
+    """
     forget_users_modules(beside=path)
     name = f"_parity_case_{zlib.crc32(bytes(path))}"
     module = ModuleType(name)
     module.__file__ = str(path)
     sys.modules[name] = module
-    sys.path[:] = dict.fromkeys([str(path.parent), *sys.path])
+    packages = list(
+        itertools.takewhile(lambda each: (each / "__init__.py").is_file(), path.parents)
+    )
+    if packages:
+        module.__package__ = ".".join(each.name for each in reversed(packages))
+    roots = [str(each.parent) for each in (path, *packages[-1:])]
+    sys.path[:] = dict.fromkeys([*roots, *sys.path])
     importlib.invalidate_caches()
     try:
         exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
@@ -69,14 +80,17 @@ def _load(source: Source, weights: bool) -> object:
             raise UsageError(cannot_travel(error)) from None
         return as_subject(given) or given()
     if source.kind == "hub":
+        location = (
+            str(shortened(source.location, source.layers)) if source.layers else source.location
+        )
         if source.own_plan:
             from parity.frameworks.torch.hub_private import load_if_it_has_a_plan
 
-            if (model := load_if_it_has_a_plan(source.location)) is not None:
+            if (model := load_if_it_has_a_plan(location)) is not None:
                 return model
         from parity.frameworks.keras import hub
 
-        return hub.load(source.location, weights)
+        return hub.load(location, weights)
     if source.kind == "keras":
         from parity.frameworks.keras import saving
 

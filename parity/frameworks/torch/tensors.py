@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from parity.core.axes import MAX_WORLD_SIZE
+from parity.core.devices import device
 from parity.core.pieces import Piece
 from parity.frameworks import Function, Tensors
 
@@ -26,8 +28,8 @@ def owns(value: Any) -> bool:
 def from_numpy(array: np.ndarray) -> Any:
     array = np.array(array, order="C")
     if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device())
+    return torch.from_numpy(array).to(device())
 
 
 def zeros_like(tensor: Any) -> Any:
@@ -84,6 +86,10 @@ def process() -> tuple[int, int] | None:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     return dist.get_rank(), dist.get_world_size()
+
+
+def most_ranks() -> int:
+    return MAX_WORLD_SIZE
 
 
 def float64() -> contextlib.AbstractContextManager[Any]:
