@@ -75,9 +75,8 @@ def script(
     if not (reference and reference.strip() and candidate and candidate.strip()):
         raise UsageError("give both --reference COMMAND and --candidate COMMAND")
 
-    from rich.console import Console
-
     from parity.cli import session
+    from parity.cli.terminal import Terminal
     from parity.core.files.layout import read_layout
     from parity.core.mesh import Mesh
     from parity.core.results import Results
@@ -99,7 +98,7 @@ def script(
         atol,
         rtol,
     )
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = Terminal()
     started = time.monotonic()
 
     def progress(text: str) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from parity.judge.placement import split_fraction
 from parity.judge.summary import first_failure
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
+from parity.processes.scratch import Janitor
 from parity.subjects.script.judging import doubts, repeats
 from parity.subjects.script.judging.expected import References, eps_of_run
 from parity.subjects.script.judging.given import start_apart, write_given
@@ -37,10 +37,10 @@ def run_script(
 ) -> Result:
     started = time.monotonic()
     with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-script-"))
+        stack.callback((janitor := Janitor()).dismiss)
         if commands is None:
             commands = stack.enter_context(contextlib.closing(Commands()))
-        job = _Job(script, runs := Runs(script, Path(scratch), commands, progress))
+        job = _Job(script, runs := Runs(script, janitor.folder, commands, progress))
         try:
             fields = job.fields()
         except Unfinished as error:

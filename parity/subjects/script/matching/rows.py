@@ -264,4 +264,9 @@ def _problem(
     if strangers := +foreign:
         where = wording.in_words(strangers, mesh)
         sentences.append(f"{count(strangers.total(), 'row')} on {where} are not the reference's")
+        sentences.append(
+            "both sides must shuffle alike, which shuffle=True and DistributedSampler do not"
+            if missing
+            else "the ranks' batches must add up to the reference's"
+        )
     return "; ".join(sentences), not missing
