@@ -144,7 +144,7 @@ class Worker:
         timeout: float | None = None,
         listener: Callable[[Any], None] | None = None,
     ) -> Any:
-        """Run `function(*args)` there. The timeout is for silence, and not for starting processes."""
+        """Run `function(*args)` there. The timeout is for silence, unless processes start."""
         self.submit(function, *args)
         left = timeout
         clock_runs = True
