@@ -12,49 +12,81 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import numpy as np
 
 from tensor_parallel_keras import keras_private, tf_function_private
 from tensor_parallel_keras.naming import named_layers
 
 _OPAQUE = (type, types.ModuleType, keras.Optimizer, keras.callbacks.Callback)
+_PLAIN = (list, dict, set, tuple, functools.partial, types.FunctionType, types.MethodType)
+
+Pairs = list[tuple[Any, Any]]
+Read = Callable[[keras.Variable], np.ndarray]
 
 
-def copy_model(model: keras.Layer, *, share_variables: bool = False) -> keras.Layer:
-    """An uncompiled copy of `model` with the same names, values and sharing."""
-    variables: dict[int, Any] = {}
-    handles: dict[int, keras.Variable] = {}
-    for variable in (*model.variables, *model.metrics_variables):
-        if id(variable) not in variables:
-            copy = variable if share_variables else keras_private.copy_variable(variable)
-            variables[id(variable)] = copy
-            # A wrapped torch module holds the backend's own parameters, not Keras' variables.
-            variables[id(variable.value)] = copy.value
-            if keras.backend.backend() == "tensorflow":
-                handles[id(variable.value.handle)] = copy
-    layers = {id(layer) for layer in named_layers(model).values()}
-    return _Copier(variables, handles, layers).run(model)
+def copy_model(
+    model: keras.Layer, *, share_variables: bool = False, read: Read = keras.ops.convert_to_numpy
+) -> keras.Layer:
+    """An uncompiled, unsplit copy of `model` with the same names, values and sharing."""
+    return copy_with_pairs(model, share_variables, read)[0]
+
+
+def copy_with_pairs(
+    model: keras.Layer, share_variables: bool = False, read: Read = keras.ops.convert_to_numpy
+) -> tuple[keras.Layer, Pairs]:
+    """The copy, and each of the model's objects beside its own."""
+    variables = {id(each): each for each in (*model.variables, *model.metrics_variables)}
+    pairs = [
+        (each, each if share_variables else keras_private.copy_variable(each, read(each)))
+        for each in variables.values()
+    ]
+    copier = _Copier(pairs, {id(layer) for layer in named_layers(model).values()}, read)
+    return copier.run(model), pairs + copier.pairs()
+
+
+def copy_among(thing: Any, pairs: Pairs) -> tuple[Any, Pairs]:
+    """A copy in which each of `pairs` stands in for its first, and the pairs that it adds."""
+    copier = _Copier(pairs, set(), keras.ops.convert_to_numpy)
+    return copier.run(thing), copier.pairs()
 
 
 class _Copier:
-    def __init__(
-        self, variables: dict[int, Any], handles: dict[int, keras.Variable], layers: set[int]
-    ) -> None:
-        self._copies: dict[int, Any] = dict(variables)
-        self._handles = handles
-        self._owned = layers | set(variables) | set(handles)
+    def __init__(self, pairs: Pairs, layers: set[int], read: Read) -> None:
+        self._copies: dict[int, Any] = {id(thing): copy for thing, copy in pairs}
+        self._handles: dict[int, keras.Variable] = {}
+        for variable, copy in pairs:
+            if isinstance(variable, keras.Variable):
+                self._handles[id(variable)] = copy
+                # A wrapped torch module holds the backend's own parameters, not Keras' variables.
+                self._copies[id(variable.value)] = copy.value
+                if keras.backend.backend() == "tensorflow":
+                    self._handles[id(variable.value.handle)] = copy
+        self._owned = layers | set(self._copies) | set(self._handles)
+        self._read = read
         self._methods: dict[type, dict[str, types.FunctionType]] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         # Objects are made empty and filled later: a deep model would overflow the stack.
         self._unfilled: list[Callable[[], None]] = []
 
-    def run(self, model: keras.Layer) -> keras.Layer:
-        result = self._copy(model)
+    def run(self, thing: Any) -> Any:
+        result = self._copy(thing)
         while self._unfilled:
             self._unfilled.pop()()
         ids = {old: id(copy) for old, copy in self._copies.items()}
         for copy in self._copies.values():
             keras_private.renumber(copy, ids)
         return result
+
+    def pairs(self) -> Pairs:
+        """The objects with attributes that it has copied, each beside its copy."""
+        return [
+            (thing, copy)
+            for thing in self._originals
+            if (copy := self._copies[id(thing)]) is not thing
+            and hasattr(thing, "__dict__")
+            and not isinstance(thing, _PLAIN)
+            and not tf_function_private.is_part_of_a_function(thing)
+        ]
 
     def _copy(self, thing: Any) -> Any:
         thing = keras_private.unwrapped(thing)
@@ -64,6 +96,10 @@ class _Copier:
         return self._copies[id(thing)]
 
     def _start(self, thing: Any) -> Any:
+        if isinstance(thing, keras.random.SeedGenerator) and id(thing.state) not in self._copies:
+            state = thing.state  # of a generator that no layer tracks, such as a sampler's
+            self._copies[id(state)] = keras_private.copy_variable(state, self._read(state))
+            self._originals.append(state)
         if isinstance(thing, (*keras_private.STRUCTURE, list, dict, set)):
             return self._empty(thing)
         if not self._leads_to_model(thing):
@@ -88,8 +124,9 @@ class _Copier:
 
     def _empty(self, thing: Any) -> Any:
         # The built-in base makes the object, since Keras' `__new__` does work of its own.
-        makers = (base.__new__ for base in type(thing).__mro__)
-        copy = next(m for m in makers if isinstance(m, types.BuiltinFunctionType))(type(thing))
+        cls = keras_private.unsplit_class(thing)
+        makers = (base.__new__ for base in cls.__mro__)
+        copy = next(m for m in makers if isinstance(m, types.BuiltinFunctionType))(cls)
         self._unfilled.append(lambda: self._fill(copy, thing))
         return copy
 
@@ -108,7 +145,7 @@ class _Copier:
             for name, value in _attributes(thing).items():
                 vars(copy)[name] = self._copy(value)
         if isinstance(thing, keras.Layer):
-            for name, method in self._methods_that_reach_in(type(thing)).items():
+            for name, method in self._methods_that_reach_in(type(copy)).items():
                 vars(copy).setdefault(name, types.MethodType(self._copy(method), copy))
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:

@@ -10,6 +10,7 @@ from copy import deepcopy
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.backend import compute_output_spec as run_abstractly
 from keras.src.backend.common import get_keras_mask as get_mask
 from keras.src.backend.common import set_keras_mask as set_mask
@@ -20,26 +21,27 @@ from keras.src.utils.tracking import Tracker
 
 __all__ = ["ConvLSTMCell", "get_mask", "run_abstractly", "set_mask"]
 
-STRUCTURE = (
-    keras.Operation,
-    keras.KerasTensor,
-    keras.Metric,
-    keras.random.SeedGenerator,
-    Node,
-    SymbolicArguments,
-    Tracker,
-)
+GRAPH = (keras.KerasTensor, Node, SymbolicArguments, Tracker)
+STRUCTURE = (keras.Operation, keras.Metric, keras.random.SeedGenerator, *GRAPH)
 """What a model is made of, besides variables and containers."""
 
 _COMPILED = ("_compile_loss", "_compile_metrics", "_loss_tracker", "loss", "optimizer")
-_FROM_TRAINING = ("_compile_config", "_compiled_trainable_state", "_jax_state", "history")
-_CHECKPOINT = (  # TensorFlow's bookkeeping, which it starts again where it finds none
+_FROM_TRAINING = (
+    *("_compile_config", "_compiled_trainable_state", "_eval_epoch_iterator"),
+    *("_jax_state", "history"),
+)
+CHECKPOINT = (  # TensorFlow's bookkeeping, which it starts again where it finds none
     "_self_name_based_restores",
     "_self_saveable_object_factories",
     "_self_unconditional_",
     "_self_update_uid",
 )
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
+_ON_DEMAND = ("generate_function", "ddp_model")  # keras-hub's, and torch's
+LEFT_BY_RUNS = (*_COMPILED, *_FROM_TRAINING, *_FUNCTIONS, *_ON_DEMAND)
+
+WRAPPER, OWN_CLASS, _REPLACED = "_split_by", "_unsplit_class", "_unsplit_attributes"
+LEFT_BY_THE_ENGINE = (WRAPPER, _REPLACED, "_direct_assign", "_setattr_hook")
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -67,15 +69,42 @@ def unwrapped(thing: Any) -> Any:
     return thing._storage if type(thing).__name__ == "ListWrapper" else thing
 
 
+def set_for_the_mesh(layer: keras.Layer, name: str, value: Any) -> None:
+    """Set an attribute that an unsplit copy of the layer must not have."""
+    attributes = vars(layer)
+    before = attributes.setdefault(_REPLACED, {})
+    before[name] = value, before[name][1] if name in before else attributes.get(name, _REPLACED)
+    attributes[name] = value
+
+
+def is_set_for_the_mesh(layer: keras.Layer) -> bool:
+    return _REPLACED in vars(layer)
+
+
+def unsplit_attributes(thing: Any) -> dict[str, Any]:
+    """Its attributes, without what `set_for_the_mesh` did."""
+    attributes = dict(vars(thing))
+    for name, (ours, before) in attributes.get(_REPLACED, {}).items():
+        if attributes.get(name) is ours:
+            attributes[name] = before
+            if before is _REPLACED:
+                del attributes[name]
+    return attributes
+
+
+def unsplit_class(thing: Any) -> type:
+    return vars(type(thing)).get(OWN_CLASS, type(thing))
+
+
 def portable_attributes(thing: Any) -> dict[str, Any]:
     """The attributes that a copy takes: not what compiling or running has left behind."""
-    attributes = dict(vars(thing))
+    attributes = {k: v for k, v in unsplit_attributes(thing).items() if k not in LEFT_BY_THE_ENGINE}
     if buffers := attributes.get("_buffers"):  # a torch module's statistics change in place
         attributes["_buffers"] = deepcopy(buffers)
     if isinstance(thing, keras.Operation):
         attributes["_outbound_nodes"] = []  # they lead to other models, and nothing reads them
     if isinstance(thing, keras.Layer | keras.Metric | keras.Variable):
-        attributes = {k: v for k, v in attributes.items() if not k.startswith(_CHECKPOINT)}
+        attributes = {k: v for k, v in attributes.items() if not k.startswith(CHECKPOINT)}
     if isinstance(thing, keras.Layer):
         attributes.update(_losses=[], _loss_ids=set(), _losses_override=[])
         if "_torch_params" in attributes.get("_modules", ()):  # torch refills it on demand
@@ -83,6 +112,7 @@ def portable_attributes(thing: Any) -> dict[str, Any]:
             del attributes["_modules"]["_torch_params"]
     if isinstance(thing, keras.Model):
         attributes.update(dict.fromkeys(_COMPILED + _FUNCTIONS), compiled=False)
+        attributes.update(dict.fromkeys(attributes.keys() & _ON_DEMAND))
         for name in ("optimizer", *_FROM_TRAINING):
             attributes.pop(name, None)
     return attributes
@@ -100,20 +130,17 @@ def renumber(copy: Any, ids: dict[int, int]) -> None:
         vars(copy)["_nodes"] = {f"{ids.get(int(old), old)}_{rest}" for old, _, rest in keys}
 
 
-def copy_variable(variable: keras.Variable) -> keras.Variable:
-    """A new variable with the same value, path, regulariser and so on."""
-    value = keras.ops.convert_to_numpy(variable).copy()
+def copy_variable(variable: keras.Variable, value: np.ndarray) -> keras.Variable:
+    """A new variable with the same path, regulariser and so on."""
+    value = np.array(value)
     name = variable.name.partition(":")[0]  # those from a SavedModel end in ":0"; TF adds another
-    copy = keras.Variable(value, dtype=variable._dtype, trainable=variable.trainable, name=name)
+    # TensorFlow's own flag is fixed when a variable is made, and a tape goes by that one.
+    trainable = getattr(variable._value, "trainable", variable.trainable)
+    copy = keras.Variable(value, dtype=variable._dtype, trainable=trainable, name=name)
     attributes = portable_attributes(variable)
     del attributes["_value"], attributes["_layout"]
     vars(copy).update(attributes)
     return copy
-
-
-def set_trainable(layer: keras.Layer, trainable: bool) -> None:
-    """Set the flag of this layer alone; the public setter passes it down."""
-    layer._trainable = trainable
 
 
 def pass_arguments_through(wrapper: keras.Layer, inner: keras.Layer) -> None:
@@ -153,9 +180,9 @@ def copy_decay_exclusions(
         target._exclude_from_weight_decay_pattern = source._exclude_from_weight_decay_pattern
 
 
-def share_compilation(source: keras.Model, target: keras.Model) -> None:
-    """Give `target` the very losses, metrics and optimizer of `source`."""
-    vars(target).update({name: getattr(source, name) for name in _COMPILED}, compiled=True)
+def forget_functions(model: keras.Model) -> None:
+    """Have its steps traced again."""
+    vars(model).update(dict.fromkeys(vars(model).keys() & {*_FUNCTIONS, *_ON_DEMAND}))
 
 
 def loss_through(inner: keras.Model, outer: keras.Model, *arguments: Any) -> Any:
@@ -168,6 +195,20 @@ def watching_calls(layer: keras.Layer, watch: Callable[..., Any]) -> AbstractCon
     """Send the layer's calls through `watch(call, *args, **kwargs)`."""
     name = "quantized_call" if layer.quantization_mode else "call"
     return attribute(layer, name, functools.partial(watch, getattr(layer, name)))
+
+
+@contextmanager
+def with_callback(
+    callbacks: keras.callbacks.CallbackList, last: keras.callbacks.Callback
+) -> Iterator[None]:
+    """Add one for a while, and have the list wait for its callbacks after each batch."""
+    with (
+        attribute(callbacks, "callbacks", [*callbacks.callbacks, last]),
+        attribute(callbacks, "_async_train", False),
+        attribute(callbacks, "_async_test", False),
+        attribute(callbacks, "_async_predict", False),
+    ):
+        yield
 
 
 def without_remat(layer: keras.Layer) -> AbstractContextManager[None]:

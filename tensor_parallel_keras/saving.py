@@ -7,35 +7,38 @@ import keras
 
 from tensor_parallel_keras import keras_private
 from tensor_parallel_keras.copying import copy_model
-from tensor_parallel_keras.naming import named_layers
+from tensor_parallel_keras.runtimes.base import Runtime
 
 
-def pull(tp: Any, sources: Iterable[keras.Variable], targets: Iterable[keras.Variable]) -> None:
+def pull(
+    runtime: Runtime, sources: Iterable[keras.Variable], targets: Iterable[keras.Variable]
+) -> None:
     """From the mesh, one variable at a time. Every process must call it."""
     for source, target in zip(sources, targets, strict=True):
-        value = tp.runtime.fetch(source.value)
-        with tp.runtime.host():
+        value = runtime.fetch(source.value)
+        with runtime.host():
             target.assign(value)
 
 
-def push(tp: Any, sources: Iterable[keras.Variable], targets: Iterable[keras.Variable]) -> None:
+def push(
+    runtime: Runtime, sources: Iterable[keras.Variable], targets: Iterable[keras.Variable]
+) -> None:
     """To the mesh, one variable at a time."""
     for source, target in zip(sources, targets, strict=True):
         value = keras.ops.convert_to_numpy(source)
-        with tp.runtime.scope():
+        with runtime.scope():
             target.assign(value)
 
 
-def unsplit(tp: Any, original: keras.Model) -> keras.Model:
-    """A copy of `original` in the wrapper's present state, compiled as the wrapper is."""
-    with tp.runtime.host():
-        model = copy_model(original)
-    pull(tp, tp.variables, model.variables)
-    layers = zip(named_layers(tp.sharded_model).values(), named_layers(model).values(), strict=True)
-    for source, target in layers:
-        keras_private.set_trainable(target, source.trainable)
-    for source, target in zip(tp.variables, model.variables, strict=True):
-        target.trainable = source.trainable
+def on_host(runtime: Runtime, model: keras.Model) -> keras.Model:
+    """An unsplit, uncompiled copy of a model that is on the mesh. Every process must call it."""
+    with runtime.host():
+        return copy_model(model, read=lambda variable: runtime.fetch(variable.value))
+
+
+def unsplit(tp: Any) -> keras.Model:
+    """An ordinary model in the wrapper's present state, compiled as the wrapper is."""
+    model = on_host(tp.runtime, tp.sharded_model)
     if tp.compiled:
         with tp.runtime.host():
             # Not the model's own `compile`, which may take other arguments.
@@ -43,21 +46,23 @@ def unsplit(tp: Any, original: keras.Model) -> keras.Model:
             if has_state(tp):
                 model.optimizer.build(_counterparts(tp, model))
         if has_state(tp):
-            pull(tp, tp.optimizer.variables, model.optimizer.variables)
+            pull(tp.runtime, tp.optimizer.variables, model.optimizer.variables)
     return model
 
 
-def carry_compilation(model: keras.Model, tp: Any) -> None:
-    """Compile the wrapper as `model` is, with the optimizer's state."""
+def carry_compilation(model: keras.Model, tp: Any, with_state: bool, same_optimizer: bool) -> None:
+    """Compile the wrapper as `model` is. With `same_optimizer`, it keeps the one that it has."""
     arguments = _compile_arguments(model, tp)
+    if same_optimizer:
+        arguments["optimizer"] = tp.optimizer
     for name in ("metrics", "weighted_metrics"):  # their variables stay the model's
         arguments[name] = keras.tree.map_structure(_new_metric, arguments[name])
     # Keras remembers what "auto" came to, perhaps on another backend.
-    tp.compile(**{**arguments, "jit_compile": arguments["jit_compile"] and "auto"})
-    if has_state(model):
+    tp._standard("compile", **{**arguments, "jit_compile": arguments["jit_compile"] and "auto"})
+    if with_state and has_state(model) and not same_optimizer:
         with tp.runtime.scope():
             tp.optimizer.build(_counterparts(model, tp))
-        push(tp, model.optimizer.variables, tp.optimizer.variables)
+        push(tp.runtime, model.optimizer.variables, tp.optimizer.variables)
 
 
 def has_state(model: keras.Model) -> bool:

@@ -1,27 +1,30 @@
 """The model wrapper."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import keras
 import numpy as np
 
-from tensor_parallel_keras import keras_private, runtimes, saving
-from tensor_parallel_keras.copying import copy_model
+from tensor_parallel_keras import keras_private, runtimes, saving, watching_private
+from tensor_parallel_keras.copying import copy_with_pairs
+from tensor_parallel_keras.following import Follower
+from tensor_parallel_keras.plan import Plan
 from tensor_parallel_keras.planning.planner import plan_model
+from tensor_parallel_keras.running import Running
 
-Trainer: Any = runtimes.current().Trainer
 
-
-class TensorParallelKeras(Trainer):
+class TensorParallelKeras(Running):
     """A copy of a built Keras model whose weights are split over `world_size` ranks.
 
     It takes and returns what the model does: whole tensors, in the same order. If the model is
     compiled, so is the wrapper, and training goes on from the optimizer's state.
 
     Args:
-        model: Any built Keras model. Only reading `original_model` ever changes it.
+        model: Any built Keras model. Only reading `original_model` ever changes it, and what
+            you change in it later holds for the wrapper too.
         world_size: The number of ranks. The default is one for each of `device_ids`, or else 2.
         device_ids: The devices to use, such as `["gpu:0", "gpu:1"]`. The default is the first ones.
         distributed_backend: "auto", or the name of the backend that Keras is expected to be on.
@@ -51,26 +54,39 @@ class TensorParallelKeras(Trainer):
             raise TypeError(f"{model.name} is a layer. Put it in a keras.Sequential to wrap it.")
         runtime = runtimes.current().Runtime(plan.world_size, device_ids)
         with runtime.host():
-            copy = copy_model(model)
+            copy, pairs = copy_with_pairs(model)
         runtime.distribute(copy, plan)
 
         super().__init__(
             name=model.name, dtype=model.dtype_policy, trainable=model.trainable, autocast=False
         )
         keras_private.pass_arguments_through(self, copy)
-        self.plan, self.runtime, self.world_size = plan, runtime, plan.world_size
-        self.sharded_model = copy
-        object.__setattr__(self, "_original", model)  # Keras' tracking would adopt its weights
-        if hasattr(copy, "output_names"):
-            self.output_names = list(copy.output_names)
+        self.runtime, self.world_size = runtime, plan.world_size
         self.built = True
+        vars(self).update(  # Keras' tracking would adopt the original's weights
+            _original=model,
+            _plan=plan,
+            _layout=layout,
+            _compilation=None,
+            _placed=copy.variables,
+            _follower=Follower(self, pairs),
+        )
+        self._join(copy)
         if model.compiled:
-            saving.carry_compilation(model, self)
+            with keras_private.attribute(self, "_catching_up", True):
+                self._compile_as_original(with_state=True)
+
+    @property
+    def plan(self) -> Plan:
+        """Where each weight lives, and why."""
+        self._catch_up(only_news=True)
+        return self._plan
 
     @property
     def original_model(self) -> keras.Model:
-        """The model that was passed in, given the current weights and seed state."""
-        saving.pull(self, self.variables, self._original.variables)
+        """The model that was passed in, given the current weights, seed state and attributes."""
+        self._catch_up()
+        self._follower.update_original(self.variables)
         return self._original
 
     def local_shards(self) -> dict[str, list[np.ndarray]]:
@@ -91,128 +107,52 @@ class TensorParallelKeras(Trainer):
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         return self.sharded_model.compute_output_spec(*args, **kwargs)
 
+    def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self.sharded_model.compute_output_shape(*args, **kwargs)
+
     def summary(self, *args: Any, **kwargs: Any) -> None:
-        self.sharded_model.summary(*args, **kwargs)
-
-    @property
-    def layers(self) -> list[keras.Layer]:
-        return self.sharded_model.layers
-
-    @property
-    def variables(self) -> list[keras.Variable]:
-        return self.sharded_model.variables
-
-    @property
-    def metrics(self) -> list[keras.Metric]:
-        return self.sharded_model.metrics
-
-    def get_weights(self) -> list[np.ndarray]:
-        return [self.runtime.fetch(weight.value) for weight in self.weights]
-
-    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
-        with self.runtime.scope():
-            super().set_weights(weights)
-
-    def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
-        if isinstance(optimizer, keras.Optimizer):
-            self._check_optimizer(optimizer)
-            twins = list(zip(self._original.variables, self.variables, strict=True))
-            for each in saving.optimizers_in(optimizer):
-                keras_private.copy_decay_exclusions(each, each, twins)
-        super().compile(optimizer, *args, **kwargs)
-        keras_private.share_compilation(self, self.sharded_model)
-
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Any:
-        arguments = x, y, y_pred, sample_weight, training
-        return keras_private.loss_through(self.sharded_model, self, *arguments)
-
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return self.sharded_model.compute_metrics(x, y, y_pred, sample_weight)
-
-    def train_step(self, *args: Any) -> Any:
-        return self._step("train_step")(*args)
-
-    def test_step(self, *args: Any) -> Any:
-        return self._step("test_step")(*args)
-
-    def predict_step(self, *args: Any) -> Any:
-        return self._step("predict_step")(*args)
-
-    def make_train_function(self, force: bool = False) -> Any:
-        if _holds_optimizers(self.sharded_model):
-            raise NotImplementedError(
-                f"{self.name} holds optimizers of its own, which cannot be moved to the shards. "
-                "Only the optimizer given to `compile` can: wrap each part that has one instead."
-            )
-        return super().make_train_function(force)
-
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """Write an ordinary file of the wrapped model. Every process must call it."""
-        self._write(lambda model: model.save(filepath, *args, **kwargs))
-
-    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """Write an ordinary file of weights and optimizer state. Every process must call it."""
-        self._write(lambda model: model.save_weights(filepath, *args, **kwargs))
-
-    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """Export the wrapped model, unsplit. Every process must call it."""
-        self._write(lambda model: model.export(filepath, *args, **kwargs))
-
-    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """Read any file of the wrapped model, and its optimizer state if this one is compiled."""
-        if self.compiled and self.optimizer is not None and not self.optimizer.built:
-            with self.runtime.scope():
-                self.optimizer.build(self.trainable_variables)
-        model = saving.unsplit(self, self._original)
-        with self.runtime.host():
-            model.load_weights(filepath, *args, **kwargs)
-        saving.push(self, model.variables, self.variables)
-        if saving.has_state(self):
-            saving.push(self, model.optimizer.variables, self.optimizer.variables)
-
-    def quantize(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("A split model cannot be quantised. Use its `original_model`.")
+        self._current.summary(*args, **kwargs)
 
     def get_config(self) -> NoReturn:
         raise NotImplementedError(
             "A split model has no config. Use its own `save` method, or its `original_model`."
         )
 
-    def _write(self, write: Callable[[keras.Model], Any]) -> None:
-        model = saving.unsplit(self, self._original)
-        try:
-            if 0 in self.runtime.ranks:
-                with self.runtime.host():
-                    write(model)
-        finally:
-            self.runtime.barrier()
+    def _take_changes(self) -> None:
+        loaded = self._follower.has_assignments
+        self._follower.catch_up(self._in_a_run)
+        variables = self.sharded_model.variables
+        if list(map(id, variables)) != list(map(id, self._placed)):
+            with self.runtime.eagerly():
+                self._place_new_weights()
+            self._placed[:] = variables
+        if self._follows_compile and self._original.compiled:
+            self._compile_as_original(with_state=loaded)
 
-    def _step(self, name: str) -> Callable[..., Any]:
-        """The model's own step if it has one. It runs on the copy, which shares our optimizer."""
-        own = getattr(self.sharded_model, name)
-        inherited = getattr(own, "__func__", None) is getattr(keras.Model, name)
-        return getattr(super(), name) if inherited else own
+    def _compile_as_original(self, with_state: bool) -> None:
+        """The state of a new optimizer goes only with the weights that it belongs to."""
+        compilation, before = watching_private.compilation(self._original), self._compilation
+        if compilation == before:
+            return
+        same_optimizer = before is not None and compilation[1] is before[1]
+        with self.runtime.eagerly():
+            saving.carry_compilation(self._original, self, with_state, same_optimizer)
+        keras_private.forget_functions(self.sharded_model)
+        vars(self).update(_compilation=compilation, _follows_compile=True)
+        self._follower.follow_optimizer(self._original.optimizer, self.optimizer)
 
-    def _check_optimizer(self, optimizer: keras.Optimizer) -> None:
-        ours = set(map(id, self.variables))
-        if any(id(v) not in ours for v in keras_private.optimized_variables(optimizer)):
-            raise ValueError(
-                f"The optimizer {optimizer.name} was built for another model's variables. Pass a "
-                "new one. To go on from its state, wrap the compiled model and skip `compile`."
-            )
-
-
-def _holds_optimizers(model: keras.Model) -> bool:
-    """Whether it has any besides the one from `compile`, as a GAN has."""
-    values = [value for name, value in vars(model).items() if name != "optimizer"]
-    return any(isinstance(value, keras.Optimizer) for value in values)
+    def _place_new_weights(self) -> None:
+        """Such as LoRA's. The others stay where they are, beside their optimizer slots."""
+        copy, before = self.sharded_model, self._plan
+        plan = plan_model(saving.on_host(self.runtime, copy), before.world_size, self._layout)
+        placed, kept = set(map(id, self._placed)), {each.name: each for each in before.placements}
+        placements = tuple(
+            kept.get(new.name, new) if id(weight) in placed else new
+            for weight, new in zip(copy.weights, plan.placements, strict=True)
+        )
+        self._plan = replace(plan, placements=placements)
+        self.runtime.distribute(copy, self._plan)
+        keras_private.forget_functions(copy)
 
 
 def _check_backend(name: str) -> None:

@@ -39,6 +39,10 @@ def is_weak_self(thing: Any) -> bool:
     return _is_a(thing, "TfMethodTarget")
 
 
+def is_part_of_a_function(thing: Any) -> bool:
+    return is_function(thing) or is_trace(thing) or is_weak_self(thing)
+
+
 def _is_a(thing: Any, name: str) -> bool:
     bases = type(thing).__mro__
     return any(b.__name__ == name and b.__module__.startswith("tensorflow.") for b in bases)
@@ -68,14 +72,16 @@ def captures(trace: Any) -> list[Any]:
 
 
 def rebound(trace: Any, variables: Mapping[int, keras.Variable]) -> Any:
-    """The same graph, on the variables that are given for the ids of the handles it captured."""
+    """The same graph, on the variables that are given for the ids of those it captured, or of
+    their handles."""
     result = copy.copy(trace)
-    result.set_external_captures(
-        [
-            functools.partial(_handle, variables[id(each)]) if id(each) in variables else each
-            for each in captures(trace)
-        ]
-    )
+
+    def capture(old: Any) -> Any:
+        rebound_before = isinstance(old, functools.partial) and old.func is _handle
+        key = id(old.args[0] if rebound_before else old)
+        return functools.partial(_handle, variables[key]) if key in variables else old
+
+    result.set_external_captures(list(map(capture, captures(trace))))
     return result
 
 

@@ -11,8 +11,8 @@ Each package beside this file exports three names:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import keras
@@ -46,7 +46,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
-        """Move every variable of `model`, seed state too, onto the mesh, in place."""
+        """Move every variable of `model`, seed state too, onto the mesh, in place.
+
+        It is called again when the model has gained weights, and leaves the others as they are.
+        """
 
     @abstractmethod
     def scope(self) -> AbstractContextManager[None]:
@@ -71,6 +74,24 @@ class Runtime(ABC):
     @abstractmethod
     def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
         """Overwrite what each of `ranks` holds of a variable, with no communication."""
+
+    def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call one of the model's own methods, and return whole tensors."""
+        return method(*args, **kwargs)
+
+    def on_replicas(
+        self, model: keras.Model, call: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        """Make a call of `model`, with the batch split over the data axis."""
+        return call(*args, **kwargs)
+
+    def has_value(self, tensor: Any) -> bool:
+        """False for one that stands for a value while a function is traced."""
+        return True
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """Step out of the function that is being traced, if any."""
+        return nullcontext()
 
     def host(self) -> AbstractContextManager[Any]:
         """Where whole copies of variables are made, so that they need not fit an accelerator."""

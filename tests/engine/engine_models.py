@@ -81,6 +81,42 @@ def assert_trains_alike(model, x, y=None, steps=2, optimizer=None, **compile_opt
     return tp
 
 
+class Weighted(keras.Model):
+    """A frozen part, and a loss that reads attributes and variables."""
+
+    def __init__(self):
+        super().__init__()
+        self.base, self.head = mlp(), layers.Dense(4, name="head")
+        self.base.trainable = False
+        self.scale, self.shares = 1.0, {"penalty": 1.0}
+        self.beta = self.add_weight(initializer="ones", trainable=False, name="beta")
+        self.gamma = self.add_weight(initializer="ones", trainable=False, name="gamma")
+
+    def call(self, x):
+        return self.head(self.base(x))
+
+    def compute_loss(self, x, y, y_pred, sample_weight):
+        penalty = self.shares["penalty"] * self.beta * self.gamma * ops.mean(y_pred**2) / 10
+        return self.scale * super().compute_loss(x, y, y_pred, sample_weight) + penalty
+
+
+@numpy_weights()
+def weighted():
+    np.random.seed(0)
+    model = Weighted()
+    model(normal(4, 8))
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    return model
+
+
+def assert_alike_after(use):
+    """`use(runner, original)` on a wrapper and its model, and on a model that is both."""
+    original, alone = weighted(), weighted()
+    tp = wrap(original)
+    assert_close(use(tp, original), use(alone, alone))
+    assert_close(tp.get_weights(), alone.get_weights())
+
+
 class Block(layers.Layer):
     """Attention and a gated MLP from bare projections, whose names give nothing away."""
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from tensor_parallel_keras.keras_private import ConvLSTMCell
+from tensor_parallel_keras.keras_private import ConvLSTMCell, set_for_the_mesh
 from tensor_parallel_keras.planning.rules import Split
 
 _CELLS = (keras.layers.SimpleRNNCell, keras.layers.LSTMCell, keras.layers.GRUCell)
@@ -34,7 +34,7 @@ def constrain_calls(layer: keras.Layer, split: Split, state: State) -> None:
 def call_the_cell(layer: keras.Layer) -> None:
     """A fused loop reads the cell's kernels itself, and so would miss the cell's constraints."""
     if hasattr(layer, "use_cudnn"):
-        layer.use_cudnn = False
+        set_for_the_mesh(layer, "use_cudnn", False)
 
 
 def _split_hidden_state(cell: keras.Layer, state: State) -> None:
@@ -47,7 +47,7 @@ def _split_hidden_state(cell: keras.Layer, state: State) -> None:
         states = keras.tree.pack_sequence_as(states, [state(hidden, -1), *rest])
         return call(inputs, states, *args, **kwargs)
 
-    vars(cell)["call"] = constrained
+    set_for_the_mesh(cell, "call", constrained)
 
 
 def _constrain(layer: keras.Layer, name: str, ends: Callable, state: State) -> None:
@@ -62,7 +62,7 @@ def _constrain(layer: keras.Layer, name: str, ends: Callable, state: State) -> N
         args = (*state_all(args[:1], before), *args[1:])
         return state_all(method(*args, **kwargs), after)
 
-    vars(layer)[name] = constrained
+    set_for_the_mesh(layer, name, constrained)
 
 
 def _ends(layer: keras.Layer, split: Split, kwargs: dict) -> tuple[int | None, int | None]:

@@ -13,7 +13,7 @@ import keras
 from jax.sharding import Mesh
 from keras import layers
 
-from tensor_parallel_keras.keras_private import attribute, own_weights
+from tensor_parallel_keras.keras_private import attribute, own_weights, set_for_the_mesh
 from tensor_parallel_keras.planning.rules import Split, axis_in
 from tensor_parallel_keras.runtimes.jax.devices import AXIS, spec
 
@@ -70,7 +70,7 @@ def run_on_shards(layer: Any, split: Split, mesh: Mesh) -> None:
             outputs += jnp.reshape(layer.bias.value, (-1, *trailing))
         return layer.activation(outputs) if layer.activation else outputs
 
-    vars(layer)["call"] = call
+    set_for_the_mesh(layer, "call", call)
 
 
 def _whole_groups(inputs: Any, channels: int, groups: int, ranks: int) -> Any:

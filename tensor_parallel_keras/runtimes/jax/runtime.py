@@ -1,7 +1,7 @@
 """Puts arrays and variables on a mesh, and reads them back."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from tensor_parallel_keras.keras_private import get_mask, set_mask
+from tensor_parallel_keras.keras_private import get_mask, is_set_for_the_mesh, set_mask
 from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
@@ -67,6 +67,8 @@ class Runtime(base.Runtime):
         for variable in model.variables:
             self.adopt(variable, axes.get(id(variable)))
         for layer in named_layers(model).values():
+            if is_set_for_the_mesh(layer):
+                continue
             if split := split_in_use(layer, axes):
                 convolutions.run_on_shards(layer, split, self.mesh)
                 constrain_calls(layer, split, self.state)
@@ -112,6 +114,19 @@ class Runtime(base.Runtime):
         old = variable.value
         shards = [np.asarray(shard, old.dtype) for shard in shards]
         private.place(variable, self._assemble(old.shape, old.sharding, shards))
+
+    def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.readable(method(*args, **kwargs))
+
+    def readable(self, outputs: Any) -> Any:
+        """One process can read a split array, but several each need all of it."""
+        return keras.tree.map_structure(self.state, outputs) if self.spans_processes else outputs
+
+    def has_value(self, tensor: Any) -> bool:
+        return not isinstance(tensor, jax.core.Tracer)
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.core.eval_context()
 
     def host(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_device(jax.local_devices(backend="cpu")[0])

@@ -14,11 +14,15 @@ class Trainer(keras.Model):
     runtime: Runtime
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._readable(super().__call__(*args, **kwargs))
+        return self.runtime.readable(super().__call__(*args, **kwargs))
 
     def stateless_call(self, *args: Any, **kwargs: Any) -> Any:
         # Keras skips the outermost layer's casts here, and the outermost must be the model.
         return self.sharded_model.stateless_call(*args, **kwargs)
+
+    def compute_loss_and_updates(self, *args: Any, **kwargs: Any) -> Any:
+        run = self._own("compute_loss_and_updates") or super().compute_loss_and_updates
+        return run(*args, **kwargs)
 
     def train_step(self, state: Any, data: Any) -> Any:
         logs, state = super().train_step(state, data)
@@ -50,7 +54,7 @@ class Trainer(keras.Model):
 
             def run_on_one_batch(state: Any, batches: Any) -> Any:
                 outputs, state = run(state, map(self._agreed, batches))
-                return self._readable(outputs), state
+                return self.runtime.readable(outputs), state
 
             setattr(self, name, run_on_one_batch)
 
@@ -59,12 +63,6 @@ class Trainer(keras.Model):
         if isinstance(batch, list):  # Keras marks the last few batches by the list's class
             return type(batch)(map(self._agreed, batch))
         return jax.tree.map(self.runtime.put, batch)
-
-    def _readable(self, outputs: Any) -> Any:
-        """One process can read a split array, but several each need all of it."""
-        if not self.runtime.spans_processes:
-            return outputs
-        return keras.tree.map_structure(self.runtime.state, outputs)
 
 
 def _as_stored(values: list[Any], variables: list[keras.Variable]) -> list[Any]:

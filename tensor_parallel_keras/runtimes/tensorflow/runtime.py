@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensor_parallel_keras.keras_private import set_for_the_mesh
 from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.runtimes import base
@@ -47,13 +48,20 @@ class Runtime(base.Runtime):
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         """Seed state stays an ordinary variable: random numbers are drawn once, outside DTensor."""
         for weight, placed in zip(model.weights, plan.placements, strict=True):
-            variables.move(weight, placed.name, self.mesh, placed.axis, placed.state == "split")
+            if not isinstance(private.stored_value(weight), MeshVariable):
+                variables.move(weight, placed.name, self.mesh, placed.axis, placed.state == "split")
         for layer in named_layers(model).values():
             if isinstance(layer, keras.layers.EinsumDense) and layer.built:
-                layer.equation = _with_ellipsis(layer.equation)
+                set_for_the_mesh(layer, "equation", _with_ellipsis(layer.equation))
 
     def scope(self) -> AbstractContextManager[None]:
         return dispatch.scope()
+
+    def has_value(self, tensor: Any) -> bool:
+        return tf.executing_eagerly()
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        return tf.init_scope()
 
     def traffic(self) -> AbstractContextManager[Traffic]:
         """Log the collectives that this thread runs, and the weights that it gathers."""

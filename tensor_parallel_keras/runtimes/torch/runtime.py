@@ -1,6 +1,6 @@
 """Puts a model's variables on the mesh, and reads them back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -53,6 +53,8 @@ class Runtime(base.Runtime):
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         placements = dict(zip(map(id, model.weights), plan.placements, strict=True))
         for variable in (*model.variables, *model.metrics_variables):
+            if isinstance(variable.value, SplitTensor):
+                continue
             # Ranks that were not seeded alike have built different weights.
             value = self.mesh.from_first_rank(variable.value)
             placement = placements.get(id(variable))
@@ -66,6 +68,11 @@ class Runtime(base.Runtime):
 
     def scope(self) -> AbstractContextManager[None]:
         return nullcontext()  # split tensors carry their own rules
+
+    def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        split = any(isinstance(each, SplitTensor) for each in keras.tree.flatten(result))
+        return keras.tree.map_structure(whole_output, result) if split else result
 
     def barrier(self) -> None:
         self.mesh.barrier()
@@ -92,6 +99,15 @@ class Runtime(base.Runtime):
             raise ValueError(f"Simulated ranks share one copy of the replicated {variable.path}.")
         for old, new in zip(held, shards, strict=True):
             old.detach().copy_(keras.ops.convert_to_tensor(new, variable.dtype))
+
+
+def whole_output(output: Any) -> Any:
+    if not isinstance(output, torch.Tensor):
+        return output
+    result = whole(output)
+    if (mask := private.get_keras_mask(output)) is not None:
+        private.set_keras_mask(result, whole(mask))
+    return result
 
 
 def split_variable(

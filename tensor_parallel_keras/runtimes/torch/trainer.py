@@ -4,11 +4,10 @@ import warnings
 from typing import Any
 
 import keras
-import torch
 
 from tensor_parallel_keras.runtimes.torch import private
-from tensor_parallel_keras.runtimes.torch.moves import forward_pass, whole
-from tensor_parallel_keras.runtimes.torch.runtime import Runtime, split_variable
+from tensor_parallel_keras.runtimes.torch.moves import forward_pass
+from tensor_parallel_keras.runtimes.torch.runtime import Runtime, split_variable, whole_output
 from tensor_parallel_keras.runtimes.torch.tensor import SplitTensor
 
 
@@ -17,7 +16,7 @@ class Trainer(private.SingleReplicaModel):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with forward_pass():
-            return keras.tree.map_structure(_whole_output, super().__call__(*args, **kwargs))
+            return keras.tree.map_structure(whole_output, super().__call__(*args, **kwargs))
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         super().compile(*args, **kwargs)
@@ -36,15 +35,6 @@ class Trainer(private.SingleReplicaModel):
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self.runtime.mesh.share_random_state()
         return super().train_on_batch(*args, **kwargs)
-
-
-def _whole_output(output: Any) -> Any:
-    if not isinstance(output, torch.Tensor):
-        return output
-    result = whole(output)
-    if (mask := private.get_keras_mask(output)) is not None:
-        private.set_keras_mask(result, whole(mask))
-    return result
 
 
 def _split_slots(optimizer: keras.Optimizer) -> None:
