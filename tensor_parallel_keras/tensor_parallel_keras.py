@@ -1,7 +1,7 @@
 """The model wrapper."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -11,6 +11,7 @@ import numpy as np
 from tensor_parallel_keras import keras_private, runtimes, saving, watching_private
 from tensor_parallel_keras.copying import copy_with_pairs
 from tensor_parallel_keras.following import Follower
+from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.plan import Plan
 from tensor_parallel_keras.planning.planner import plan_model
 from tensor_parallel_keras.running import Running
@@ -29,6 +30,8 @@ class TensorParallelKeras(Running):
         device_ids: The devices to use, such as `["gpu:0", "gpu:1"]`. The default is the first ones.
         distributed_backend: "auto", or the name of the backend that Keras is expected to be on.
         layout: Overrides the plan for some weights; see `plan_model`.
+        mesh: In place of `world_size`, such as `{"data": 2, "model": 2}`: the weights are split
+            along the model axis, and each batch along the data axis.
     """
 
     def __init__(
@@ -38,9 +41,13 @@ class TensorParallelKeras(Running):
         device_ids: Sequence[Any] | None = None,
         distributed_backend: str = "auto",
         layout: Any = None,
+        mesh: Mapping[str, int] | None = None,
     ) -> None:
         _check_backend(distributed_backend)
-        if world_size is None:
+        grid = None if mesh is None else Grid.of(mesh, world_size)
+        if grid:
+            world_size = grid.model
+        elif world_size is None:
             world_size = 2 if device_ids is None else len(device_ids)
         if isinstance(model, TensorParallelKeras):
             raise TypeError("The model is already split. Wrap its `original_model` instead.")
@@ -52,7 +59,7 @@ class TensorParallelKeras(Running):
         plan = plan_model(model, world_size, layout)
         if not isinstance(model, keras.Model):
             raise TypeError(f"{model.name} is a layer. Put it in a keras.Sequential to wrap it.")
-        runtime = runtimes.current().Runtime(plan.world_size, device_ids)
+        runtime = runtimes.current().Runtime(grid or plan.world_size, device_ids)
         with runtime.host():
             copy, pairs = copy_with_pairs(model)
         runtime.distribute(copy, plan)
@@ -61,7 +68,7 @@ class TensorParallelKeras(Running):
             name=model.name, dtype=model.dtype_policy, trainable=model.trainable, autocast=False
         )
         keras_private.pass_arguments_through(self, copy)
-        self.runtime, self.world_size = runtime, plan.world_size
+        self.runtime, self.world_size = runtime, runtime.grid.size
         self.built = True
         vars(self).update(  # Keras' tracking would adopt the original's weights
             _original=model,

@@ -35,6 +35,7 @@ ENGINES = {
             dense_gradients=True,
             checkpoints=True,
             cannot_compile=("tensorflow", "torch"),
+            any_mesh=("jax", "torch"),
         ),
         # On tensorflow, keras.distribution is a stub.
         Engine(

@@ -1,6 +1,7 @@
 """The candidate of an engine that was made by `Engine.wrapping`."""
 
 import contextlib
+import pkgutil
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -40,6 +41,8 @@ def _side(recipe: Recipe) -> KerasSide:
     ours = sys.modules.get("tensor_parallel_keras")  # imported only if `wrap` has used it
     if ours and isinstance(model, ours.TensorParallelKeras):
         recipe.compile(model, subject)
+        if model.runtime.grid.data > 1:
+            return pkgutil.resolve_name("parity.adapters.tensor_parallel:side_of")(recipe, model)
         kind = ShardedSide if wrapping.shards else KerasSide
         return kind(recipe, model, model.sharded_model, model.runtime)
     devices = Distributed(recipe.job.world_size, distribution)

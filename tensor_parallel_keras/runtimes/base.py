@@ -18,21 +18,22 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 
+from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.plan import Placement, Plan
 
 
 class Runtime(ABC):
-    """A one-axis mesh of `world_size` ranks on one backend."""
+    """The ranks of a grid on one backend. `world_size` of them split each replica's weights."""
 
     uneven: ClassVar[bool]
     """Whether an axis can be split when the world size does not divide it."""
 
-    world_size: int
     ranks: tuple[int, ...]
-    """The ranks that this process holds."""
+    """The ranks that this process holds, numbered over the whole grid."""
 
-    @abstractmethod
-    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None: ...
+    def __init__(self, ranks: int | Grid, device_ids: Sequence[Any] | None = None) -> None:
+        self.grid = ranks if isinstance(ranks, Grid) else Grid(1, ranks)
+        self.world_size = self.grid.model
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:

@@ -94,10 +94,10 @@ def assert_close(found, expected):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
 
 
-def check_training(build, world_size, optimizer=keras.optimizers.SGD, steps=2):
+def check_training(build, world_size, optimizer=keras.optimizers.SGD, steps=2, **options):
     keras.utils.set_random_seed(0)
     model = build()
-    tp = wrap(model, world_size)
+    tp = wrap(model, world_size, **options)
     x, y = batch(model)
     model.compile(optimizer(), "mse")
     tp.compile(optimizer(), "mse")

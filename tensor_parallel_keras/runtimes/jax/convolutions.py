@@ -15,7 +15,7 @@ from keras import layers
 
 from tensor_parallel_keras.keras_private import attribute, own_weights, set_for_the_mesh
 from tensor_parallel_keras.planning.rules import Split, axis_in
-from tensor_parallel_keras.runtimes.jax.devices import AXIS, spec
+from tensor_parallel_keras.runtimes.jax.devices import AXIS, DATA, has_rows, spec
 
 _PLAIN = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
@@ -54,17 +54,20 @@ def run_on_shards(layer: Any, split: Split, mesh: Mesh) -> None:
             outputs = whole_call(inputs)
         return jax.lax.psum(outputs, AXIS) if summed else outputs
 
-    on_all_ranks = jax.shard_map(
-        on_one_rank,
-        mesh=mesh,
-        in_specs=(spec(channels), *(spec(axis_in(split, kernel)) for kernel in kernels)),
-        out_specs=spec(None if summed else channels),
-    )
+    def on_all_ranks(rows: bool) -> Any:
+        return jax.shard_map(
+            on_one_rank,
+            mesh=mesh,
+            in_specs=(spec(channels, rows), *(spec(axis_in(split, kernel)) for kernel in kernels)),
+            out_specs=spec(None if summed else channels, rows),
+        )
+
+    programs = {rows: jax.jit(on_all_ranks(rows)) for rows in {False, DATA in mesh.shape}}
 
     def call(inputs: Any) -> Any:
         if isinstance(layer, _PLAIN):
-            inputs = _whole_groups(inputs, channels, layer.groups, mesh.size)
-        outputs = jax.jit(on_all_ranks)(inputs, *(kernel.value for kernel in kernels))
+            inputs = _whole_groups(inputs, channels, layer.groups, mesh.shape[AXIS])
+        outputs = programs[has_rows(inputs, mesh)](inputs, *(kernel.value for kernel in kernels))
         if layer.use_bias:
             trailing = (1,) * (outputs.ndim - 1 - channels)
             outputs += jnp.reshape(layer.bias.value, (-1, *trailing))

@@ -1,4 +1,4 @@
-"""The devices of the mesh, and its one axis."""
+"""The devices of the mesh, and its axes."""
 
 import contextlib
 import os
@@ -6,14 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
-AXIS = "model"
+AXIS, DATA = "model", "data"
 
 
-def spec(axis: int | None) -> PartitionSpec:
-    """Split on `axis`, counted from the front, or else replicated."""
-    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+def spec(axis: int | None, rows: bool = False) -> PartitionSpec:
+    """Split on `axis`, counted from the front, or else replicated. `rows` splits the batch too."""
+    names = [] if axis is None else [*[None] * axis, AXIS]
+    return PartitionSpec(DATA, *names[1:]) if rows and axis != 0 else PartitionSpec(*names)
+
+
+def has_rows(tensor: Any, mesh: Mesh) -> bool:
+    """Whether there is a data axis, and the tensor's first axis divides along it."""
+    replicas = mesh.shape.get(DATA, 1)
+    return replicas > 1 and tensor.ndim > 0 and tensor.shape[0] % replicas == 0
 
 
 def reserve_devices() -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
+from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.keras_private import get_mask, is_set_for_the_mesh, set_mask
 from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.plan import Placement, Plan
@@ -19,20 +20,25 @@ from tensor_parallel_keras.planning.rules import split_in_use
 from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.jax import convolutions, private
 from tensor_parallel_keras.runtimes.jax.activations import call_the_cell, constrain_calls
-from tensor_parallel_keras.runtimes.jax.devices import AXIS, choose_devices, spec
+from tensor_parallel_keras.runtimes.jax.devices import AXIS, DATA, choose_devices, has_rows, spec
 
 
 class Runtime(base.Runtime):
     uneven = False
 
-    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
-        devices = choose_devices(world_size, device_ids)
-        self.world_size = world_size
-        self.mesh = Mesh(np.array(devices), (AXIS,))
+    def __init__(self, ranks: int | Grid, device_ids: Sequence[Any] | None = None) -> None:
+        super().__init__(ranks)
+        self._all_devices = devices = np.array(choose_devices(self.grid.size, device_ids))
+        if self.grid.data == 1:
+            self.mesh = Mesh(devices, (AXIS,))
+        elif self.grid.data_first:
+            self.mesh = Mesh(devices[self.grid.ranks], (DATA, AXIS))
+        else:
+            self.mesh = Mesh(devices[self.grid.ranks.T], (AXIS, DATA))
         self.ranks = tuple(
             rank for rank, d in enumerate(devices) if d.process_index == jax.process_index()
         )
-        self.spans_processes = len(self.ranks) < world_size
+        self.spans_processes = len(self.ranks) < self.grid.size
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
@@ -49,15 +55,19 @@ class Runtime(base.Runtime):
     def sharding(self, axis: int | None = None) -> NamedSharding:
         return NamedSharding(self.mesh, spec(axis))
 
-    def state(self, tensor: Any, axis: int | None = None) -> Any:
-        """Tell XLA that an activation is split on `axis`, or else replicated."""
+    def state(self, tensor: Any, axis: int | None = None, rows: bool = True) -> Any:
+        """Tell XLA that an activation is split on `axis`, or else replicated, and by rows.
+
+        That never changes a value, so it does no harm where the first axis is not the batch.
+        """
         if not isinstance(tensor, jax.Array):
             return tensor
         if axis is not None:
             if not -tensor.ndim <= axis < tensor.ndim or tensor.shape[axis] % self.world_size:
                 return tensor  # jax states only even splits; XLA can still make an uneven one
             axis %= tensor.ndim
-        stated = jax.lax.with_sharding_constraint(tensor, self.sharding(axis))
+        sharding = NamedSharding(self.mesh, spec(axis, rows and has_rows(tensor, self.mesh)))
+        stated = jax.lax.with_sharding_constraint(tensor, sharding)
         if (mask := get_mask(tensor)) is not None:
             set_mask(stated, mask)
         return stated
@@ -120,7 +130,20 @@ class Runtime(base.Runtime):
 
     def readable(self, outputs: Any) -> Any:
         """One process can read a split array, but several each need all of it."""
-        return keras.tree.map_structure(self.state, outputs) if self.spans_processes else outputs
+        if not self.spans_processes:
+            return outputs
+        return keras.tree.map_structure(lambda each: self.state(each, rows=False), outputs)
+
+    def by_rows(self, batch: Any) -> Any:
+        """Split over the data axis. XLA still computes what one device would, sums included."""
+        if self.grid.data == 1:
+            return batch
+        return keras.tree.map_structure(self.state, batch)
+
+    def on_replicas(
+        self, model: keras.Model, call: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        return call(*map(self.by_rows, args[:1]), *args[1:], **kwargs)
 
     def has_value(self, tensor: Any) -> bool:
         return not isinstance(tensor, jax.core.Tracer)
@@ -145,7 +168,7 @@ class Runtime(base.Runtime):
             return jax.make_array_from_single_device_arrays(shape, sharding, parts)
 
     def _devices(self) -> list[Any]:
-        return [self.mesh.devices[rank] for rank in self.ranks]
+        return [self._all_devices[rank] for rank in self.ranks]
 
 
 def _from_first_process(array: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ class Trainer(keras.Model):
         return self.runtime.readable(super().__call__(*args, **kwargs))
 
     def stateless_call(self, *args: Any, **kwargs: Any) -> Any:
+        args = (*args[:2], *map(self.runtime.by_rows, args[2:3]), *args[3:])
         # Keras skips the outermost layer's casts here, and the outermost must be the model.
         return self.sharded_model.stateless_call(*args, **kwargs)
 

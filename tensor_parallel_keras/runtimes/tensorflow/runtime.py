@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.keras_private import set_for_the_mesh
 from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.plan import Placement, Plan
@@ -23,10 +24,15 @@ from tensor_parallel_keras.runtimes.tensorflow.variables import MeshVariable
 class Runtime(base.Runtime):
     uneven = False
 
-    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
-        self.mesh = mesh_on(choose_devices(world_size, device_ids))
-        self.world_size = world_size
-        self.ranks = tuple(range(world_size))
+    def __init__(self, ranks: int | Grid, device_ids: Sequence[Any] | None = None) -> None:
+        super().__init__(ranks)
+        if self.grid.data > 1:
+            raise NotImplementedError(
+                "On TensorFlow a mesh has one axis, the model axis. Leave out the data axis, or "
+                "set KERAS_BACKEND to jax or torch."
+            )
+        self.mesh = mesh_on(choose_devices(self.world_size, device_ids))
+        self.ranks = tuple(range(self.world_size))
         dispatch.start()
         variables.adapt_optimizers()
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
+from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.runtimes.torch import private
 
 Tensors = Sequence[torch.Tensor]
@@ -51,13 +52,13 @@ class Mesh(ABC):
 
 
 class ProcessMesh(Mesh):
-    """One rank in each process of the default process group."""
+    """One rank in each process of a group. The first rank is that of the whole job."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.size = dist.get_world_size()
-        self.ranks = (dist.get_rank(),)
+    def __init__(self, device: torch.device, group: dist.ProcessGroup) -> None:
+        self.size = group.size()
+        self.ranks = (group.rank(),)
         self.device = device
-        self.device_mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+        self.device_mesh = DeviceMesh.from_group(group, device.type)
         keep_gloo_from_preempting()
 
     def all_gather(self, shards: Tensors, axis: int, sizes: Sequence[int]) -> torch.Tensor:
@@ -141,11 +142,14 @@ class SimulatedMesh(Mesh):
         pass
 
 
-def open_mesh(world_size: int, device_ids: Sequence[Any] | None) -> Mesh:
+def open_mesh(grid: Grid, device_ids: Sequence[Any] | None) -> Mesh:
     """Real ranks if there is a process group or `torchrun` has described one, else simulated."""
+    world_size = grid.size
     launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     launcher = f"`torchrun --nproc-per-node {world_size} your_script.py`"
     if not launched and not dist.is_initialized():
+        if grid.data > 1:
+            raise ValueError(f"On torch a data axis needs a process for each rank: use {launcher}.")
         device = _device(device_ids[0] if device_ids else None)
         if world_size > 1:
             warnings.warn(
@@ -159,7 +163,7 @@ def open_mesh(world_size: int, device_ids: Sequence[Any] | None) -> Mesh:
     if processes != world_size:
         raise ValueError(
             f"world_size is {world_size}, but the job has {processes} processes, and torch runs one"
-            f" rank in each. Pass world_size={processes}, or start it with {launcher}."
+            f" rank in each. Ask for {processes} ranks, or start it with {launcher}."
         )
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
     device = _device(device_ids[rank] if device_ids else os.environ.get("LOCAL_RANK"))
@@ -167,7 +171,16 @@ def open_mesh(world_size: int, device_ids: Sequence[Any] | None) -> Mesh:
         torch.accelerator.set_device_index(device)
     if not dist.is_initialized():
         dist.init_process_group(dist.get_default_backend_for_device(device))
-    return ProcessMesh(device)
+    return ProcessMesh(device, own_group(grid.ranks))
+
+
+def own_group(rows: np.ndarray) -> dist.ProcessGroup:
+    """Make a group of each row of ranks, and return this process's."""
+    if len(rows) == 1:
+        return dist.group.WORLD
+    group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
+    keep_gloo_from_preempting()
+    return group
 
 
 def keep_gloo_from_preempting() -> None:

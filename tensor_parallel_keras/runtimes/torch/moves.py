@@ -147,3 +147,8 @@ def overwrite(target: SplitTensor, value: torch.Tensor) -> None:
         raise RuntimeError("A leaf tensor that requires a gradient cannot be changed in place.")
     else:
         _Overwrite.apply(target, pack(shards, target.cut))
+
+
+def paired_move(there: Way, back: Way, *tensors: torch.Tensor) -> Tensors:
+    """A move whose backward pass is `back`, and the other way round."""
+    return _move(there, back, *tensors)

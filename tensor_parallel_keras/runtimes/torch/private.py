@@ -3,13 +3,15 @@
 tests/engine/test_torch_private.py fails when one of them moves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.torch.ops.core import get_device
 from keras.src.trainers.trainer import BaseTrainer
 from torch.distributed._local_tensor import LocalTensor
@@ -17,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-__all__ = ["get_device", "get_keras_mask", "set_keras_mask"]
+__all__ = ["get_device", "get_keras_mask", "in_stateless_scope", "set_keras_mask"]
 
 without_rules = torch._C.DisableTorchFunctionSubclass
 inside_vmap = torch._C._are_functorch_transforms_active
@@ -60,6 +62,75 @@ def refresh_parameters(model: keras.Layer) -> None:
 def global_seed_generator() -> keras.random.SeedGenerator | None:
     """What `keras.random` draws from when it is given no seed, if it has been used yet."""
     return global_state.get_global_attribute("global_seed_generator")
+
+
+def layer_ids(model: keras.Layer) -> set[int]:
+    return set(map(id, model._flatten_layers(include_self=False)))
+
+
+def own_losses(layer: keras.Layer) -> list[torch.Tensor]:
+    return layer._get_own_losses()
+
+
+def change_losses(model: keras.Layer, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Those that the last call has added."""
+    for layer in model._flatten_layers():
+        layer._losses[:] = map(change, layer._losses)
+
+
+def training_from_outside() -> bool | None:
+    """What a layer that is called now is told, unless its caller says."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return context and context.get_value("training")
+
+
+def in_a_checkpoint(ours: Callable[..., Any]) -> bool:
+    """Whether another hook than `ours` takes what autograd saves."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and hooks[0] is not ours
+
+
+@contextmanager
+def intercepted_calls(layers: Container[int], intercept: Callable[..., Any]) -> Iterator[None]:
+    """Send calls of the layers with these ids through `intercept(layer, call, args, kwargs)`.
+
+    It is done to the class, since only its `__call__` has masks and activity regularisers inside.
+    """
+    original = keras.Layer.__call__
+
+    def call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if id(layer) not in layers:
+            return original(layer, *args, **kwargs)
+        return intercept(layer, original.__get__(layer), args, kwargs)
+
+    keras.Layer.__call__ = call
+    try:
+        yield
+    finally:
+        keras.Layer.__call__ = original
+
+
+def stored_value(variable: keras.Variable) -> torch.Tensor:
+    """`variable.value`, but never cast by an autocast scope."""
+    return variable._value
+
+
+@contextmanager
+def values_replaced(model: keras.Layer, new: Mapping[int, torch.Tensor]) -> Iterator[None]:
+    """Have the model compute with other tensors, given by the `id()` of its own."""
+    places = [(vars(variable), "_value") for variable in model.weights]
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.TorchModuleWrapper):
+            held = (module._parameters for module in layer.module.modules())
+            places += [(parameters, name) for parameters in held for name in parameters]
+    before = [(holder, name, holder[name]) for holder, name in places]
+    try:
+        for holder, name, value in before:
+            holder[name] = new.get(id(value), value)
+        yield
+    finally:
+        for holder, name, value in before:
+            holder[name] = value
 
 
 class SingleReplicaModel(keras.Model):

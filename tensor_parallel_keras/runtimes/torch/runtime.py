@@ -10,12 +10,15 @@ import numpy as np
 import torch
 from keras import layers
 
+from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
 from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.torch import private
-from tensor_parallel_keras.runtimes.torch.mesh import open_mesh
+from tensor_parallel_keras.runtimes.torch.batches import Batches
+from tensor_parallel_keras.runtimes.torch.mesh import open_mesh, own_group
 from tensor_parallel_keras.runtimes.torch.moves import whole
+from tensor_parallel_keras.runtimes.torch.replicas import Replicas
 from tensor_parallel_keras.runtimes.torch.tensor import Cut, SplitTensor, SplitWeight
 
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
@@ -32,12 +35,19 @@ def reserve_devices() -> None:
 
 class Runtime(base.Runtime):
     uneven = True
+    batches: Batches | None
 
-    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
-        if device_ids is not None and len(device_ids) != world_size:
-            raise ValueError(f"device_ids has {len(device_ids)} entries for {world_size} ranks.")
-        self.mesh = open_mesh(world_size, device_ids)
-        self.world_size, self.ranks = world_size, self.mesh.ranks
+    def __init__(self, ranks: int | Grid, device_ids: Sequence[Any] | None = None) -> None:
+        super().__init__(ranks)
+        if device_ids is not None and len(device_ids) != self.grid.size:
+            raise ValueError(
+                f"device_ids has {len(device_ids)} entries for {self.grid.size} ranks."
+            )
+        self.mesh = open_mesh(self.grid, device_ids)
+        self.ranks, self.batches = self.mesh.ranks, None
+        if self.grid.data > 1:
+            self.ranks = (torch.distributed.get_rank(),)
+            self.batches = Batches(Replicas(own_group(self.grid.ranks.T)))
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
@@ -73,6 +83,13 @@ class Runtime(base.Runtime):
         result = method(*args, **kwargs)
         split = any(isinstance(each, SplitTensor) for each in keras.tree.flatten(result))
         return keras.tree.map_structure(whole_output, result) if split else result
+
+    def on_replicas(
+        self, model: keras.Model, call: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        if self.batches is None:
+            return call(*args, **kwargs)
+        return self.batches.run(model, call, (tuple(args), kwargs))
 
     def barrier(self) -> None:
         self.mesh.barrier()
