@@ -126,9 +126,8 @@ class Follower:
             return  # what its setter does is noted in turn
         if id(layer) in self._original.things:
             self._set[id(layer), name] = not self._in_its_own_run()
-        elif id(layer) in self._copy.things:  # the later change counts
-            if (key := (id(self._copy.twins[id(layer)]), name)) in self._set:
-                self._set[key] = False
+        elif (key := (id(self._copy.twins.get(id(layer))), name)) in self._set:
+            self._set[key] = False  # the later change counts
 
     def note_assignment(self, variable: keras.Variable, value: Any) -> None:
         key = id(variable)

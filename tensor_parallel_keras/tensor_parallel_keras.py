@@ -59,6 +59,10 @@ class TensorParallelKeras(Running):
         plan = plan_model(model, world_size, layout)
         if not isinstance(model, keras.Model):
             raise TypeError(f"{model.name} is a layer. Put it in a keras.Sequential to wrap it.")
+        if len(plan.placements) != len(model.weights):
+            raise ValueError(
+                f"Some layers of {model.name} were not built. Call it on one batch before wrapping."
+            )
         runtime = runtimes.current().Runtime(grid or plan.world_size, device_ids)
         with runtime.host():
             copy, pairs = copy_with_pairs(model)

@@ -73,7 +73,7 @@ class _RowsOnDevices(_Side):
     def remarks(self) -> Remarks:
         replicas, found = self.model.runtime.grid.data, self.run_pass(self.recipe.sample)
         rows = len(self.recipe.sample[keras.tree.flatten(self.recipe.nest.x)[0]])
-        if rows // self.recipe.accumulate % replicas:
+        if rows // self.recipe.job.accumulate % replicas:
             raise Skip(f"{rows} rows don't divide among {replicas} replicas: each would take all")
         outputs = keras.tree.flatten([list(found.layers.values()), found.outputs])
         split = any(

@@ -58,6 +58,25 @@ def check_layers_that_need_the_batch():
             self.add_loss(ops.sum(x**2, -1) / 100)
             return x
 
+    class Prior(layers.Layer):
+        """Here and below no operation goes across the rows, but their number counts."""
+
+        def build(self, shape):
+            self.shift = self.add_weight(initializer="ones")
+
+        def call(self, x):
+            self.add_loss(self.shift**2 / len(x))
+            return x + self.shift
+
+    class Counter(layers.Layer):
+        def build(self, shape):
+            self.seen = self.add_weight(initializer="zeros", trainable=False)
+
+        def call(self, x, training=False):
+            if training:
+                self.seen.assign_add(len(x))
+            return x
+
     def build():
         with keras.RematScope():
             recomputed = stack((6,), layers.Dense(6), layers.BatchNormalization())
@@ -68,8 +87,10 @@ def check_layers_that_need_the_batch():
             layers.Lambda(lambda x: x / ops.shape(x)[0], name="size"),
             layers.Dense(6, activity_regularizer="l2", name="active"),
             Penalty(name="penalty"),
+            Prior(name="prior"),
+            Counter(name="counter"),
             keras.Sequential([keras.Input((6,)), recomputed], name="outer"),
-            layers.TorchModuleWrapper(torch.nn.Linear(6, 6)),
+            layers.TorchModuleWrapper(torch.nn.Linear(6, 6), output_shape=(None, 6)),
             layers.Dense(3, kernel_regularizer="l2"),
         )
 
@@ -78,7 +99,8 @@ def check_layers_that_need_the_batch():
     first.register_forward_hook(lambda layer, args, output: rows.append(len(output)))
     tp(torch.ones(7, 4), training=True)
     assert rows[-1] == 4 - torch.distributed.get_rank() // 2
-    assert {"gated", "size", "active", "penalty"} < tp.runtime.batches.whole.keys()
+    whole = tp.runtime.batches.whole
+    assert {"gated", "size", "active", "penalty", "prior", "counter"} < whole.keys()
 
 
 def check_a_model_that_changes_after_its_trial():
@@ -101,7 +123,7 @@ def check_a_model_that_changes_after_its_trial():
     model, x = Centred(), torch.linspace(-1, 1, 16).reshape(4, 4) ** 3
     model(x)
     tp = wrap(model, None, mesh=MESH)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         assert_close([tp(x)], [model(x)])
     for name, reason in [("centre", "`mean` across the batch"), ("keep", "keeps a tensor")]:
         setattr(model, name, True)

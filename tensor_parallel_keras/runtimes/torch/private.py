@@ -11,7 +11,7 @@ import keras
 import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.backend.torch.ops.core import get_device
 from keras.src.trainers.trainer import BaseTrainer
 from torch.distributed._local_tensor import LocalTensor
@@ -70,6 +70,11 @@ def layer_ids(model: keras.Layer) -> set[int]:
 
 def own_losses(layer: keras.Layer) -> list[torch.Tensor]:
     return layer._get_own_losses()
+
+
+def assigned_in_scope() -> dict[int, torch.Tensor]:
+    """What the current stateless scope holds for variables, by their `id()`."""
+    return dict(get_stateless_scope().state_mapping)
 
 
 def change_losses(model: keras.Layer, change: Callable[[torch.Tensor], torch.Tensor]) -> None:

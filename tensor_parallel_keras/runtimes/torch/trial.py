@@ -36,7 +36,8 @@ class Call:
     outputs: list[torch.Tensor] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     children: list["Call"] = field(default_factory=list)
-    losses: list[torch.Size] = field(default_factory=list)
+    effects: list[torch.Tensor] = field(default_factory=list)
+    """The values that it assigns to variables, and the losses that it adds."""
     axes: tuple[Axes, Axes] | None = None
     """Of the inputs and of the outputs."""
     problem: str = ""
@@ -58,6 +59,7 @@ class _Run:
         self._layers, self._rows = private.layer_ids(model), rows
         self._call = self._root = Call(model, None, expected, [])
         self._log = Log()
+        self._assigned: dict[int, torch.Tensor] = {}
 
     def of(self, run: Callable[[], Any]) -> Call:
         with (
@@ -83,23 +85,33 @@ class _Run:
         return self._finish(call, lambda: run(*args, **kwargs))
 
     def _finish(self, call: Call, run: Callable[[], Any]) -> Any:
+        self._note_assignments()
         outer, self._call = self._call, call
         try:
             with self._log.to(call.operations):
                 result = run()
                 self._log.note_results(tensors(result))
+            self._note_assignments()
         finally:
             self._call = outer
         with self._log.to(None):
             call.outputs = tensors(result)
-            call.losses = [each.shape for each in private.own_losses(call.layer)]
+            call.effects += private.own_losses(call.layer)
             return self._judged(call, call.expected, result) if call.expected else result
+
+    def _note_assignments(self) -> None:
+        now = private.assigned_in_scope()
+        self._call.effects += [v for key, v in now.items() if self._assigned.get(key) is not v]
+        self._assigned = now
 
     def _judged(self, call: Call, expected: Call, result: Any) -> Any:
         """The run goes on from the first run's values, so that only this layer gets the blame."""
         call.problem = crossing(expected.operations, call.operations, self._rows) or call.problem
-        if len(call.children) != len(expected.children) or call.losses != expected.losses:
+        if len(call.children) != len(expected.children):
             call.problem = call.problem or _DEPENDS
+        shapes = [[each.shape for each in run.effects] for run in (expected, call)]
+        if shapes[0] != shapes[1] or not self._agree(expected.effects, call.effects):
+            call.problem = call.problem or "its losses or its state depend on the whole batch"
         if not self._agree(expected.outputs, call.outputs):
             call.problem = call.problem or _DEPENDS
         inputs = self._axes(expected.inputs, call.inputs)
