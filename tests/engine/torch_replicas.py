@@ -77,12 +77,25 @@ def check_layers_that_need_the_batch():
                 self.seen.assign_add(len(x))
             return x
 
+    class Late(layers.Layer):
+        """It mixes rows from its second step on."""
+
+        def build(self, shape):
+            self.step = self.add_weight(initializer="zeros", trainable=False)
+
+        def call(self, x, training=False):
+            if training:
+                self.step.assign_add(1)
+            return ops.cond(self.step > 1, lambda: x - ops.mean(x, 0), lambda: x)
+
     def build():
         with keras.RematScope():
             recomputed = stack((6,), layers.Dense(6), layers.BatchNormalization())
         return stack(
             (4,),
             layers.Dense(6, name="first"),
+            layers.RepeatVector(2),
+            layers.SimpleRNN(6, name="loop"),
             Gated(name="gated"),
             layers.Lambda(lambda x: x / ops.shape(x)[0], name="size"),
             layers.Dense(6, activity_regularizer="l2", name="active"),
@@ -91,6 +104,7 @@ def check_layers_that_need_the_batch():
             Counter(name="counter"),
             keras.Sequential([keras.Input((6,)), recomputed], name="outer"),
             layers.TorchModuleWrapper(torch.nn.Linear(6, 6), output_shape=(None, 6)),
+            Late(name="late"),
             layers.Dense(3, kernel_regularizer="l2"),
         )
 
@@ -100,7 +114,8 @@ def check_layers_that_need_the_batch():
     tp(torch.ones(7, 4), training=True)
     assert rows[-1] == 4 - torch.distributed.get_rank() // 2
     whole = tp.runtime.batches.whole
-    assert {"gated", "size", "active", "penalty", "prior", "counter"} < whole.keys()
+    assert {"gated", "size", "active", "penalty", "prior", "counter", "late"} < whole.keys()
+    assert "loop" not in whole
 
 
 def check_a_model_that_changes_after_its_trial():

@@ -46,6 +46,7 @@ class Log(TorchFunctionMode):
         super().__init__()
         self._operations: list[Operation] | None = None
         self._seen: set[object] = set()
+        self._constants: dict[int, torch.Tensor] = {}
 
     @contextmanager
     def to(self, operations: list[Operation] | None) -> Iterator[None]:
@@ -69,12 +70,27 @@ class Log(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if self._operations is not None and ((outputs := tensors(result)) or name in _READS):
-            inputs = tensors((args, kwargs))
+        inputs, outputs = tensors((args, kwargs)), tensors(result)
+        constant = self._note_constants(name, inputs, outputs)
+        if self._operations is not None and (outputs or (name in _READS and not constant)):
             self.note_results(inputs)
             shapes = ([each.shape for each in group] for group in (inputs, outputs))
             self._operations.append(Operation(name, *shapes, _along(name, args, kwargs)))
         return result
+
+    def _note_constants(
+        self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> bool:
+        """Scalars made from Python's numbers alone, such as the counter of a recurrent loop.
+
+        A branch on any other tensor may go another way in a later step than it did in the trial.
+        """
+        if all(id(each) in self._constants for each in inputs) and not _draws(name):
+            self._constants |= {id(each): each for each in outputs if not each.ndim}
+            return True
+        for each in (*outputs, *inputs[: name == "__setitem__"]):  # changed in place
+            self._constants.pop(id(each), None)
+        return False
 
 
 def tensors(nest: Any) -> list[torch.Tensor]:
@@ -96,13 +112,17 @@ def _reason(a: Operation, b: Operation, rows: int) -> str:
         return "it branches on the value of a tensor"
     if a.inputs == b.inputs and a.outputs == b.outputs:
         return ""
-    if any(word in a.name for word in _DRAWS):
+    if _draws(a.name):
         return "it draws random numbers for each row"
     reduces = a.outputs == b.outputs and a.name not in _TAKES_ONLY_A_DTYPE
     along = any(a.inputs[0][axis:][:1] != b.inputs[0][axis:][:1] for axis in a.along)
     if reduces or along or not all(map(_in_step, a.outputs, b.outputs, [rows] * len(a.outputs))):
         return f"it takes `{a.name}` across the batch"
     return ""
+
+
+def _draws(name: str) -> bool:
+    return any(word in name for word in _DRAWS)
 
 
 def _in_step(larger: torch.Size, smaller: torch.Size, rows: int) -> bool:
