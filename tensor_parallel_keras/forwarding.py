@@ -22,6 +22,10 @@ _HANDED_BACK = (
     *("compile", "get_metrics_result", "get_weights", "set_weights"),
     *("save", "save_weights", "load_weights", "export", "quantize"),
 )
+_HUB_WRITERS = (
+    *("save_to_preset", "save_task_weights", "save_lora_weights"),
+    "export_to_transformers",
+)
 _SHARED = ("name", "supports_jit")
 _OF_THE_CALL = ("activity_regularizer", "autocast", "input_spec", "supports_masking")
 """The wrapper's own stay neutral, or they would apply twice."""
@@ -66,6 +70,9 @@ class Forwarding(Trainer):
     def _catch_up(self, only_news: bool = False) -> None:
         raise NotImplementedError
 
+    def _write(self, write: Callable[[keras.Model], Any]) -> None:
+        raise NotImplementedError
+
     def _join(self, copy: keras.Model) -> None:
         own = type(copy)
         names = {"__module__": own.__module__, keras_private.OWN_CLASS: own}
@@ -92,7 +99,7 @@ class Forwarding(Trainer):
         self._catch_up(only_news=True)
         value = getattr(self.sharded_model, name)
         if isinstance(value, types.MethodType) and value.__self__ is self.sharded_model:
-            return self._on_the_mesh(value)
+            return self._to_files(value) if name in _HUB_WRITERS else self._on_the_mesh(value)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -128,6 +135,15 @@ class Forwarding(Trainer):
 
     def _forwards(self, name: str) -> bool:
         return "_joined" in vars(self) and not name.startswith(("__", *keras_private.CHECKPOINT))
+
+    def _to_files(self, method: Callable[..., Any]) -> Callable[..., None]:
+        """As `save` does: one process writes, from an unsplit model of the original class."""
+
+        @functools.wraps(method)
+        def write(*args: Any, **kwargs: Any) -> None:
+            self._write(lambda model: getattr(model, method.__name__)(*args, **kwargs))
+
+        return write
 
     def _on_the_mesh(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)

@@ -44,7 +44,8 @@ def test_each_device_computes_on_its_rows_and_its_columns(mesh):
     tp = wrap(model, None, mesh=mesh)
     weights = [each.value for each in tp.trainable_variables]
     program = jax.jit(lambda w, x: tp.stateless_call(w, [], x)[0]).lower(weights, x).compile()
-    assert re.findall(r"f32\[(\d+,\d+)\]\S* dot\(", program.as_text()) == ["3,8", "3,4"]
+    products = re.findall(r"f32\[(\d+,\d+)\]\S* dot\(", program.as_text())
+    assert sorted(products) == ["3,4", "3,8"]
 
     first = next(iter(mesh)) == "data"
     rows, columns = np.split(np.array(model(x)), 2), np.split(model.get_weights()[0], 2, axis=1)

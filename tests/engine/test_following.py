@@ -1,5 +1,7 @@
 """A change made after wrapping holds for the wrapper as it does for a model, or is refused."""
 
+import json
+
 import pytest
 
 pytestmark = pytest.mark.on_backends
@@ -158,4 +160,8 @@ def test_a_hub_model_is_fine_tuned_and_generates(tmp_path):
         results.append([logs, each.generate(prompt, stop_token_ids=None)])
     assert_close(*results)
     assert tp.runtime.shards(tp.backbone.token_embedding.embeddings.value)[0].size == 80
-    tp.save_weights(tmp_path / "after_generating.weights.h5")
+    tp.save_to_preset(str(tmp_path))
+    saved = keras.saving.deserialize_keras_object(json.loads((tmp_path / "task.json").read_text()))
+    assert type(saved) is type(model)
+    saved.backbone.load_weights(tmp_path / "model.weights.h5")
+    assert_close(saved.get_weights(), tp.get_weights(), 0)
