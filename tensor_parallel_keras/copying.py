@@ -102,7 +102,9 @@ class _Copier:
             self._originals.append(state)
         if isinstance(thing, (*keras_private.STRUCTURE, list, dict, set)):
             return self._empty(thing)
-        if not self._leads_to_model(thing):
+        # Keras' tracker holds each of a layer's lists in a tuple, and some are still empty.
+        holds_a_list = isinstance(thing, tuple) and any(isinstance(each, list) for each in thing)
+        if not holds_a_list and not self._leads_to_model(thing):
             return thing
         if isinstance(thing, tuple):
             return tuple.__new__(type(thing), map(self._copy, thing))

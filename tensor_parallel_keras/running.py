@@ -73,6 +73,10 @@ class Running(Forwarding):
         self._catch_up(only_news=True)
         return super().__call__(*args, **kwargs)
 
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        with self.runtime.host():  # the next use puts it on the mesh
+            return self._current.add_weight(*args, **kwargs)
+
     def reset_metrics(self) -> None:
         self.sharded_model.reset_metrics()
 

@@ -116,6 +116,7 @@ def test_what_cannot_be_followed_is_refused():
 
 
 def test_the_models_own_attributes_and_methods():
+    import numpy as np
     from engine_models import assert_close, keras, layers, normal, wrap
 
     class Scorer(keras.Model):
@@ -136,6 +137,10 @@ def test_the_models_own_attributes_and_methods():
         each.train_on_batch(x, normal(4, 4))
     assert_close(tp.score(x), model.score(x))
     assert (tp.inputs[0].shape, tp.input.shape, tp.output_shape) == ((None, 8),) * 2 + ((None, 4),)
+    extra = tp.add_weight((2,), "ones", trainable=False, name="extra")
+    assert tp.weights[0] is extra
+    assert_close(tp.local_shards()["extra"], [np.ones(2, "float32")] * 2)
+    assert len(model.weights) == len(tp.weights) - 1
     with pytest.raises(AttributeError, match="no attribute 'missing'"):
         _ = tp.missing
 
