@@ -50,6 +50,8 @@ def side_of(recipe: Recipe, model: TensorParallelKeras) -> ShardedSide:
 
 class _Side(ShardedSide):
     def declared(self) -> Mapping[Key, Declared]:
+        if (grid := self.model.runtime.grid).data > grid.model == 1:
+            return dict.fromkeys(self.weight_keys, ("replicated", "the mesh splits only the batch"))
         placements = zip(self.weight_keys, self.model.plan.placements, strict=True)
         return {key: (each.state, each.reason) for key, each in placements}
 

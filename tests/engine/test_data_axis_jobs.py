@@ -17,9 +17,9 @@ FAULTS = Path(__file__).with_name("data_axis_faults.py")
 def run():
     executor = Executor(timeout=900)
 
-    def run(backend, engine):
+    def run(backend, engine, model=2):
         cases = cases_of([f"{FAULTS}:mlp"], executor, backend)
-        mesh = Mesh((2, 2), ("data", "model"))
+        mesh = Mesh((2, model), ("data", "model"))
         [job] = jobs_for(
             cases, Settings(backend=(backend,), engine=(engine,), mesh=(mesh,), steps=1)
         )
@@ -34,6 +34,8 @@ def test_a_job_passes_only_if_the_batch_is_split(run):
     result = run("jax", "tensor-parallel")
     assert result.status == "pass", result
     assert result.plan[0].local_shapes == [(8, 8)] * 4
+    result = run("jax", "tensor-parallel", model=1)
+    assert result.status == "pass", result
     result = run("jax", f"{FAULTS}:UNSPLIT")
     assert result.status == "fail", result
     assert "no layer ran on a part of the batch" in result.message
