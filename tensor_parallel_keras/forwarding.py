@@ -74,15 +74,15 @@ class Forwarding(Trainer):
         raise NotImplementedError
 
     def _join(self, copy: keras.Model) -> None:
-        own = type(copy)
+        own: Any = type(copy)
         names = {"__module__": own.__module__, keras_private.OWN_CLASS: own}
         bases = (_BeneathTheModel,) if own is keras.Model else (own, _BeneathTheModel)
         object.__setattr__(copy, "__class__", type(own)(own.__name__, bases, names))
         vars(copy)[keras_private.WRAPPER] = weakref.ref(self)
         self.sharded_model = copy  # so that Keras tracks it
         for name in (*watching_private.trainer_state(), *_SHARED):
-            vars(copy).setdefault(name, vars(self).pop(name, None))
-        vars(self).update(sharded_model=copy, _joined=True)
+            vars(copy).setdefault(name, self.__dict__.pop(name, None))
+        self.__dict__.update(sharded_model=copy, _joined=True)
 
     def _own(self, name: str) -> Callable[..., Any] | None:
         """The model's version of one of Keras' methods, if it has one."""
@@ -131,7 +131,7 @@ class Forwarding(Trainer):
                 f"The model's own code would not see another `{name}` on the wrapper. Set it "
                 "before wrapping, or on the wrapper's `sharded_model`."
             )
-        vars(self)[name] = method
+        self.__dict__[name] = method
 
     def _forwards(self, name: str) -> bool:
         return "_joined" in vars(self) and not name.startswith(("__", *keras_private.CHECKPOINT))

@@ -34,6 +34,8 @@ class TensorParallelKeras(Running):
             along the model axis, and each batch along the data axis.
     """
 
+    _plan: Plan
+
     def __init__(
         self,
         model: keras.Model,
@@ -74,7 +76,7 @@ class TensorParallelKeras(Running):
         keras_private.pass_arguments_through(self, copy)
         self.runtime, self.world_size = runtime, runtime.grid.size
         self.built = True
-        vars(self).update(  # Keras' tracking would adopt the original's weights
+        self.__dict__.update(  # Keras' tracking would adopt the original's weights
             _original=model,
             _plan=plan,
             _layout=layout,
@@ -149,7 +151,7 @@ class TensorParallelKeras(Running):
         with self.runtime.eagerly():
             saving.carry_compilation(self._original, self, with_state, same_optimizer)
         keras_private.forget_functions(self.sharded_model)
-        vars(self).update(_compilation=compilation, _follows_compile=True)
+        self.__dict__.update(_compilation=compilation, _follows_compile=True)
         self._follower.follow_optimizer(self._original.optimizer, self.optimizer)
 
     def _place_new_weights(self) -> None:

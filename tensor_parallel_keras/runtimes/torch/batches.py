@@ -195,11 +195,13 @@ def _conclude(root: Call, named: dict[str, keras.Layer]) -> Findings:
         signatures: dict[str, Signatures] = {}
         for call in _outermost(root, {id(named[name]) for name in whole}):
             name, key = names[id(call.layer)], tuple(each.ndim for each in call.inputs)
-            fits = call.axes and _rows_first(call) and not call.recomputed
-            if not fits or signatures.setdefault(name, {}).setdefault(key, call.axes) != call.axes:
+            axes = call.axes if _rows_first(call) and not call.recomputed else None
+            if not axes or signatures.setdefault(name, {}).setdefault(key, axes) != axes:
+                assert call.parent is not None
                 whole[names[id(call.parent.layer)]] = f"{name} inside it needs that: {whole[name]}"
                 break
         else:
+            assert root.axes is not None
             return Findings({name: whole[name] for name in signatures}, signatures, root.axes[1])
     return Findings({"": whole[""]})
 
@@ -248,7 +250,7 @@ def _is_batch(value: Any, count: int) -> bool:
     return _has_axes(value) and len(value) == count
 
 
-def _kind(value: Any, count: int) -> Hashable:
+def _kind(value: Any, count: int) -> object:
     if isinstance(value, torch.Tensor | np.ndarray):
         rows, masked = _is_batch(value, count), private.get_keras_mask(value) is not None
         return rows, masked, tuple(value.shape[rows:]), getattr(value, "requires_grad", False)

@@ -74,8 +74,8 @@ class Log(TorchFunctionMode):
         constant = self._note_constants(name, inputs, outputs)
         if self._operations is not None and (outputs or (name in _READS and not constant)):
             self.note_results(inputs)
-            shapes = ([each.shape for each in group] for group in (inputs, outputs))
-            self._operations.append(Operation(name, *shapes, _along(name, args, kwargs)))
+            taken, given = ([each.shape for each in group] for group in (inputs, outputs))
+            self._operations.append(Operation(name, taken, given, _along(name, args, kwargs)))
         return result
 
     def _note_constants(
