@@ -14,7 +14,7 @@ FILE = click.Path(path_type=Path)
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, handled as Ctrl-C is."""
+    """SIGTERM or SIGHUP, handled as Ctrl-C is. Its argument is the signal."""
 
 
 def _list(name: str, text: str) -> Callable[[Command], Command]:
@@ -25,8 +25,8 @@ targets = click.argument("targets", nargs=-1, metavar="[TARGET]...")
 backend = _list("--backend", "jax, tensorflow, torch.  [default: all installed]")
 engine = _list(
     "--engine",
-    "tensor-parallel (the default), keras-model-parallel, mirrored, one-device, central-storage, "
-    "multi-worker, jit, cross-backend, or your own.",
+    "tensor-parallel (the default), keras-model-parallel, keras-data-parallel, mirrored, "
+    "one-device, central-storage, multi-worker, jit, cross-backend, or your own.",
 )
 world_size = _list("--world-size", "Numbers of ranks, up to 8.  [default: 2]")
 mesh = click.option(
@@ -56,7 +56,7 @@ timeout = click.option(
     type=click.FloatRange(0, 1e6, min_open=True),
     default=300,
     metavar="SECONDS",
-    help="For each job.  [default: 300]",
+    help="How long a job may go without progress.  [default: 300]",
 )
 unsafe = click.option(
     "--unsafe", is_flag=True, help="Let a .keras file run the code that it holds."

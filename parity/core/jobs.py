@@ -30,6 +30,8 @@ class Source:
     safe_mode: bool = True
     own_plan: bool = False
     """Of a model on the hub: it comes from transformers if it has a tensor-parallel plan there."""
+    layers: int | None = None
+    """Of a model on the hub: how many of its blocks to keep."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Job:
     steps: int = 2
     accumulate: int = 1
     """The candidate's batch goes through in so many micro-batches, and the reference's in one."""
+    device: str = "cpu"
+    tf32: bool = False
     atol: float | None = None
     rtol: float | None = None
     data: Path | None = None
@@ -100,6 +104,8 @@ class Job:
             engine=self.engine_name or self.engine,
             mesh=self.mesh.sizes,
             accumulate=self.accumulate,
+            device=self.device,
+            tf32=self.tf32,
             status=status,
             reproduce=self.command(),
             **{name: getattr(self, name) for name in names},
@@ -117,6 +123,7 @@ class Job:
             target += f":{source.function}"
         if source.kind == "function":
             flags["case"] = self.case.label
+        flags["layers"] = source.layers
         engine = _short(self.engine) if os.path.isabs(self.engine) else self.engine
         flags |= {
             "backend": self.backend,
@@ -131,6 +138,7 @@ class Job:
             "seed",
             "steps",
             "accumulate",
+            "device",
             "atol",
             "rtol",
             "data",
@@ -143,6 +151,7 @@ class Job:
         for name, value in flags.items():
             if value is not None:
                 words += [f"--{name}", str(value)]
+        words += ["--tf32"] * self.tf32
         return shlex.join(words + ([] if source.safe_mode else ["--unsafe"]))
 
 

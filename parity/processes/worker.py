@@ -17,9 +17,11 @@ from typing import Any, Literal
 
 import psutil
 
+from parity.core import devices
 from parity.processes import forking, messages, modules
+from parity.processes.parent import progress
+from parity.processes.scratch import LOGS_VARIABLE, Janitor
 
-LOGS_VARIABLE = "PARITY_WORKER_LOGS"
 _STARTUP_SECONDS = 600
 # Frameworks keep every program that they have compiled, so a worker is replaced once it has grown.
 _MOST_GROWTH = 768 * 2**20
@@ -83,8 +85,9 @@ class Worker:
         self._ready = self._busy = False
         self._first_size = 0
         inherited = os.environ.get(LOGS_VARIABLE)
-        self._own_logs = None if inherited else tempfile.TemporaryDirectory(prefix="parity-")
-        self._logs = Path(self._own_logs.name if self._own_logs else str(inherited))
+        pinned = {} if inherited or env else devices.environment("cpu")
+        self._janitor = None if inherited else Janitor()
+        self._logs = self._janitor.folder if self._janitor else Path(str(inherited))
         ours, theirs = socket.socketpair()
         arguments = [backend, str(theirs.fileno()), str(os.getpid())]
         self._process: forking.Forked | subprocess.Popen[bytes]
@@ -98,9 +101,17 @@ class Worker:
                     stdout=log,
                     stderr=log,
                     pass_fds=[theirs.fileno()],
-                    env={**_MALLOC, **os.environ, **(env or {}), LOGS_VARIABLE: str(self._logs)},
+                    env={
+                        **_MALLOC,
+                        **os.environ,
+                        **pinned,
+                        **(env or {}),
+                        LOGS_VARIABLE: str(self._logs),
+                    },
                     start_new_session=not inherited,
                 )
+        if self._janitor:
+            self._janitor.watch(self._process.pid)
         self._log = Path(log.name).rename(self._logs / f"{self._process.pid}.{label}")
         self._connection = Connection(ours.detach())
 
@@ -133,7 +144,7 @@ class Worker:
         timeout: float | None = None,
         listener: Callable[[Any], None] | None = None,
     ) -> Any:
-        """Run `function(*args)` there. Time spent starting processes is not counted."""
+        """Run `function(*args)` there. The timeout is for silence, and not for starting processes."""
         self.submit(function, *args)
         left = timeout
         clock_runs = True
@@ -153,6 +164,8 @@ class Worker:
                 return value
             if kind == "clock":
                 clock_runs = value
+            elif kind == "progress":
+                left = timeout
             else:
                 self.announcement = value
                 if listener:
@@ -187,14 +200,14 @@ class Worker:
         """End the process and all that it started. Another thread may be waiting in `call`."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             if not self._connection.closed:
-                (os.killpg if self._own_logs else os.kill)(self._process.pid, signal.SIGKILL)
+                (os.killpg if self._janitor else os.kill)(self._process.pid, signal.SIGKILL)
 
     def stop(self) -> None:
         self.kill()
         self._process.wait()
         self._connection.close()
-        if self._own_logs:
-            self._own_logs.cleanup()
+        if self._janitor:
+            self._janitor.dismiss()
 
     def _receive(self) -> tuple[str, Any]:
         try:
@@ -205,7 +218,7 @@ class Worker:
                 raise
             raise self._crash() from None
         kind, value, self.spoiled = messages.opened(message)
-        self._busy = kind in ("clock", "announcement")
+        self._busy = kind in ("clock", "progress", "announcement")
         if kind == "error":
             if isinstance(value, RaisedError) and self.label != "worker":
                 raise RaisedError(f"{self.label}: {value.summary}", value.details)
@@ -262,6 +275,7 @@ def answers(workers: Sequence[Worker]) -> list[Any]:
         if failures:
             # A rank that dies makes its peers raise; the death is the cause.
             raise next((each for each in failures if isinstance(each, CrashError)), failures[0])
+    progress()
     return [found[worker] for worker in workers]
 
 

@@ -26,7 +26,10 @@ class Settings:
     profile: str = "quick"
     steps: int = 2
     accumulate: int = 1
+    layers: int | None = None
     seed: int = 0
+    device: str = "cpu"
+    tf32: bool = False
     atol: float | None = None
     rtol: float | None = None
     data: Path | None = None
@@ -39,14 +42,19 @@ class Settings:
             ("dtype", self.dtype, axes.DTYPES),
             ("optimizer", self.optimizer, axes.OPTIMIZERS),
             ("mode", self.mode, axes.MODES),
+            ("device", (self.device,), axes.DEVICES),
             ("profile", (self.profile,), PROFILES),
         ]:
             for value in values:
                 axes.one_of(axis, value, valid)
+        if self.tf32 and self.device != "cuda":
+            raise UsageError("TF32 is a mode of the device cuda")
         for name in self.engine:
             engine_named(name)
         axes.within("the number of steps", self.steps, 1, axes.MAX_STEPS)
         axes.within("the number of micro-batches", self.accumulate, 1, axes.MAX_MICRO_BATCHES)
+        if self.layers is not None:
+            axes.within("the number of layers", self.layers, 1, 1000)
         axes.within("the seed", self.seed, 0, 2**63)
         for name, limit in (("atol", self.atol), ("rtol", self.rtol)):
             if limit is not None and not 0 <= limit < math.inf:
