@@ -1,0 +1,88 @@
+"""Writes torch's tensors to the recording, and puts given ones in their place."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from parity.core.arrays import checksum, eps_of
+from parity.frameworks.torch import tensors
+from parity.subjects.script.lines import Tensor, runs_of
+from parity.subjects.script.probe.process import Process
+from parity.subjects.script.probe.torch.held import Held, is_dtensor, local, overwrite
+from parity.subjects.script.recording import Writer
+
+
+class Tape:
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self._marks: dict[tuple[str, int], int] = {}
+        self._prepared: set[tuple[int, int]] = set()
+
+    @cached_property
+    def writer(self) -> Writer:
+        return self.process.writer("torch", tensors.process())
+
+    def write(self, line: Tensor, tensor: torch.Tensor, unless: int | None = None) -> int:
+        """Returns its checksum, which `unless` may be. No collective: others may be elsewhere."""
+        tensor = tensor.detach()
+        if is_dtensor(tensor):
+            from parity.frameworks.torch import dtensors
+
+            if not all(_is_plain(each) for each in tensor.placements):
+                return 0
+            for piece, _ in dtensors.placed(tensor):
+                line.whole, line.index = tuple(tensor.shape), runs_of(piece.index)
+                line.term, line.factor = piece.term, line.factor * piece.factor  # type: ignore[assignment]
+        tensor = local(tensor)
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            tensor = tensor.float()
+        if (mark := checksum(array := tensors.to_numpy(tensor))) != unless:
+            self.writer.add_array(line, array)
+        return mark
+
+    def gradient_if_changed(self, line: Tensor, held: Held) -> None:
+        gradient, mark = held.gradient(), self._marks.get(("gradient", held.id))
+        if gradient is not None and mark is not None:
+            self.write(line, held.part_of(gradient), unless=mark)
+
+    def values(self, step: int, variables: Iterable[Held]) -> None:
+        for held in variables:
+            self.write(Tensor(kind="value", step=step, of=held.id), held.value())
+
+    def prepare(self, step: int, variables: Iterable[Held]) -> None:
+        """Record each variable as a step begins, once, and then give it its value."""
+        for held in variables:
+            if (step, held.id) in self._prepared:
+                continue
+            self._prepared.add((step, held.id))
+            self.values(step, [held])
+            line = Tensor(kind="start", step=step, of=held.id)
+            nudge = self.process.orders.nudge * (held.role != "buffer")
+            if (given := self.process.given_for(line, nudge)) is not None:
+                overwrite(held.value(), given)
+                self.write(line, held.value())
+
+    def gradient(self, line: Tensor, held: Held, scale: float = 1.0) -> None:
+        """Record it, and then give the optimizer another if there is one."""
+        if (gradient := held.gradient()) is None:
+            return
+        line.factor = 1 / scale
+        own = gradient if is_dtensor(gradient) and held.span is None else held.part_of(gradient)
+        self._marks[line.kind, held.id] = self.write(line, own)
+        if (
+            given := self.process.given_for(line, self.process.orders.nudge and eps_of("float32"))
+        ) is None:
+            return
+        given = np.asarray(given * scale, given.dtype)
+        if gradient.is_sparse:
+            held.tensor.grad = tensors.like(gradient, given).sparse_mask(gradient.coalesce())
+        else:
+            overwrite(held.part_of(gradient), given)
+
+
+def _is_plain(placement: object) -> bool:
+    """Any other partial value could be read only through a collective."""
+    kind = type(placement).__name__
+    return "Partial" not in kind or (kind == "Partial" and placement.reduce_op in ("sum", "avg"))  # type: ignore[attr-defined]
