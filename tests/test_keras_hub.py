@@ -52,3 +52,13 @@ def test_a_user_of_the_engine_saves_a_task_and_the_harness_loads_it(passed, tmp_
 @pytest.mark.parametrize("name", ["mixtral", "qwen_moe"])
 def test_a_mixture_of_experts_is_split_and_right(passed, name):
     assert passed(f"{EXPERTS}:{name}").split_fraction > 0.9
+
+
+def test_keras_hub_may_be_what_first_imports_keras():
+    def name():
+        from parity.frameworks.keras.hub import import_keras_hub
+
+        return import_keras_hub().__name__
+
+    with contextlib.closing(Executor()) as executor:
+        assert executor.call("torch", name) == "keras_hub"

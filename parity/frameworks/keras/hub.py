@@ -20,6 +20,7 @@ def import_keras_hub() -> ModuleType:
     """Import keras-hub in any process, and without TensorFlow. In a worker `import` works too."""
     if not importlib.util.find_spec("keras_hub"):
         raise UsageError("keras-hub is not installed: pip install 'keras-parity[hub]'")
+    importlib.import_module("keras")  # first: a worker sets it up with the module below
     from parity.frameworks.keras.private import restore_names_for_keras_hub
 
     restore_names_for_keras_hub()
