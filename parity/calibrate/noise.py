@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from parity.core import spill
 from parity.core.arrays import eps_of, is_float, widened
 from parity.core.keys import Key
 from parity.core.sides import Trace
@@ -144,7 +145,9 @@ def floors_of(
 
 def scales_for(key: Key, reference: np.ndarray) -> Scales:
     """An optimizer magnifies the rounding of a few entries, so only a pass is judged by entry."""
-    return Scales.of(reference) if key.check in ("forward", "outputs", "gradient") else Scales()
+    scales = Scales.of(reference) if key.check in ("forward", "outputs", "gradient") else Scales()
+    spill.release()
+    return scales
 
 
 def in_any_order(shape: tuple[int, ...]) -> float:

@@ -66,6 +66,7 @@ def test_each_task_of_a_launcher_records_its_own_rank(judge, spelled, names):
     [
         "ddp! bfloat16",
         "ddp! compiled!",
+        "by-hand! 1x2 float64",
         "ddp! unseeded",
         "ddp! zero-redundancy!",
         "fsdp1! original!",

@@ -50,6 +50,7 @@ def test_a_right_script_passes_with_every_layer_compared(zoo, form):
         ("all-reduce! sum! own-clip", ("gradient", "the norm before clipping", 1), "2 times"),
         ("ddp! schedule schedule-per-rank!", ("update", "0.weight", 2), "its lr is 0.0081"),
         ("flat-zero! all-reduce! stale!", ("replicas", "0.weight", 1), "rank 1 differs"),
+        ("ddp! forgets-one!", ("update", "4.bias", 1), "no optimizer has it"),
         ("own-seed! all-reduce!", ("replicas", "0.weight", 0), "rank 1 differs"),
     ],
 )

@@ -62,6 +62,8 @@ class Block(nn.Module):
 def build():
     layers = [nn.Embedding(VOCABULARY, WIDTH), Block(), Block(), nn.LayerNorm(WIDTH)]
     model = nn.Sequential(*layers, nn.Linear(WIDTH, VOCABULARY))
+    if on("float64"):
+        model.double()
     if on("tied"):
         model[-1].weight = model[0].weight
     return model
@@ -168,7 +170,7 @@ class FlatZero:
 
 
 def optimizers_for(model):
-    weights = list(model.parameters())
+    weights = list(model.parameters())[: -1 if on("forgets-one") else None]
     if on("flat-zero"):
         return [FlatZero(model)]
     if on("zero-redundancy"):
@@ -213,7 +215,8 @@ def batches():
 
 
 def loss_of(logits, labels):
-    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def pipeline(model):

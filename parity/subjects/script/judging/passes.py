@@ -77,6 +77,9 @@ class PassJudge:
     def _gradients(self, expected: Expected) -> bool:
         """Where clipping clips and both sides can be seen before it, it is part of the update."""
         weights = [each for each in self._expectation.weights if each in self._placement.placed]
+        for whole in [each for each in weights if self._is_in_no_optimizer(each, expected)]:
+            self._verdict.fact(whole.key, self._step, "it has a gradient, but no optimizer has it")
+            weights.remove(whole)
         with_one = [each for each in weights if expected.trace[each.key.gradient] is not None]
         split = self._expectation.clipped and all(
             self._reference.find("unclipped", self._step, whole.variables[0])
@@ -105,6 +108,11 @@ class PassJudge:
             self._compare(whole.key.gradient, shown, expected, found)
         statuses = {row.status for row in rows}
         return "pass" in statuses and "fail" not in statuses
+
+    def _is_in_no_optimizer(self, whole: Whole, expected: Expected) -> bool:
+        shards = [shard for shard, _ in self._placement.parts[whole.name]]
+        forgotten = any(each.reached for each in shards) and not any(s.stepped for s in shards)
+        return forgotten and expected.trace[whole.key.gradient] is not None
 
     def _gradient(self, whole: Whole, expected: Expected) -> Joined:
         key, found = whole.key.gradient, gradient_of(self._placement, whole, self._step)
