@@ -10,7 +10,7 @@ from typing import Any
 
 from parity.core.errors import UsageError
 
-MAX_BYTES = 4 << 20
+MAX_BYTES = 8 << 20
 MAX_DEPTH = 100
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep, which is the limit"
 
