@@ -93,6 +93,13 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
     assert f"site{os.pathsep}." in output
 
 
+def test_a_failed_recording_does_not_leave_the_one_before(tmp_path):
+    Writer(tmp_path, 0, 1, "torch").close()
+    done = CliRunner().invoke(cli, ["script", "--record", str(tmp_path), "--", "false"])
+    assert (done.exit_code, done.stderr) == (1, "parity: the command exited with status 1\n")
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_recording_must_be_whole_and_of_this_version(tmp_path):
     for rank in range(2):
         writer = Writer(tmp_path, rank, 2, "torch")

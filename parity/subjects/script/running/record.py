@@ -1,6 +1,7 @@
 """`--record`: one side on its own, under whatever launches it."""
 
 import contextlib
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +10,14 @@ from parity.core.errors import UsageError
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.running.command import Command
+from parity.subjects.script.site.sitecustomize import launched_as
 
 
 def record(words: Sequence[str], folder: Path, steps: int, seed: int, timeout: float) -> str:
     """Returns what went wrong, if anything. Other hosts may be writing to the same folder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        _remove_earlier(folder)
     except OSError as error:
         raise UsageError(f"{folder}: the recording can't go there: {error.strerror}") from None
     started, orders = time.time(), Orders(str(folder.absolute()), steps, seed)
@@ -37,3 +40,15 @@ def record(words: Sequence[str], folder: Path, steps: int, seed: int, timeout: f
         taken = min((len(each.steps) for each in ranks), default=0)
         return f"the command ended after {taken} of {steps} optimizer steps"
     return ""
+
+
+def _remove_earlier(folder: Path) -> None:
+    """Or a command that fails would leave the last recording to be judged in its place.
+
+    No rank of this run has begun, since it can't train before every host's ranks have joined it.
+    """
+    launched = launched_as()
+    for path in folder.iterdir():
+        found = re.fullmatch(r"rank(\d+)\.(jsonl|bin|done)", path.name)
+        if found and (not launched or int(found[1]) == launched[0]):
+            path.unlink(missing_ok=True)
