@@ -20,15 +20,13 @@ if "mirrored" in FORM:
     scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
 if "model-parallel" in FORM:
     layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["data", "model"]))
-    layouts["up/kernel"], layouts["down/kernel"] = (None, "model"), ("model", None)
+    layouts[".*up/kernel"], layouts[".*down/kernel"] = (None, "model"), ("model", None)
     keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
 
 keras.utils.set_random_seed(0)
 with scope:
     model = keras.Sequential(
         [
-            # Keras lays out only the weights that exist before `fit`.
-            *[keras.Input((8,))] * ("model-parallel" in FORM),
             keras.layers.Dense(32, "tanh", name="up"),
             keras.layers.Dropout(0.2),
             keras.layers.Dense(8, name="down"),
