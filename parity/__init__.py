@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from parity.core.cases import case
     from parity.core.errors import UsageError
     from parity.core.results import Result
+    from parity.report.frame import read_results
     from parity.session.api import assert_parity, check
     from parity.subjects import Derivatives, KerasModel, Pair, TorchModule
     from parity.subjects.keras.engine import Engine
@@ -23,6 +24,7 @@ __all__ = [
     "assert_parity",
     "case",
     "check",
+    "read_results",
     "record",
 ]
 
@@ -33,6 +35,7 @@ _HOMES = {
     "subjects.keras.engine": ("Engine",),
     "core.errors": ("UsageError",),
     "traces.recorder": ("record",),
+    "report.frame": ("read_results",),
     "core.results": ("Result",),
     "subjects": ("Derivatives", "KerasModel", "Pair", "TorchModule"),
 }

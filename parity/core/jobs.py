@@ -14,6 +14,8 @@ from parity.core.mesh import DEFAULT_MESH, Mesh
 from parity.core.records import Status
 from parity.core.results import Result
 
+_SELFTEST = Path(__file__).parents[1] / "selftest" / "cases.py"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -140,10 +142,26 @@ class Job:
             if (value := getattr(self, name)) != getattr(plain, name):
                 flags[name.replace("_", "-")] = _short(value) if isinstance(value, Path) else value
         words = ["parity", "run", target]
+        if self._is_selftests(flags):
+            # Its case file lies wherever the package is installed. A bare name starts other ids.
+            bare = self.case.label == self.case.name
+            words = ["parity", "selftest", "-k", self.case.label + f"-{self.backend}" * bare]
+            flags = {name: flags.get(name) for name in ("backend", "dtype", "seed")}
         for name, value in flags.items():
             if value is not None:
                 words += [f"--{name}", str(value)]
         return shlex.join(words + ([] if source.safe_mode else ["--unsafe"]))
+
+    def _is_selftests(self, flags: Mapping[str, object]) -> bool:
+        """Whether `parity selftest` has this very job, given the flags of `parity run` for it."""
+        options = self.case.options
+        usual = {"case", "backend", "engine", "mesh", "world-size", "dtype", "optimizer", "seed"}
+        return (
+            Path(self.case.source.location) == _SELFTEST
+            and flags.keys() <= usual
+            and self.mesh in (options.meshes or (DEFAULT_MESH,))
+            and flags["optimizer"] in (None, Job.optimizer)
+        )
 
 
 def _short(path: str | Path) -> str:

@@ -34,6 +34,14 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="allow", ser_json_inf_nan="strings", populate_by_name=True)
 
 
+class Shard(Record):
+    """A rectangle of a heat map, as start and stop in units of its `shape`, and who holds it."""
+
+    ranks: list[int]
+    rows: tuple[int, int]
+    columns: tuple[int, int]
+
+
 class HeatMap(Record):
     """The largest absolute error in each block of a tensor, seen as a matrix."""
 
@@ -46,6 +54,10 @@ class HeatMap(Record):
     row_boundaries: list[int] = []
     """Where one rank's shard ends and the next begins, in units of `shape`."""
     column_boundaries: list[int] = []
+    shards: list[Shard] = []
+    """Empty where it is not known which rank holds what."""
+    mesh: dict[str, int] = {}
+    """That of `shards`. A checkpoint is reloaded on another mesh than the job's."""
 
 
 class TensorResult(Record):
@@ -85,6 +97,18 @@ class Divergence(Record):
     direction: Literal["forward", "backward", "optimizer", ""] = ""
 
 
+class Blame(Record):
+    """The ranks on which the tensor of the first divergence is wrong."""
+
+    mesh: dict[str, int]
+    holders: list[int]
+    """Those that hold any of it."""
+    wrong: list[int] = []
+    """Their piece differs from the reference."""
+    apart: list[int] = []
+    """Their piece differs from its first replica, and it is not known which of the two is right."""
+
+
 class WeightPlacement(Record):
     name: str
     shape: tuple[int, ...]
@@ -117,6 +141,7 @@ class JobRecord(Record):
     status: Status
     checks: dict[Check, CheckStatus] = {}
     first_divergence: Divergence | None = None
+    blame: Blame | None = None
     split_fraction: float | None = None
     collectives: dict[str, int] | None = None
     message: str = ""
@@ -136,6 +161,8 @@ class JobRecord(Record):
     """A traceback, or the stacks and last output of the processes."""
     tensors: list[TensorResult] = []
     """In the order of the run. A long run keeps its first two steps and its worst."""
+    tensors_left_out: int = 0
+    """How many passing tensors were dropped from `tensors`, to keep a large run's file small."""
     plan: list[WeightPlacement] = []
     drift: list[float] = []
     """After each step, the relative distance between the weights of two free-running sides."""

@@ -1,13 +1,13 @@
 """Recognises the form of a difference, and says it in a sentence."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from parity.core.arrays import widened
 from parity.core.mesh import Mesh
-from parity.core.pieces import Joined, Place
-from parity.core.records import HeatMap
+from parity.core.pieces import Joined
+from parity.core.records import Blame
 from parity.judge import constants, ranks
 from parity.judge.constants import K
 from parity.judge.floors import Floor, distance
@@ -53,6 +53,17 @@ class Difference:
         matches = (text for text, each in lookalikes if self._looks_like(each))
         where = "" if self._joined.summed else self._wrong_ranks()
         yield from filter(None, [form or next(matches, ""), where])
+
+    def blame(self) -> Blame | None:
+        """None for parts of a sum, and near the limit, where it is chance which entries cross."""
+        places, finite = self._joined.places, np.isfinite(self._right)
+        with np.errstate(invalid="ignore"):
+            broken = [finite & ~np.isfinite(each) for each in self._copies]
+            plain = self._far_over(self._worst) or any(each.any() for each in broken)
+            if self._joined.summed or not plain or not (holders := ranks.holders(places)):
+                return None
+            wrong = [self._wrong(a) | b for a, b in zip(self._copies, broken, strict=True)]
+        return Blame(mesh=self._mesh.sizes, holders=holders, wrong=ranks.holding(places, wrong))
 
     def _looks_like(self, other: np.ndarray) -> bool:
         return other.shape == self._worst.shape and self._same(self._worst, widened(other))
@@ -227,33 +238,3 @@ def _cause_of_factor(factor: float, mesh: Mesh) -> str:
         if size > 1 and abs(factor * size - 1) < constants.NEAR_SIZE:
             return f": 1/N, where N is {what}. A mean may stand where a sum belongs"
     return ""
-
-
-def heat_map(reference: np.ndarray, found: np.ndarray, places: Sequence[Place]) -> HeatMap | None:
-    """Columns are the last axis that is split, else the last; rows are all the other axes."""
-    if reference.size < 2:
-        return None
-    split = ranks.split_axes(places)
-    axis = split[-1] if split else reference.ndim - 1
-    with np.errstate(invalid="ignore"):
-        error = np.where(found == reference, 0, np.abs(widened(found) - widened(reference)))
-    error = np.moveaxis(error, axis, -1).reshape(-1, reference.shape[axis])
-    rows, columns = error.shape
-    for along, size in enumerate((rows, columns)):
-        blocks = min(size, constants.HEAT_MAP_BLOCKS)
-        starts = np.linspace(0, size, blocks, endpoint=False).astype(int)
-        error = np.maximum.reduceat(error, starts, axis=along)
-    others = [each for each in range(reference.ndim) if each != axis]
-    cuts = {each: ranks.boundaries(places, each, reference.shape[each]) for each in split}
-    outer = others[0] if others else axis
-    return HeatMap(
-        rows=f"{'axes' if len(others) > 1 else 'axis'} {', '.join(map(str, others))}"
-        * bool(others),
-        columns=f"axis {axis}",
-        shape=(rows, columns),
-        values=[[float(f"{each:.3g}") for each in row] for row in error],
-        row_boundaries=[
-            at * rows // reference.shape[outer] for at in cuts.get(outer, ()) if others
-        ],
-        column_boundaries=cuts.get(axis, []),
-    )

@@ -1,6 +1,5 @@
 """Which ranks a difference lies on. A rank is named only from where its piece really went."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -14,12 +13,22 @@ def in_words(ranks: Iterable[int], mesh: Mesh) -> str:
     return f"rank{'s' * (len(labels) > 1)} {', '.join(labels)}"
 
 
+def holders(places: Sequence[Place]) -> list[int]:
+    """Nobody, for an array that came whole: it stands as rank 0's wherever it was computed."""
+    if all(place.rank == 0 and place.index is None for place in places):
+        return []
+    return sorted({place.rank for place in places if all(map(len, place.index or ()))})
+
+
+def holding(places: Sequence[Place], wrong: Sequence[np.ndarray]) -> list[int]:
+    """The ranks that hold a wrong entry. `wrong` is a mask for each copy."""
+    return sorted({each.rank for each in places if wrong[each.copy][selection(each.index)].any()})
+
+
 def wrong_ranks(places: Sequence[Place], wrong: Sequence[np.ndarray], mesh: Mesh) -> str:
-    """A sentence, if some ranks are right and others wrong. `wrong` is a mask for each copy."""
-    entries = [(each, wrong[each.copy][selection(each.index)]) for each in places]
-    holders = {place.rank for place, part in entries if part.size}
-    bad = {place.rank for place, part in entries if part.any()}
-    if not bad or bad == holders:
+    """A sentence, if some ranks are right and others wrong."""
+    bad = holding(places, wrong)
+    if not bad or set(bad) >= set(holders(places)):
         return ""
     if not (axes := split_axes(places)):
         return f"It is wrong on {in_words(bad, mesh)} only."
@@ -59,11 +68,3 @@ def split_axes(places: Sequence[Place]) -> list[int]:
         for axis, positions in enumerate(place.index or ()):
             held.setdefault(axis, {}).setdefault(place.rank, set()).add(positions)
     return [axis for axis, own in held.items() if len(set(map(frozenset, own.values()))) > 1]
-
-
-def boundaries(places: Sequence[Place], axis: int, size: int) -> list[int]:
-    """Where along an axis one shard ends and another begins."""
-    owner = np.zeros(size, int)
-    for number, positions in enumerate({each.index[axis] for each in places if each.index}):
-        owner[list(positions)] = number
-    return [at for at, (a, b) in enumerate(itertools.pairwise(owner), 1) if a != b]

@@ -70,10 +70,12 @@ def summary(rows: Sequence[TensorResult], expected: Collection[Check], k: float)
     }
 
 
+def _when(row: TensorResult) -> str:
+    return f"step {row.step}" if row.step else "before the first step"
+
+
 def _failure_message(row: TensorResult, k: float) -> str:
-    where = f"{row.check} fails at {row.name}, " + (
-        f"step {row.step}" if row.step else "before the first step"
-    )
+    where = f"{row.check} fails at {row.name}, {_when(row)}"
     if row.ratio is None:
         return f"{where}: {row.note}."
     if row.norm == "fixed":
@@ -114,7 +116,7 @@ def _pass_message(sensitivity: Mapping[Check, float]) -> str:
 def _blind_message(rows: Sequence[TensorResult]) -> str:
     """Of the first check that is blind, since those after it inherit its rounding."""
     row = min(rows, key=lambda each: (CHECKS.index(each.check), -(each.sensitivity or 0.0)))
-    where = f"{row.check} is inconclusive at {row.name}, step {row.step}"
+    where = f"{row.check} is inconclusive at {row.name}, {_when(row)}"
     if row.sensitivity is None:
         return f"{where}: {row.note}."
     advice = (

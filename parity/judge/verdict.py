@@ -12,13 +12,14 @@ from parity.core.errors import CaseError
 from parity.core.keys import Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import Joined, Place, Value, join, selection
-from parity.core.records import Check, CheckStatus, TensorResult
+from parity.core.records import Blame, Check, CheckStatus, TensorResult
 from parity.core.sides import Trace
 from parity.core.wording import listed
 from parity.judge import ranks
 from parity.judge.constants import HEAT_MAPS, NEAR_SIZE, K
-from parity.judge.diagnosis import Difference, heat_map, pure_factor
+from parity.judge.diagnosis import Difference, pure_factor
 from parity.judge.floors import Floor, distance
+from parity.judge.heat_maps import heat_map
 from parity.judge.summary import badness, first_failure, summary
 from parity.judge.tensors import Tolerance, judge
 
@@ -38,6 +39,7 @@ class Compared:
     forms: list[str] = field(default_factory=list)
     factor: float | None = None
     """If it is the reference times a factor."""
+    blame: Blame | None = None
 
 
 class Verdict:
@@ -56,8 +58,8 @@ class Verdict:
         self._expected: set[Check] = set()
         self.compared: list[Compared] = []
         self.lookalikes: Lookalikes = lambda key: ()
-        self._apart: dict[int, tuple[int, Key]] = {}
-        """For each failing row of `replicas`, by its `id`: the step and tensor that it is about."""
+        self._apart: dict[int, tuple[int, Key, Blame]] = {}
+        """For each failing row of `replicas`, by its `id`: its step, its tensor and its ranks."""
         self._heat_maps = 0
         self.layouts: dict[Key, tuple[Place, ...]] = {}
 
@@ -127,10 +129,12 @@ class Verdict:
         if row.status != "fail":
             row.status, row.sensitivity = "pass", None  # the tensor's own check says what is seen
             return
-        self._apart[id(row)] = step, key
         failing = [p for p in found.places if p.copy and rows[p.copy - 1].status == "fail"]
         apart = [place for place in failing if _stands_apart(place, found, floor)] or failing
         row.note = f"{ranks.disagreement(apart, self.mesh)}. {row.note}".strip(". ")
+        odd = sorted({place.rank for place in apart if place.differs_from is not None})
+        blame = Blame(mesh=self.mesh.sizes, holders=ranks.holders(found.places), apart=odd)
+        self._apart[id(row)] = step, key, blame
 
     def passes(self, key: Key, expected: np.ndarray | None, found: Joined, floor: Floor) -> bool:
         """Whether every rank's copy would pass. Nothing is recorded."""
@@ -163,13 +167,14 @@ class Verdict:
                 raise CaseError(f"ignore={pattern!r} matches no tensor")
             self.note(f"Ignored {listed(sorted(names))}: {self._ignore[pattern]}")
         first, row = self.first_failure(), first_failure(self.rows)
-        if about := self._apart.get(id(row)):
-            first = next(
-                (each for each in self.compared if (each.row.step, each.key) == about), None
-            )
+        blame = None
+        if id(row) in self._apart:
+            step, key, blame = self._apart[id(row)]
+            first = next((c for c in self.compared if (c.row.step, c.key) == (step, key)), None)
+        blame = (first.blame if first else None) or blame
         forms = [*first.forms, *self._factors_by_layer(first)] if first else []
         fields = summary(self.rows, self._expected, self.tolerance.k)
-        return fields | {"diagnosis": forms + self.diagnosis, "notes": self.notes}
+        return fields | {"diagnosis": forms + self.diagnosis, "notes": self.notes, "blame": blame}
 
     def diagnose(
         self,
@@ -179,15 +184,14 @@ class Verdict:
         floor: Floor,
         with_forms: bool = True,
     ) -> None:
-        """Give a failure its heat map and forms. All copies have the reference's shape."""
+        """Give a failure its heat map, blame and forms. All copies have the reference's shape."""
         found = self._placed(compared.key, found)
         floor = distance(expected) * self.tolerance.eps if floor == Floor() else floor
         difference = Difference(expected, found, floor, self.mesh)
         if with_forms and compared.row.ratio is not None:
             compared.forms = list(difference.forms(self.biases, self.lookalikes(compared.key)))
-        compared.row.heat_map = heat_map(
-            expected, found.copies[difference.worst_copy], found.places
-        )
+        compared.blame = difference.blame()
+        compared.row.heat_map = heat_map(expected, found, difference.worst_copy, self.mesh)
 
     def _judge(
         self, key: Key, step: int, expected: np.ndarray, found: Joined, floor: Floor

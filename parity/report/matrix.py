@@ -13,6 +13,11 @@ from parity.core.wording import SYMBOLS, one_line
 SEVERITY = {status: rank for rank, status in enumerate(SYMBOLS)}
 
 _USUAL_CHECKS: tuple[Check, ...] = ("placement", "forward", "loss", "gradient", "update")
+_CHECKS_OF_FUNCTIONS: dict[str, tuple[Check, ...]] = {
+    "pair": ("outputs",),
+    "derivatives": ("forward", "gradient"),
+}
+"""By engine. Every other engine runs a model."""
 _EXPLAINED_BY = {"fail": "fail", "known-failure": "fail", "inconclusive": "inconclusive"}
 
 
@@ -38,25 +43,42 @@ class Matrix:
 
 
 def build_matrix(results: Sequence[Result]) -> Matrix:
-    checks_of: dict[str, set[Check]] = defaultdict(set)
-    for result in results:
-        checks_of[result.op].update(result.checks)
-    seen = set().union(*checks_of.values())
-    if not all(checks_of.values()):
-        seen.update(_USUAL_CHECKS)
+    rows = _own_checks(results)
+    seen = set().union(*rows)
     columns = [check for check in CHECKS if check in seen]
-
     jobs = [
-        _cells(result, [c for c in columns if c in (checks_of[result.op] or seen)])
-        for result in results
+        _cells(result, [check for check in columns if check in row])
+        for result, row in zip(results, rows, strict=True)
     ]
     cells: dict[tuple[str, str, Check], str] = {}
     for result, job in zip(results, jobs, strict=True):
         for check, status in job.items():
             key = result.op, result.backend, check
             cells[key] = min(cells.get(key, "pass"), status, key=SEVERITY.__getitem__)
-    ops = sorted(checks_of, key=lambda op: (op.casefold(), op))
+    ops = sorted({result.op for result in results}, key=lambda op: (op.casefold(), op))
     return Matrix(ops, sorted({result.backend for result in results}), columns, cells, jobs)
+
+
+def _own_checks(results: Sequence[Result]) -> list[set[Check]]:
+    """The checks that each job has, or would have had, going by the jobs most like it."""
+
+    def kind(result: Result) -> str:
+        return result.engine if result.engine in _CHECKS_OF_FUNCTIONS else "model"
+
+    of_kind: dict[tuple[str, str], set[Check]] = defaultdict(set)
+    of_case: dict[tuple[str, str], set[Check]] = defaultdict(set)
+    of_models = set(_USUAL_CHECKS)
+    for result in results:
+        of_kind[result.op, kind(result)].update(result.checks)
+        of_case[result.op, result.case].update(result.checks)
+        if kind(result) == "model":
+            of_models.update(result.checks)
+    return [
+        of_kind[result.op, kind(result)]
+        or of_case[result.op, result.case]  # it ended before its kind was known
+        or set(_CHECKS_OF_FUNCTIONS.get(result.engine, of_models))
+        for result in results
+    ]
 
 
 def _cells(result: Result, row: list[Check]) -> dict[Check, str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from parity.core.records import FAILING, STATUSES, Check, Status
 from parity.core.results import Result, Results
-from parity.core.wording import count, distinct, magnitude, percent
+from parity.core.wording import count, distinct, magnitude, number
 
 PARTIAL = "The run was cut short, so some jobs have no result."
 _COMMIT = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{28}\b")
@@ -89,6 +89,15 @@ def unproven(run: Results) -> list[list[Result]]:
     return grouped([r for r in run.results if r.status != "pass" and r.status not in FAILING])
 
 
+def unexercised(run: Results) -> list[list[Result]]:
+    """Jobs of one case that left the same paths out, passes first: it is they that it weakens."""
+    groups = defaultdict(list)
+    for result in sorted(run.results, key=lambda result: result.status != "pass"):
+        if result.unexercised:
+            groups[result.op, result.case, *result.unexercised].append(result)
+    return list(groups.values())
+
+
 def limit_used(result: Result, check: Check) -> float | None:
     """How close the check came to failing: 1 is at the limit."""
     ratio = result.ratios.get(check)
@@ -120,8 +129,10 @@ def evidence(run: Results) -> Iterator[Evidence]:
     passed = [result for result in run.results if result.status == "pass"]
     if measured := [result for result in passed if result.ratios and result.k]:
         job = max(measured, key=most_used)
-        figure = f"{percent(most_used(job))} of the limit"
-        yield Evidence("Closest call", figure, "No passing tensor came nearer to failing.", job)
+        ratio = max(job.ratios.values(), key=magnitude)
+        figure = f"{number(ratio)} times the floor"
+        meaning = f"No passing tensor came nearer to the limit, which is {number(job.k)}."
+        yield Evidence("Closest call", figure, meaning, job)
     for dtype in sorted({result.dtype for result in passed if result.sensitivity}):
         jobs = [result for result in passed if result.dtype == dtype and result.sensitivity]
         job = max(jobs, key=lambda result: max(result.sensitivity.values()))

@@ -8,18 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parity.core.records import TensorResult
+from parity.core.records import Record, TensorResult
 from parity.core.results import Result
-from parity.core.wording import divergence, percent, printable, shorten, worst_tensors
+from parity.core.wording import percent, printable, shorten, worst_tensors
+from parity.report.logs import by_process
 
 JOBS_PER_CHUNK = 50
 _TENSOR_FIELDS = (
     *("check", "name", "step", "status", "shape", "norm", "gap", "floor", "ratio", "note"),
-    *("max_abs", "max_abs_index", "max_rel", "max_rel_index", "downstream"),
+    *("max_abs", "max_abs_index", "max_rel", "max_rel_index", "downstream", "layer"),
 )
 _JOB_FIELDS = (
     *("k", "seed", "steps", "accumulate", "seconds", "times", "sensitivity", "collectives"),
-    *("diagnosis", "notes", "unexercised", "drift", "reproduce"),
+    *("diagnosis", "notes", "unexercised", "drift", "reproduce", "tensors_left_out"),
 )
 
 
@@ -82,18 +83,18 @@ def _details(result: Result, allowance: Allowance) -> dict[str, Any]:
         kept = set(map(id, worst_tensors(tensors, limit)))
         tensors = [tensor for tensor in tensors if id(tensor) in kept]
     mapped = [tensor for tensor in tensors if tensor.heat_map]
-    first = result.first_divergence
     return {
         "message": shorten(result.message, allowance.characters),
-        "details": shorten(result.details, allowance.characters),
-        "first": first and {"text": divergence(first), **dict(first)},
+        "logs": by_process(shorten(result.details, allowance.characters)),
+        "first": result.first_divergence,
+        "blame": result.blame,
         "tensors": _columns(tensors),
-        "tensor_count": len(result.tensors),
+        "tensor_count": len(result.tensors) + result.tensors_left_out,
         "heat_maps": [
             {"name": t.name, "check": t.check, "step": t.step, **dict(t.heat_map or {})}
             for t in mapped[: allowance.heat_maps]
         ],
-        "plan": [dict(weight) for weight in result.plan[: allowance.weights]],
+        "plan": result.plan[: allowance.weights],
         "split": None if result.split_fraction is None else percent(result.split_fraction),
         "weight_count": len(result.plan),
         **{name: getattr(result, name) for name in _JOB_FIELDS},
@@ -117,6 +118,6 @@ def _compact(value: Any) -> Any:
         return printable(value)
     if isinstance(value, list | tuple):
         return [_compact(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _compact(item) for key, item in value.items()}
+    if isinstance(value, dict | Record):
+        return {key: _compact(item) for key, item in dict(value).items()}
     return value

@@ -1,6 +1,6 @@
 """index.html: the top is rendered here, and the matrix and the jobs in the browser."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
@@ -16,21 +16,48 @@ from parity.report.packing import JOBS_PER_CHUNK, Allowance, pack, to_json
 MAX_BYTES = 14_000_000
 _CHUNKS_GO_HERE = "<!-- chunks -->"
 _AXES = ("op", "case", "backend", "engine", "world_size", "dtype", "optimizer", "mode", "status")
+_ONE_JOB = {
+    "crash": "The job crashed",
+    "timeout": "The job timed out",
+    "error": "The job ended in an error",
+    "fail": "The candidate differs from the reference",
+    "inconclusive": "The job is inconclusive",
+    "skip": "The job was skipped",
+    "known-failure": "The job fails, as it is known to",
+    "pass": "The candidate matches the reference",
+}
+
+
+class _Extras(NamedTuple):
+    weak: str
+    why: str
+    diagnosis: str
+    onset: str
+    """The check of the first divergence."""
+    unexercised: str
+    change: str
+    ranks: str
+    limit: float
 
 
 def render_page(run: Results, matrix: Matrix, changes: Changes | None) -> str:
     index = to_json(_index(run, matrix, changes)).replace("<", "\\u003c")
+    verdict = overview.verdict(run, len(changes.vanished) if changes else 0)
+    alone = len(run.results) == 1 and not (run.partial or run.problems or changes)
     page = render(
         "parity.report",
         "page.html",
         run=run,
         matrix=matrix,
         changes=changes,
-        verdict=overview.verdict(run, len(changes.vanished) if changes else 0),
+        verdict=verdict,
+        alone=alone,
+        headline=_ONE_JOB[run.results[0].status] if alone else verdict.headline,
         warnings=overview.warnings(run),
         failures=overview.failures(run),
         where=overview.where(run),
         unproven=overview.unproven(run),
+        unexercised=overview.unexercised(run),
         evidence=list(overview.evidence(run)),
         provenance=overview.provenance(run),
         index=Markup(index),
@@ -51,18 +78,17 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
         return words.setdefault(str(value), len(words))
 
     def row(job: Result, cells: dict[Any, str]) -> list[Any]:
-        why = "" if job.status == "pass" else one_line(reason(job), 160)
-        extras = overview.weak_placement(job), why, changed.get(job.id, ""), _ranks(job)
+        extras = _extras(job, changed.get(job.id, ""))
         return [
             job.id,
             [word(value) for value in (*(getattr(job, axis) for axis in _AXES), *extras)],
             [word(cells.get(check, "")) for check in matrix.checks],
-            [overview.limit_used(job, check) for check in matrix.checks],
+            [job.ratios.get(check) if job.k else None for check in matrix.checks],
         ]
 
     jobs = [row(job, cells) for job, cells in zip(run.results, matrix.jobs, strict=True)]
     return {
-        "fields": [*_AXES, "weak", "why", "change", "ranks"],
+        "fields": [*_AXES, *_Extras._fields],
         "jobs": jobs,
         "words": list(words),
         "ops": list(dict.fromkeys(map(printable, matrix.ops))),
@@ -73,6 +99,19 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
         "hasBaseline": changes is not None,
         "jobsPerChunk": JOBS_PER_CHUNK,
     }
+
+
+def _extras(job: Result, change: str) -> _Extras:
+    return _Extras(
+        weak=overview.weak_placement(job),
+        why="" if job.status == "pass" else one_line(reason(job), 300),
+        diagnosis=one_line(" ".join(job.diagnosis), 600),
+        onset=job.first_divergence.check if job.first_divergence else "",
+        unexercised=one_line(" ".join(job.unexercised), 300),
+        change=change,
+        ranks=_ranks(job),
+        limit=job.k or 0,
+    )
 
 
 def _ranks(job: Result) -> str:

@@ -18,10 +18,12 @@ from parity.report.junit import render_junit
 from parity.report.markdown import render_markdown
 from parity.report.matrix import build_matrix, render_csv
 from parity.report.page import render_page
+from parity.report.thinning import thinned
 
 
 def write_reports(results: Results, out: Path, baseline: Results | None = None) -> None:
     """Writes results.json, index.html, matrix-<backend>.csv, summary.md and junit.xml."""
+    results = thinned(results, lambda job: len(_dump(job).encode()))
     matrix = build_matrix(results.results)
     changes = compare(results, baseline) if baseline is not None else None
     files = {

@@ -20,16 +20,34 @@ const badge = (look) =>
     symbol(look),
   );
 
-const jobs = index.jobs.map(([id, fields, cells, used], position) => {
-  const job = { id, position, looks: {}, used: {} };
+const jobs = index.jobs.map(([id, fields, cells, ratios], position) => {
+  const job = { id, position, looks: {}, ratios: {} };
   index.fields.forEach((name, i) => (job[name] = index.words[fields[i]]));
   index.checks.forEach((check, i) => {
     job.looks[check] = index.words[cells[i]];
-    if (used[i] !== null) job.used[check] = Number(used[i]);
+    // NaN compares with nothing, and is as bad as can be.
+    if (ratios[i] !== null) job.ratios[check] = ratios[i] === "NaN" ? Infinity : Number(ratios[i]);
   });
   if (job.weak && job.looks.placement === "pass") job.looks.placement = job.weak;
   return job;
 });
+
+// The share of its limit that a check's worst tensor used; -1 where nothing was measured.
+const used = (job, check) => (check in job.ratios ? job.ratios[check] / job.limit : -1);
+
+// Whether gap ÷ floor accounts for the check's status. A wrong shape or placement has no gap.
+const isMeasured = (job, check) =>
+  used(job, check) >= (["fail", "known-failure"].includes(job.looks[check]) ? 1 : 0);
+
+function closeness(job, check) {
+  const ratio = job.ratios[check];
+  return ratio < Infinity
+    ? `${number(ratio)} times the floor; the limit is ${Number(job.limit)}`
+    : "off the scale";
+}
+
+const isFirst = (tensor, first) =>
+  tensor.check === first?.check && tensor.name === first.tensor && tensor.step === first.step;
 
 // Jobs that differ only in their backend, and came out differently.
 function disagreeing(among) {

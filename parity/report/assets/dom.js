@@ -20,9 +20,11 @@ const svg = (tag, attributes, ...children) =>
 const byId = (id) => document.getElementById(id);
 const muted = (...children) => html("span", { class: "muted" }, children);
 const paragraph = (...children) => html("p", {}, children);
+const heading = (text) => html("h3", {}, text);
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 const percent = (share) => `${Math.round(100 * share)}%`;
 const shape = (sizes) => `(${sizes.join(", ")})`;
+const when = (step) => (step ? `step ${step}` : "before the first step");
 
 // NaN and the infinities arrive as strings.
 function number(value) {
@@ -30,6 +32,18 @@ function number(value) {
   const size = Math.abs(value);
   if (!Number.isFinite(size) || size === 0 || (size >= 0.01 && size < 1e4)) return String(value);
   return Number(value).toExponential().replace("+", "");
+}
+
+// A browser may break a line at the minus of an exponent, or anywhere in a narrow column.
+function keepFiguresWhole(root) {
+  const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+  const nodes = [];
+  while (walker.nextNode()) nodes.push(walker.currentNode);
+  for (const node of nodes.filter((node) => node.parentElement.closest("p, figcaption"))) {
+    const parts = node.data.split(/(\b\d{1,3}(?:\.\d{1,9})?e[-+]?\d{1,3}\b)/);
+    if (parts.length > 1)
+      node.replaceWith(...parts.map((t, i) => (i % 2 ? html("span", { class: "figure" }, t) : t)));
+  }
 }
 
 function groupBy(items, key) {
@@ -48,7 +62,9 @@ function table(kind, titles, rows) {
     {},
     titles.map((title) => html("th", { scope: "col" }, title)),
   );
-  const cell = (content) => (content?.tagName === "TD" ? content : html("td", {}, content));
+  // On a phone, a table of figures is a list of cards, and each cell carries its own title.
+  const cell = (content, i) =>
+    fill(content?.tagName === "TD" ? content : html("td", {}, content), { "data-title": titles[i] }, []);
   const body = rows.map((row) => html("tr", {}, row.map(cell)));
   const element = html("table", { class: `data ${kind}` }, html("thead", {}, head));
   element.append(html("tbody", {}, body));

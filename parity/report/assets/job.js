@@ -1,49 +1,48 @@
-// The drawer: the jobs behind a cell, and all that is known of each.
+// The jobs behind a cell, and all that is known of each.
 
-const heading = (text) => html("h3", {}, text);
-const closeness = (used) =>
-  used > 1 ? `${number(used)} × the limit` : `${percent(used)} of the limit`;
+// The check that speaks for a job: where it first diverged, or else the closest to its limit.
+const leadingCheck = (job) =>
+  job.onset || index.checks.reduce((a, b) => (used(job, b) > used(job, a) ? b : a));
+
+function jobTitle(job) {
+  const name = job.id.split(`-${job.backend}-`)[0].split("::").at(-1);
+  const axes = [job.backend, job.engine, job.ranks, job.dtype, job.optimizer, job.mode];
+  return [html("strong", {}, name), " ", muted(axes.join(" · "))];
+}
+
+async function drawJob(body, job, check) {
+  try {
+    const details = await loadDetails(job);
+    if (body.firstChild) return;
+    keepFiguresWhole(fill(body, {}, jobBody(job, details, check, body.clientWidth)));
+  } catch (error) {
+    body.append(`This browser can't show the details (${error.message}). See results.json.`);
+    throw error;
+  }
+}
 
 function jobList(listed, check, onOpen) {
   const look = (job) => (check ? job.looks[check] : job.status);
-  const used = (job) => (check ? job.used[check] : Math.max(...Object.values(job.used))) ?? -1;
+  const share = (job) => used(job, check ?? leadingCheck(job));
   const worstFirst = listed.toSorted(
-    (a, b) => severity(look(a)) - severity(look(b)) || used(b) - used(a) || 0,
+    (a, b) => severity(look(a)) - severity(look(b)) || share(b) - share(a) || 0,
   );
   const opened = listed.find((job) => job.id === state.job) ?? worstFirst[0];
 
   function entry(job) {
-    const name = job.id.split(`-${job.backend}-`)[0].split("::").at(-1);
-    const axes = [
-      job.backend,
-      job.engine,
-      job.ranks,
-      job.dtype,
-      job.optimizer,
-      job.mode,
-    ];
-    const click = () => element.open || onOpen(job);
+    const shown = check ?? leadingCheck(job);
+    const measured = isMeasured(job, shown);
     const summary = html(
       "summary",
-      { click },
-      used(job) >= 0 && html("span", { class: "used muted" }, closeness(used(job))),
+      { click: () => element.open || onOpen(job) },
+      measured && html("span", { class: "used muted" }, closeness(job, shown)),
       badge(look(job)),
       " ",
-      html("strong", {}, name),
-      " ",
-      muted(axes.join(" · ")),
+      jobTitle(job),
+      !measured && look(job) === job.status && html("span", { class: "why muted" }, job.why),
     );
     const body = html("div", { class: "job-body" });
-    const toggle = async () => {
-      if (!element.open || body.firstChild) return;
-      try {
-        const details = await loadDetails(job);
-        if (!body.firstChild) fill(body, {}, jobBody(job, details, check, body.clientWidth));
-      } catch (error) {
-        body.append(`This browser can't show the details (${error.message}). See results.json.`);
-        throw error;
-      }
-    };
+    const toggle = () => element.open && !body.firstChild && drawJob(body, job, check);
     const element = html(
       "details",
       { class: "job", open: job === opened && "", toggle },
@@ -68,11 +67,21 @@ function jobBody(job, details, check, width) {
         checks.map((name) => html("span", {}, badge(job.looks[name]), name)),
       ),
     verdictBox(job, details),
-    details.unexercised.map((path) => paragraph(html("b", {}, "Not exercised: "), path)),
-    details.notes.map((note) => paragraph(muted(note))),
+    details.unexercised.length > 0 &&
+      html(
+        "div",
+        { class: "notice inconclusive unexercised" },
+        details.unexercised.map((path) => paragraph(html("strong", {}, "Not exercised: "), path)),
+      ),
+    details.logs.map(processLog),
     details.reproduce && command(details.reproduce),
-    details.details && html("pre", { tabindex: 0 }, details.details),
-    pictures(details, width),
+    html("div", { class: "side-by-side" }, [blamedRanks(details), layerTree(details)].map(
+      (part) => part && html("div", {}, part),
+    )),
+    profile(details, width),
+    heatMaps(details),
+    details.notes.length > 0 && heading("Notes"),
+    details.notes.map((note) => paragraph(muted(note))),
     tensorTable(details, check),
     planTable(details),
     driftSection(details, width),
@@ -80,6 +89,10 @@ function jobBody(job, details, check, width) {
     paragraph(html("code", {}, job.id)),
     paragraph(muted(runFacts(details))),
   ];
+}
+
+function divergence({ check, tensor, layer, step }) {
+  return `${check} of ${tensor}${tensor.includes(layer) ? "" : ` (layer ${layer})`}, ${when(step)}`;
 }
 
 function verdictBox(job, details) {
@@ -91,7 +104,7 @@ function verdictBox(job, details) {
   return html(
     "div",
     { class: `notice ${job.status}` },
-    labelled("First divergence", details.first?.text),
+    labelled("First divergence", details.first && divergence(details.first)),
     details.first && job.status === "fail"
       ? paragraph(details.message)
       : paragraph(html("strong", {}, job.status), details.message && `: ${details.message}`),
@@ -101,8 +114,22 @@ function verdictBox(job, details) {
   );
 }
 
+const LOG_STATES = { hung: " hung here", waiting: " was waiting in a collective" };
+
+// Where a process was is shown whole, and what it printed before that is folded away.
+function processLog({ process, stack, output, state }) {
+  const text = (content) => html("pre", { tabindex: 0 }, content);
+  if (!process) return text(output);
+  const folded = (title, content) => html("details", {}, html("summary", {}, title), content);
+  const title = html("strong", {}, process, LOG_STATES[state]);
+  const where = stack && html("pre", { class: "stack" }, stack);
+  const parts = [where, output && (stack ? folded("Its last output", text(output)) : text(output))];
+  return html("details", { class: "log", open: state || !stack ? "" : null }, html("summary", {}, title), parts);
+}
+
 function command(text) {
   const code = html("pre", {}, text);
+  let reset;
   async function click({ target }) {
     getSelection().selectAllChildren(code);
     // The clipboard is closed to a page that is served over plain HTTP.
@@ -111,6 +138,8 @@ function command(text) {
       () => false,
     );
     target.textContent = copied ? "Copied" : "Selected";
+    clearTimeout(reset);
+    reset = setTimeout(() => (target.textContent = "Copy"), 2000);
   }
   return html(
     "div",
@@ -120,7 +149,12 @@ function command(text) {
   );
 }
 
-function pictures(details, width) {
+function blamedRanks({ blame, first }) {
+  if (!blame || !first || Object.values(blame.mesh).every((size) => size === 1)) return null;
+  return [heading("Ranks"), paragraph(muted(`At ${divergence(first)}.`)), meshPicture(blame)];
+}
+
+function profile(details, width) {
   const measured = details.tensors.filter(
     (tensor) => tensor.ratio !== null || tensor.status === "fail",
   );
@@ -130,22 +164,22 @@ function pictures(details, width) {
     ["replicas", "checkpoint"].includes(tensor.check) && tensor.status === "pass";
   const shown = measured.filter((tensor) => tensor.step === step && !repeats(tensor));
   const whole = details.tensors.length === details.tensor_count;
+  if (details.first && step === 0 && shown.length < 2) {
+    const reason = "It failed before the first step, so there is no run to chart up to that point.";
+    return html("p", { class: "muted no-chart" }, reason);
+  }
+  if (shown.length < 2 || details.k === null || !(whole || details.first)) return null;
+  const which = `${whole ? "each tensor" : "the worst tensors"} ${step ? "in " : ""}${when(step)}`;
   return [
-    shown.length > 1 &&
-      details.k !== null &&
-      (whole || details.first) && [
-        heading(
-          `Gap ÷ floor of ${whole ? "each tensor" : "the worst tensors"} in step ${step}, in the order of the run`,
-        ),
-        profileChart(shown, details.k, details.first, width),
-      ],
-    details.heat_maps.length > 0 && [
-      heading("Where the error lies"),
-      abridged(details.heat_maps, 3, "heat map", (maps) =>
-        html("div", { class: "heat-maps" }, maps.map(heatMap)),
-      ),
-    ],
+    heading(`Gap ÷ floor of ${which}, in the order of the run`),
+    profileChart(shown, details.k, details.first, width),
   ];
+}
+
+function heatMaps({ heat_maps }) {
+  if (!heat_maps.length) return null;
+  const draw = (maps) => html("div", { class: "heat-maps" }, maps.map(heatMap));
+  return [heading("Where the error lies"), abridged(heat_maps, 3, "heat map", draw)];
 }
 
 // Failures keep the order of the run, causes before effects; then the closest come first.
@@ -184,7 +218,7 @@ function tensorTable(details, check) {
       ),
     ),
     t.check,
-    t.step,
+    t.step || "before 1",
     [number(t.gap), below(t.norm)],
     number(t.floor),
     html("strong", {}, number(t.ratio)),
@@ -211,16 +245,17 @@ function tensorTable(details, check) {
     : "worst first";
   return [
     heading(`Tensors, ${leading}`),
-    leftOut(tensors.length, details.tensor_count, "tensor"),
+    leftOut(tensors.length, details.tensor_count, "tensor", details.tensors_left_out),
     abridged(tensors, 8, "tensor", (some) => table("tensors", titles, some.map(row))),
   ];
 }
 
-const leftOut = (held, total, noun) =>
-  held < total &&
-  paragraph(
-    muted(`To stay small, this page holds ${held} of ${count(total, noun)}. results.json has all.`),
-  );
+function leftOut(held, total, noun, dropped = 0) {
+  if (held === total) return null;
+  const file = dropped ? `${total - dropped}, and the others passed` : "all";
+  const text = `To stay small, this page holds ${held} of ${count(total, noun)}.`;
+  return paragraph(muted(`${text} results.json has ${file}.`));
+}
 
 function planTable(details) {
   if (!details.weight_count && details.split === null) return null;

@@ -7,17 +7,24 @@ const parse = (fragment) => Object.fromEntries(new URLSearchParams(fragment.slic
 
 let state = {};
 let drawnFilters;
+let openedCell;
 
-function record(changes, method) {
+function record(changes, method, entry = null) {
   const entries = Object.entries({ ...state, ...changes }).filter(
     ([key, value]) => value || (key === "op" && value === ""),
   );
   state = Object.fromEntries(entries);
-  history[method](null, "", `#${new URLSearchParams(state)}`);
+  history[method](entry, "", `#${new URLSearchParams(state)}`);
 }
 
-function go(changes, method = "pushState") {
-  record(changes, method);
+function go(changes) {
+  record(changes, "pushState");
+  draw();
+}
+
+// A search is one step of the history, however many keys it took.
+function search(q) {
+  record({ q }, history.state === "search" ? "replaceState" : "pushState", "search");
   draw();
 }
 
@@ -31,6 +38,9 @@ function draw() {
       control.classList.toggle("set", Boolean(control.value));
     }
     drawMatrix();
+    const filtered = FILTER_KEYS.some((key) => state[key]);
+    byId("operations").classList.toggle("filtered", filtered);
+    if (filtered) byId("operations").scrollIntoView();
   }
   drawDrawer();
 }
@@ -38,7 +48,7 @@ function draw() {
 function drawDrawer() {
   const drawer = byId("drawer");
   const inCell = "op" in state;
-  if (!inCell && !state.job) return drawer.close();
+  if (!inCell && !state.job) return hideDrawer();
   const check = index.checks.find((name) => name === state.check);
   const listed = inCell
     ? matchingJobs().filter(
@@ -57,12 +67,30 @@ function drawDrawer() {
       ? jobList(listed, check, (job) => record({ job: job.id }, "replaceState"))
       : html("p", { class: "notice skip" }, "This report has no such job."),
   );
+  openedCell = inCell
+    ? state
+    : listed[0] && { op: listed[0].op, check: leadingCheck(listed[0]), on: listed[0].backend };
   if (!drawer.open) drawer.showModal();
   drawer.scrollTop = 0;
 }
 
+// The browser gives the focus back to what had it. After a reload or a shared link, nothing had.
+function hideDrawer() {
+  if (!byId("drawer").open) return;
+  byId("drawer").close();
+  const returned = document.activeElement.closest("main a, main button");
+  if (!returned && openedCell) focusCell(openedCell);
+}
+
+// An address may come from another report, which had other backends.
+function isKnown([key, value]) {
+  if (key === "show") return ROW_FILTERS.has(value);
+  if (key === "on") return index.backends.includes(value);
+  return !Object.hasOwn(AXES, key) || choices(key).includes(value);
+}
+
 function readAddress() {
-  state = parse(location.hash);
+  state = Object.fromEntries(Object.entries(parse(location.hash)).filter(isKnown));
   draw();
 }
 
@@ -94,5 +122,11 @@ fill(byId("close"), { click: closeDrawer }, []);
 fill(byId("matrix"), { keydown: moveInMatrix, focusin: rememberFocus }, []);
 fill(document.documentElement, { click: followLink, keydown: focusSearch }, []);
 addEventListener("popstate", readAddress);
+addEventListener("resize", fitMatrix);
+keepFiguresWhole(document.querySelector("main"));
 drawFilters();
 readAddress();
+if (byId("only-job")) {
+  fill(byId("only-title"), {}, jobTitle(jobs[0]));
+  drawJob(byId("only-job"), jobs[0]);
+}

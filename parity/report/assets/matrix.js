@@ -9,6 +9,7 @@ const AXES = {
   mode: "All modes",
 };
 const SHORT_NAMES = new Map([["tensorflow", "tf"]]);
+const SEARCHED = ["op", "case", "id", "backend", "status", "why", "diagnosis", "unexercised"];
 const ROWS_AT_FIRST = 250;
 
 const those = (test) => (among) => among.filter(test);
@@ -20,6 +21,7 @@ const ROW_FILTERS = new Map([
   ["not-passing", ["Anything but a pass", those((job) => job.status !== "pass")]],
   ["disagree", ["Backends disagree", disagreeing]],
   ["weak", ["Not wholly split", those((job) => job.weak)]],
+  ["unexercised", ["Something not exercised", those((job) => job.unexercised)]],
   ...(index.hasBaseline
     ? [["changed", ["Changed since the baseline", those((job) => job.change)]]]
     : []),
@@ -29,10 +31,17 @@ const ROW_FILTERS = new Map([
   ]),
 ]);
 
+function choices(axis) {
+  const values = [...new Set(jobs.map((job) => job[axis]))];
+  return values.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+}
+
 function matchingJobs(axes = Object.keys(AXES)) {
   const terms = (state.q ?? "").toLowerCase().split(/\s+/).filter(Boolean);
   const found = (job) => {
-    job.text ??= `${job.op} ${job.case} ${job.id} ${job.status} ${job.why}`.toLowerCase();
+    job.text ??= [...SEARCHED.map((field) => job[field]), SHORT_NAMES.get(job.backend)]
+      .join(" ")
+      .toLowerCase();
     return terms.every((term) => job.text.includes(term));
   };
   return jobs.filter(
@@ -59,7 +68,7 @@ function matchingRows(matching) {
 }
 
 function drawFilters() {
-  const select = (name, label, choices) =>
+  const select = (name, label, options) =>
     html(
       "select",
       {
@@ -67,11 +76,10 @@ function drawFilters() {
         "aria-label": name.replace("_", " "),
         change: (event) => go({ [name]: event.target.value }),
       },
-      [["", label], ...choices].map(([value, text]) => html("option", { value }, text)),
+      [["", label], ...options].map(([value, text]) => html("option", { value }, text)),
     );
   const axes = Object.entries(AXES).map(([axis, label]) => {
-    const values = [...new Set(jobs.map((job) => job[axis]))];
-    values.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+    const values = choices(axis);
     const text = (value) => (axis === "world_size" ? `World size ${value}` : value);
     return (
       values.length > 1 &&
@@ -82,14 +90,13 @@ function drawFilters() {
       )
     );
   });
-  const input = (event) => go({ q: event.target.value }, "replaceState");
   fill(byId("filters"), {}, [
     html("input", {
       name: "q",
       type: "search",
       "aria-label": "search",
-      placeholder: "Search operations, cases, messages",
-      input,
+      placeholder: "Search operations, messages, diagnoses",
+      input: (event) => search(event.target.value),
     }),
     select(
       "show",
@@ -112,12 +119,14 @@ function drawMatrix(limit = ROWS_AT_FIRST) {
     matrix.append(matrixHead(backends), html("tbody", {}, body));
     matrix.querySelector("button").tabIndex = 0;
   }
+  fitMatrix();
 
   const legend = LOOKS.filter((look) => looks.has(look))
     .reverse()
     .map((look) => html("span", {}, badge(look), meaning(look)));
   const bar = html("span", {}, html("span", { class: "bar-sample" }), "share of the limit used");
-  byId("legend").replaceChildren(...legend, rows.length ? bar : "");
+  const figures = backends.length === 1 ? html("span", {}, "figures are gap ÷ floor") : "";
+  byId("legend").replaceChildren(...legend, ...(rows.length ? [bar, figures] : []));
 
   const action = (text, click) => [" ", html("button", { class: "link", click }, text)];
   const shown = `${Math.min(rows.length, limit)} of ${count(index.ops.length, "operation")}, the worst first.`;
@@ -135,6 +144,13 @@ function drawMatrix(limit = ROWS_AT_FIRST) {
         action("Clear the filters", () => go(without(FILTER_KEYS))),
     ),
   );
+}
+
+// A header can't stick to the window from inside a box that scrolls sideways. So the matrix gets
+// such a box only if it needs one, and then scrolls both ways in it.
+function fitMatrix() {
+  const box = byId("matrix").parentElement;
+  box.classList.toggle("scroll", byId("matrix").offsetWidth > box.offsetWidth);
 }
 
 function matrixHead(backends) {
@@ -187,24 +203,24 @@ function matrixCell(behind, check, wide, looks) {
   const look =
     LOOKS[behind.reduce((worst, job) => Math.min(worst, severity(job.looks[check])), Infinity)];
   const alike = behind.filter((job) => job.looks[check] === look);
-  const used = alike.reduce((most, job) => Math.max(most, job.used[check] ?? -1), -1);
-  const measured = used >= 0 && used < Infinity && (look === "pass" || used > 1);
+  const worst = alike.reduce((a, b) => (used(b, check) > used(a, check) ? b : a));
+  const [measured, ratio] = [isMeasured(worst, check), worst.ratios[check]];
   const share = `${alike.length} of ${count(behind.length, "job")}`;
-  const label = `${op}, ${check}, ${backend}: ${meaning(look)} in ${share}${measured ? `, ${closeness(used)}` : ""}`;
-  const figure = used > 1 ? `${number(Number(used.toPrecision(2)))}×` : percent(used);
+  const label = `${op}, ${check}, ${backend}: ${meaning(look)} in ${share}${measured ? `, ${closeness(worst, check)}` : ""}`;
+  const figure = () => (ratio < Infinity ? number(Number(ratio.toPrecision(2))) : "∞");
   looks.add(look);
   return html(
     "button",
     {
       class: `cell ${look}`,
-      style: measured && `--used: ${percent(Math.min(used, 1))}`,
+      style: measured && `--used: ${percent(Math.min(used(worst, check), 1))}`,
       title: label,
       "aria-label": label,
       tabindex: -1,
       click: () => go({ op, check, on: backend }),
     },
     symbol(look),
-    wide && measured && ` ${figure}`,
+    wide && measured && ` ${figure()}`,
   );
 }
 
@@ -226,4 +242,14 @@ function moveInMatrix(event) {
 function rememberFocus({ target }) {
   byId("matrix").querySelector('[tabindex="0"]').tabIndex = -1;
   target.tabIndex = 0;
+  // The browser takes a cell under the sticky header for one in view.
+  if (target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest", inline: "nearest" });
+}
+
+// The cell that leads to these jobs, or else the name of their row.
+function focusCell({ op, check, on }) {
+  const names = [...byId("matrix").querySelectorAll("tbody th button")];
+  const name = names.find((each) => each.title === op);
+  const cells = [...(name?.closest("tr").querySelectorAll(".cell") ?? [])];
+  (cells.find((cell) => cell.ariaLabel.startsWith(`${op}, ${check}, ${on}:`)) ?? name)?.focus();
 }

@@ -1,0 +1,57 @@
+"""Takes a job's `details` apart by process, and puts the one that hung first."""
+
+import re
+from typing import TypedDict
+
+_TITLE = re.compile(
+    r"^(?:--- (.+) ---|The end of the output of (.+):|Where (.+) was, (innermost) first:)$",
+    re.MULTILINE,
+)
+_STACK = "Stack (most recent call first):\n"
+_RANK = re.compile(r"rank \d+")
+# A backward pass runs its collectives in C++, so there the innermost frame can't tell.
+_COLLECTIVE = re.compile(r"[/\\]torch[/\\](distributed[/\\]|_ops\.py|autograd[/\\]graph\.py)")
+
+
+class Log(TypedDict):
+    process: str
+    """Empty for text that belongs to no one process, such as a traceback."""
+    stack: str
+    """Where it was when the time ran out, innermost first."""
+    output: str
+    state: str
+
+
+def by_process(details: str) -> list[Log]:
+    titles = list(_TITLE.finditer(details))
+    ends = [*(title.start() for title in titles), len(details)]
+    stacks: dict[str, str] = {}
+    outputs = {"": details[: ends[0]]}
+    for title, end in zip(titles, ends[1:], strict=True):
+        process, text = title[1] or title[2] or title[3], details[title.end() : end]
+        if title[4]:
+            text, stacks[process] = "", text
+        elif _STACK in text:
+            text, _, stacks[process] = text.rpartition(_STACK)
+        outputs[process] = outputs.get(process, "") + text
+    states = _states(stacks)
+    logs = [
+        Log(
+            process=process,
+            stack=stacks.get(process, "").strip("\n"),
+            output=output.strip("\n"),
+            state=states.get(process, ""),
+        )
+        for process, output in outputs.items()
+        if process or output.strip()
+    ]
+    return sorted(logs, key=lambda log: ("hung", "waiting", "").index(log["state"]))
+
+
+def _states(stacks: dict[str, str]) -> dict[str, str]:
+    """A rank that is in a collective waits for its peers, so one that is elsewhere is the cause."""
+    return {
+        process: "waiting" if _COLLECTIVE.search(stack.strip().partition("\n")[0]) else "hung"
+        for process, stack in stacks.items()
+        if _RANK.fullmatch(process)
+    }
