@@ -9,8 +9,10 @@ _TITLE = re.compile(
 )
 _STACK = "Stack (most recent call first):\n"
 _RANK = re.compile(r"rank \d+")
-# A backward pass runs its collectives in C++, so there the innermost frame can't tell.
-_COLLECTIVE = re.compile(r"[/\\]torch[/\\](distributed[/\\]|_ops\.py|autograd[/\\]graph\.py)")
+_COLLECTIVE = re.compile(r"/torch/distributed/")
+# An operator or a backward pass may run collectives in C++, where the stack does not reach.
+_OPAQUE = re.compile(r"/torch/(_ops|autograd/graph)\.py")
+_STATES = ("hung", "unsure", "waiting", "")
 
 
 class Log(TypedDict):
@@ -20,6 +22,7 @@ class Log(TypedDict):
     """Where it was when the time ran out, innermost first."""
     output: str
     state: str
+    """Of a rank that has a stack: one of `_STATES`."""
 
 
 def by_process(details: str) -> list[Log]:
@@ -34,24 +37,23 @@ def by_process(details: str) -> list[Log]:
         elif _STACK in text:
             text, _, stacks[process] = text.rpartition(_STACK)
         outputs[process] = outputs.get(process, "") + text
-    states = _states(stacks)
     logs = [
         Log(
             process=process,
             stack=stacks.get(process, "").strip("\n"),
             output=output.strip("\n"),
-            state=states.get(process, ""),
+            state=_state(stacks.get(process, "")) if _RANK.fullmatch(process) else "",
         )
         for process, output in outputs.items()
         if process or output.strip()
     ]
-    return sorted(logs, key=lambda log: ("hung", "waiting", "").index(log["state"]))
+    return sorted(logs, key=lambda log: _STATES.index(log["state"]))
 
 
-def _states(stacks: dict[str, str]) -> dict[str, str]:
+def _state(stack: str) -> str:
     """A rank that is in a collective waits for its peers, so one that is elsewhere is the cause."""
-    return {
-        process: "waiting" if _COLLECTIVE.search(stack.strip().partition("\n")[0]) else "hung"
-        for process, stack in stacks.items()
-        if _RANK.fullmatch(process)
-    }
+    if not (innermost := stack.strip().partition("\n")[0]):
+        return ""
+    if _COLLECTIVE.search(innermost):
+        return "waiting"
+    return "unsure" if _OPAQUE.search(innermost) else "hung"

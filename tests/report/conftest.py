@@ -1,8 +1,14 @@
+import itertools
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 
 from parity.core.results import Result, Results
 
 CHECKS = ("placement", "forward", "loss", "gradient", "update")
+_VISITS = itertools.count()
 
 
 def _job(op="Dense", backend="jax", status="pass", case="plain", **fields):
@@ -35,7 +41,10 @@ def hostile_run():
     nan, inf = float("nan"), float("inf")
     figures = dict.fromkeys(("gap", "floor", "ratio", "max_abs", "cosine"), nan) | {"max_rel": inf}
     heat_map = {"rows": text, "columns": text, "shape": (1, 2), "values": [[nan, inf]]}
+    mesh = {text: 2, "b": 1}
+    heat_map |= {"mesh": mesh, "shards": [{"ranks": [0], "rows": (0, 1), "columns": (0, 2)}]}
     tensor = {"check": "gradient", "name": text, "step": 1, "status": "fail", "note": text}
+    tensor["layer"] = text
     weight = {"name": text, "shape": (2,), "state": "split", "local_shapes": [(1,)], "reason": text}
     failed = _job(
         op=text,
@@ -44,10 +53,12 @@ def hostile_run():
         message=text,
         diagnosis=[text],
         notes=[text],
-        details=text,
+        unexercised=[text],
+        details=f"{text}\n--- <img src=x> ---\n{text}",
+        blame={"mesh": mesh, "holders": [0, 1], "wrong": [1]},
         reproduce=f"parity run '```\n{text}'",
-        first_divergence={"check": "gradient", "tensor": text, "step": 1},
-        tensors=[tensor | figures | {"heat_map": heat_map}, tensor],
+        first_divergence={"check": "gradient", "tensor": text, "step": 1, "layer": text},
+        tensors=[tensor | figures | {"heat_map": heat_map}, tensor, tensor | {"layer": "b"}],
         plan=[weight],
         ratios={"gradient": nan, "update": inf},
         collectives={text: 1},
@@ -57,6 +68,54 @@ def hostile_run():
     jobs = [failed, _job(backend="../" + text, dtype=text, sensitivity={"loss": inf})]
     environment = {"commit": text, "versions": {text: text}, "odd": nan}
     return Results(results=jobs, problems=[text], environment=environment)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)  # a busy machine is no failure
+    with sync_playwright() as playwright:
+        named = os.environ.get("PARITY_CHROMIUM")
+        names = [named] if named else ["chromium", "chromium-browser", "google-chrome"]
+        path = next(filter(None, map(shutil.which, names)), playwright.chromium.executable_path)
+        if not Path(path).exists():
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up("no Chromium: put it on PATH, or name it in PARITY_CHROMIUM")
+        browser = playwright.chromium.launch(executable_path=path)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_page()
+
+
+@pytest.fixture
+def visit(tab):
+    """Loads a folder's index.html afresh. Any console error or other request fails the test."""
+    urls, trouble = [], []
+    listeners = {
+        "pageerror": lambda error: trouble.append(error),
+        "console": lambda message: trouble.append(message.text),
+        "request": lambda request: request.url.startswith(urls[-1]) or trouble.append(request.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+
+    def visit(folder, fragment="", width=1280, scheme="light"):
+        # With the same address but for its fragment, the browser would keep the loaded page.
+        urls.append(f"{(folder / 'index.html').as_uri()}?{next(_VISITS)}")
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.emulate_media(color_scheme=scheme)
+        tab.goto(urls[-1] + fragment)
+        return tab
+
+    yield visit
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not trouble
 
 
 @pytest.fixture(autouse=True)

@@ -1,62 +1,23 @@
-"""Drives index.html in headless Chromium. Any console error or request fails the test."""
+"""Drives index.html in headless Chromium."""
 
-import os
 import random
-import shutil
-from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from parity.core.records import STATUSES
 from parity.core.results import Results
 from parity.report import page as page_module
 from parity.report import write_reports
 
-expect.set_options(timeout=30_000)  # a busy machine is no failure
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        named = os.environ.get("PARITY_CHROMIUM")
-        names = [named] if named else ["chromium", "chromium-browser", "google-chrome"]
-        path = next(filter(None, map(shutil.which, names)), playwright.chromium.executable_path)
-        if not Path(path).exists():
-            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-            give_up("no Chromium: put it on PATH, or name it in PARITY_CHROMIUM")
-        browser = playwright.chromium.launch(executable_path=path)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture(scope="module")
-def tab(browser):
-    return browser.new_page()
-
 
 @pytest.fixture
-def show(tab, tmp_path):
-    url = (tmp_path / "index.html").as_uri()
-    trouble = []
-    listeners = {
-        "pageerror": lambda error: trouble.append(error),
-        "console": lambda message: trouble.append(message.text),
-        "request": lambda request: request.url.startswith(url) or trouble.append(request.url),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-
+def show(visit, tmp_path):
     def show(run, baseline=None, width=1280):
         write_reports(run, tmp_path, baseline)
-        tab.set_viewport_size({"width": width, "height": 800})
-        tab.goto(url)
-        return tab
+        return visit(tmp_path, width=width)
 
-    yield show
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert not trouble
+    return show
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +81,7 @@ def test_filters_pick_rows_and_live_in_the_address(show, run):
     page.reload()
     expect(rows(page)).to_have_text(["Dense"])
     expect(page.locator("[name=q]")).to_have_value("DENSE")
-    expect(page.locator("#matrix .cell")).to_have_text(["✓", "✓ 25%", "✓", "✓", "✓"])
+    expect(page.locator("#matrix .cell")).to_have_text(["✓", "✓ 1", "✓", "✓", "✓"])
 
 
 def test_a_cell_opens_its_worst_job(show, run):
@@ -180,6 +141,9 @@ def test_hostile_text_stays_text(show, hostile_run):
     page.locator("#matrix .cell.fail").first.click()
     expect(page.locator(".tensors")).to_contain_text("</script><!--<img src=x onerror=alert(1)>")
     expect(page.locator(".tensors")).to_contain_text("NaN")
+    for part in (".mesh", ".shards", ".layers", ".log", ".unexercised"):
+        expect(page.locator(part)).to_contain_text("<img src=x")
+    expect(page.locator("img")).to_have_count(0)
     page.keyboard.press("Escape")
     page.locator("#failures a").first.click()
     expect(page.locator(".job")).to_have_count(1)

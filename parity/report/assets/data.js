@@ -42,7 +42,7 @@ const isMeasured = (job, check) =>
 function closeness(job, check) {
   const ratio = job.ratios[check];
   return ratio < Infinity
-    ? `${number(ratio)} times the floor; the limit is ${Number(job.limit)}`
+    ? `up to ${number(ratio)} times the floor; the limit is ${Number(job.limit)}`
     : "off the scale";
 }
 

@@ -35,10 +35,10 @@ function jobList(listed, check, onOpen) {
     const summary = html(
       "summary",
       { click: () => element.open || onOpen(job) },
-      measured && html("span", { class: "used muted" }, closeness(job, shown)),
       badge(look(job)),
       " ",
       jobTitle(job),
+      measured && html("span", { class: "used muted" }, closeness(job, shown)),
       !measured && look(job) === job.status && html("span", { class: "why muted" }, job.why),
     );
     const body = html("div", { class: "job-body" });
@@ -75,9 +75,11 @@ function jobBody(job, details, check, width) {
       ),
     details.logs.map(processLog),
     details.reproduce && command(details.reproduce),
-    html("div", { class: "side-by-side" }, [blamedRanks(details), layerTree(details)].map(
-      (part) => part && html("div", {}, part),
-    )),
+    html(
+      "div",
+      { class: "side-by-side" },
+      [blamedRanks(details), layerTree(details)].map((part) => part && html("div", {}, part)),
+    ),
     profile(details, width),
     heatMaps(details),
     details.notes.length > 0 && heading("Notes"),
@@ -114,17 +116,23 @@ function verdictBox(job, details) {
   );
 }
 
-const LOG_STATES = { hung: " hung here", waiting: " was waiting in a collective" };
+const LOG_STATES = {
+  hung: " hung here",
+  unsure: " was inside torch, perhaps in a collective",
+  waiting: " was waiting in a collective",
+};
 
 // Where a process was is shown whole, and what it printed before that is folded away.
 function processLog({ process, stack, output, state }) {
-  const text = (content) => html("pre", { tabindex: 0 }, content);
-  if (!process) return text(output);
-  const folded = (title, content) => html("details", {}, html("summary", {}, title), content);
-  const title = html("strong", {}, process, LOG_STATES[state]);
-  const where = stack && html("pre", { class: "stack" }, stack);
-  const parts = [where, output && (stack ? folded("Its last output", text(output)) : text(output))];
-  return html("details", { class: "log", open: state || !stack ? "" : null }, html("summary", {}, title), parts);
+  const text = output && html("pre", { tabindex: 0 }, output);
+  if (!process) return text;
+  return html(
+    "details",
+    { class: "log", open: Boolean(state || !stack) && "" },
+    html("summary", {}, html("strong", {}, process, LOG_STATES[state])),
+    stack && html("pre", { class: "stack" }, stack),
+    stack && text ? html("details", {}, html("summary", {}, "Its last output"), text) : text,
+  );
 }
 
 function command(text) {
@@ -151,7 +159,8 @@ function command(text) {
 
 function blamedRanks({ blame, first }) {
   if (!blame || !first || Object.values(blame.mesh).every((size) => size === 1)) return null;
-  return [heading("Ranks"), paragraph(muted(`At ${divergence(first)}.`)), meshPicture(blame)];
+  const title = first.check === "checkpoint" ? "Ranks after the reload" : "Ranks";
+  return [heading(title), paragraph(muted(`At ${divergence(first)}.`)), meshPicture(blame)];
 }
 
 function profile(details, width) {

@@ -95,7 +95,7 @@ function drawFilters() {
       name: "q",
       type: "search",
       "aria-label": "search",
-      placeholder: "Search operations, messages, diagnoses",
+      placeholder: "Search names, messages, diagnoses",
       input: (event) => search(event.target.value),
     }),
     select(

@@ -24,11 +24,11 @@ function rankLabel(ranks, mesh) {
 }
 
 const RANK_LOOKS = {
-  wrong: ["fail", "differs from the reference"],
-  apart: ["fail", "differs from its first replica"],
-  right: ["pass", "has no wrong entry"],
-  first: ["skip", "agrees with its first replica, or is it"],
-  absent: ["not-run", "holds none of it"],
+  wrong: ["fail", "wrong"],
+  apart: ["fail", "apart from the first replica"],
+  right: ["pass", "no wrong entry"],
+  first: ["skip", "the first replica, or like it"],
+  absent: ["not-run", "no part of this tensor"],
 };
 
 function meshPicture({ mesh, holders, wrong, apart }) {
@@ -41,7 +41,7 @@ function meshPicture({ mesh, holders, wrong, apart }) {
   const sign = (kind) => (kind === "first" ? "=" : symbol(RANK_LOOKS[kind][0]));
   function tile(rank) {
     const [look, meaning] = RANK_LOOKS[kind(rank)];
-    const label = `${rankLabel([rank], mesh)} ${meaning}`;
+    const label = `${rankLabel([rank], mesh)}: ${meaning}`;
     const attributes = { class: `badge rank ${look}`, role: "img", title: label };
     return html("span", { ...attributes, "aria-label": label }, `${sign(kind(rank))} ${rank}`);
   }
@@ -105,20 +105,16 @@ function shardLabel({ ranks, rows, columns }, mesh, x, y) {
 }
 
 function shardKey({ shards, mesh, shape: [rows, columns] }) {
-  const span = (way, [start, stop], size) =>
-    stop - start < size && `${way} ${start}${stop - start > 1 ? `–${stop - 1}` : ""}`;
-  const where = (shard) =>
-    [span("down", shard.rows, rows), span("across", shard.columns, columns)]
-      .filter(Boolean)
-      .join(" and ") || "all of it";
-  return [...groupBy(shards, (shard) => shard.ranks.join()).values()].map((own) =>
-    html(
-      "li",
-      {},
-      `${rankLabel(own[0].ranks, mesh)}: `,
-      muted(own.slice(0, 4).map(where).join(", "), own.length > 4 && ", …"),
-    ),
-  );
+  function extent(own, way, side, size) {
+    const parts = own.map((shard) => shard[side]).filter(([start, stop]) => stop - start < size);
+    const texts = [...new Set(parts.map(([a, b]) => (b - a > 1 ? `${a}–${b - 1}` : `${a}`)))];
+    const shown = texts.length > 4 ? [...texts.slice(0, 4), "…"] : texts;
+    return shown.map((text, i) => [i ? ", " : ` ${way} `, html("span", { class: "figure" }, text)]);
+  }
+  return [...groupBy(shards, (shard) => shard.ranks.join()).values()].map((own) => {
+    const where = [...extent(own, "down", "rows", rows), ...extent(own, "across", "columns", columns)];
+    return html("li", {}, `${rankLabel(own[0].ranks, mesh)}:`, muted(where.length ? where : " all of it"));
+  });
 }
 
 function heatMap(map) {
