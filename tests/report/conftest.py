@@ -1,4 +1,3 @@
-import itertools
 import os
 import shutil
 from pathlib import Path
@@ -8,7 +7,6 @@ import pytest
 from parity.core.results import Result, Results
 
 CHECKS = ("placement", "forward", "loss", "gradient", "update")
-_VISITS = itertools.count()
 
 
 def _job(op="Dense", backend="jax", status="pass", case="plain", **fields):
@@ -82,7 +80,7 @@ def browser():
         if not Path(path).exists():
             give_up = pytest.fail if os.environ.get("CI") else pytest.skip
             give_up("no Chromium: put it on PATH, or name it in PARITY_CHROMIUM")
-        browser = playwright.chromium.launch(executable_path=path)
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
         yield browser
         browser.close()
 
@@ -94,7 +92,7 @@ def tab(browser):
 
 @pytest.fixture
 def visit(tab):
-    """Loads a folder's index.html afresh. Any console error or other request fails the test."""
+    """Goes to a folder's index.html. Any console error or other request fails the test."""
     urls, trouble = [], []
     listeners = {
         "pageerror": lambda error: trouble.append(error),
@@ -105,8 +103,7 @@ def visit(tab):
         tab.on(event, listener)
 
     def visit(folder, fragment="", width=1280, scheme="light"):
-        # With the same address but for its fragment, the browser would keep the loaded page.
-        urls.append(f"{(folder / 'index.html').as_uri()}?{next(_VISITS)}")
+        urls.append((folder / "index.html").as_uri())
         tab.set_viewport_size({"width": width, "height": 800})
         tab.emulate_media(color_scheme=scheme)
         tab.goto(urls[-1] + fragment)

@@ -18,6 +18,7 @@ from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
 from parity.report import write_reports
 
+VIEWS = [(width, scheme) for width in (390, 1024, 1440) for scheme in ("light", "dark")]
 EPS = 2.0**-23
 R = np.random.default_rng(0).normal(size=(8, 24)).astype("float32")
 GRID = Mesh.named({"data": 2, "model": 2})
@@ -84,14 +85,20 @@ def reports(jobs, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=[390, 1024, 1440])
-def width(request):
+@pytest.fixture(scope="module", params=VIEWS, ids=lambda view: f"{view[0]}-{view[1]}")
+def view(request):
     return request.param
 
 
-@pytest.fixture(params=["light", "dark"])
-def load(request, width, visit, reports):
-    return lambda fragment="", name="many": visit(reports / name, fragment, width, request.param)
+@pytest.fixture
+def width(view):
+    return view[0]
+
+
+@pytest.fixture
+def load(view, visit, reports):
+    """A page that is already loaded only follows the fragment, which takes far less time."""
+    return lambda fragment="#", name="many": visit(reports / name, fragment, *view)
 
 
 @pytest.fixture
@@ -218,6 +225,7 @@ def test_searches_and_filters_show_their_result_and_back_undoes_them(load):
     page = load("#backend=mlx")
     everything = rows(page).count()
     assert everything == 51 and not page.locator("#filters .set").count()
+    page.evaluate("document.activeElement.blur(); scrollTo(0, 0)")
     page.keyboard.type("/tf")
     expect(rows(page)).to_have_text(["Elsewhere"])
     assert uncovered(rows(page))
@@ -236,15 +244,20 @@ def test_searches_and_filters_show_their_result_and_back_undoes_them(load):
 
 
 def test_the_header_stays_and_the_focus_is_never_lost(load, width):
+    load().evaluate("document.activeElement.blur()")  # as when a shared link is opened
     page = load("#op=Plain39&check=loss&on=jax")
-    page.get_by_role("button", name="Close").click()
+    expect(page.locator("#drawer")).to_be_visible()
+    page.keyboard.press("Escape")
     focused = page.locator("#matrix :focus")
     assert focused.get_attribute("title").startswith("Plain39, loss, jax:") and uncovered(focused)
     page.evaluate("scrollTo(0, 1e6)")
     assert uncovered(page.locator("#matrix thead th.op"))
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    for key in ["ArrowUp"] * 30 + ["ArrowLeft"] * 2:
-        page.keyboard.press(key)
+    page.evaluate("""() => {
+        for (const key of [...Array(30).fill("ArrowUp"), "ArrowLeft"])
+            document.activeElement.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
+    }""")
+    page.keyboard.press("ArrowLeft")
     assert focused.get_attribute("title").startswith("Plain09, placement") and uncovered(focused)
     assert uncovered(page.locator("#matrix thead th.op"))
 
