@@ -131,7 +131,7 @@ def evidence(run: Results) -> Iterator[Evidence]:
         job = max(measured, key=most_used)
         ratio = max(job.ratios.values(), key=magnitude)
         figure = f"{number(ratio)} times the floor"
-        meaning = f"The limit is {number(job.k)}, and no passing tensor came nearer to it."
+        meaning = f"The limit is {number(job.k)}, and no passing tensor came nearer."
         yield Evidence("Closest call", figure, meaning, job)
     for dtype in sorted({result.dtype for result in passed if result.sensitivity}):
         jobs = [result for result in passed if result.dtype == dtype and result.sensitivity]

@@ -254,8 +254,9 @@ def test_the_header_stays_and_the_focus_is_never_lost(load, width):
     assert uncovered(page.locator("#matrix thead th.op"))
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     page.evaluate("""() => {
+        const press = (key) => new KeyboardEvent("keydown", {key, bubbles: true});
         for (const key of [...Array(30).fill("ArrowUp"), "ArrowLeft"])
-            document.activeElement.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
+            document.activeElement.dispatchEvent(press(key));
     }""")
     page.keyboard.press("ArrowLeft")
     assert focused.get_attribute("title").startswith("Plain09, placement") and uncovered(focused)

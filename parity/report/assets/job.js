@@ -221,7 +221,11 @@ function tensorTable(details, check) {
     words(
       t.name,
       below(
-        [shape(t.shape), t.note, t.downstream && "follows from the first divergence"]
+        [
+          t.shape.length > 0 && shape(t.shape),
+          t.note,
+          t.downstream && "follows from the first divergence",
+        ]
           .filter(Boolean)
           .join(" · "),
       ),
