@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from parity.core.results import Result
     from parity.report.frame import read_results
     from parity.session.api import assert_parity, check
-    from parity.subjects import Derivatives, KerasModel, Pair, TorchModule
+    from parity.subjects import Derivatives, JaxModel, KerasModel, Pair, TorchModule
     from parity.subjects.keras.engine import Engine
     from parity.traces.recorder import record
 
 __all__ = [
     "Derivatives",
     "Engine",
+    "JaxModel",
     "KerasModel",
     "Pair",
     "Result",
@@ -37,7 +38,7 @@ _HOMES = {
     "traces.recorder": ("record",),
     "report.frame": ("read_results",),
     "core.results": ("Result",),
-    "subjects": ("Derivatives", "KerasModel", "Pair", "TorchModule"),
+    "subjects": ("Derivatives", "JaxModel", "KerasModel", "Pair", "TorchModule"),
 }
 
 

@@ -24,7 +24,7 @@ import numpy as np, parity
 
 @parity.case(backend="BACKEND")
 def doubling():
-    return parity.Pair({"x": np.full(3, 0.5, "float32")}, *[lambda t: {"y": t["x"] * 2}] * 2)
+    return parity.Pair({"x": np.full(3, 0.5, "float32")}, *[lambda t, *_: {"y": t["x"] * 2}] * 2)
 """
 
 
@@ -40,7 +40,7 @@ def pytest_in(folder, *words):
 
 
 def doubling():
-    return parity.Pair({"x": np.full(3, 0.5, "float32")}, *[lambda t: {"y": t["x"] * 2}] * 2)
+    return parity.Pair({"x": np.full(3, 0.5, "float32")}, *[lambda t, *_: {"y": t["x"] * 2}] * 2)
 
 
 def lowers_the_precision():
@@ -108,8 +108,8 @@ def test_a_gpu_is_never_preallocated_and_tf32_needs_one():
 
 def test_a_containers_limits_count(monkeypatch):
     monkeypatch.setattr("dask.system.cpu_count", lambda: 64)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=2**40))
     monkeypatch.setattr("distributed.system.memory_limit", lambda: 8 * 2**30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=2**40))
     assert capacity.affordable_executors() == 3
     monkeypatch.setattr("dask.system.cpu_count", lambda: 2)
     assert capacity.affordable_executors() == 2

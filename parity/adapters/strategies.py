@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from parity.adapters.data_parallel import batch_size
+from parity.adapters.data_parallel import NO_BATCH_AXIS, batch_axis, batch_size
 from parity.adapters.distributed import Distributed
 from parity.core.errors import CaseError, Skip
 from parity.core.keys import LOSS, Key
@@ -32,6 +32,10 @@ Shapes = Mapping[Key, tuple[int, ...]]
 _UNEVEN = (
     "The batch is uneven, as an epoch's last may be. As its first, fit would raise on it when it "
     "averages the replicas' shares to learn their shapes; that average is left out here."
+)
+_NO_ACCUMULATION = (
+    "Keras can't accumulate gradients under this strategy: gradient_accumulation_steps puts the "
+    "update in a branch of a graph, where TensorFlow forbids `merge_call`; try --mode eager"
 )
 
 
@@ -154,12 +158,10 @@ class StrategySide(KerasSide):
         for rank, (forward, inputs, samples) in zip(self.devices.ranks, per_replica, strict=True):
             for key, tensor in forward.items():
                 array, whole = fetch(tensor), self._whole.get(key)
-                axis = _batch_axis(array.shape, whole, int(samples), size)
+                axis = batch_axis(array.shape, whole, int(samples), size)
                 pieces[key].append(Piece(rank, array, along=axis))
                 if axis is None and array.shape != whole and key.role == "layer":
-                    left_out[key] = (
-                        "each replica has its own, and they don't join along a batch axis"
-                    )
+                    left_out[key] = NO_BATCH_AXIS
             for name, tensor in inputs.items():
                 pieces[Key.of_input(name)].append(Piece(rank, gradient(tensor), along=0))
         # The strategy has summed these over all replicas.
@@ -175,8 +177,13 @@ class StrategySide(KerasSide):
     def step(self, batch: Batch) -> Trace:
         x, y, sample_weight = self.recipe.nest.unpack(batch)
         size = batch_size(self.recipe, batch)
-        history = self.model.fit(x, y, size, sample_weight=sample_weight, shuffle=False, verbose=0)
-        return self.reported({name: values[-1] for name, values in history.history.items()})
+        try:
+            logs = self.model.fit(x, y, size, sample_weight=sample_weight, shuffle=False, verbose=0)
+        except RuntimeError as error:
+            if self.recipe.accumulate == 1 or "`merge_call` called while" not in str(error):
+                raise
+            raise Skip(_NO_ACCUMULATION) from None
+        return self.reported({name: values[-1] for name, values in logs.history.items()})
 
     @functools.cached_property
     def _pass(self) -> Callable[[Any], Any]:
@@ -210,16 +217,6 @@ class StrategySide(KerasSide):
         )
         samples = tf.shape(tf.nest.flatten(nest.unpack(batch)[0])[0])[0]
         return (forward, inputs, samples), loss, weights
-
-
-def _batch_axis(
-    shape: tuple[int, ...], whole: tuple[int, ...] | None, samples: int, size: int
-) -> int | None:
-    """The one axis along which a replica with `samples` of the batch has that share of a tensor."""
-    if whole is None or len(shape) != len(whole):
-        return None
-    cut = [axis for axis, length in enumerate(whole) if shape[axis] != length]
-    return cut[0] if len(cut) == 1 and shape[cut[0]] * size == whole[cut[0]] * samples else None
 
 
 class _Replica(threading.local):
