@@ -167,7 +167,8 @@ class Job:
         usual = {"case", "backend", "engine", "mesh", "world-size", "dtype", "optimizer", "seed"}
         return (
             Path(self.case.source.location) == _SELFTEST
-            and flags.keys() <= usual
+            and all(name in usual or value is None for name, value in flags.items())
+            and not self.tf32
             and self.mesh in (options.meshes or (DEFAULT_MESH,))
             and flags["optimizer"] in (None, Job.optimizer)
         )

@@ -57,7 +57,7 @@ function profileChart(tensors, limit, first, width) {
   const [margin, lines] = room > 80 ? [64, 1] : [Math.min(room, 34), 2];
   const pitch = (width - PLOT.left - PLOT.right - checks.length * margin) / tensors.length;
   // A gap far below the floor is as good as none, and would squeeze the rest of the axis.
-  const ratios = tensors.map((tensor) => (offScale(tensor.ratio) ? null : Math.max(tensor.ratio, 0.01)));
+  const ratios = tensors.map(({ ratio }) => (offScale(ratio) ? null : Math.max(ratio, 0.01)));
   const { y, grid } = logAxis([...ratios, limit, 0.1], width);
   const parts = [];
   let start = PLOT.left;
@@ -107,7 +107,8 @@ function label(text, x, y, width, kind) {
 function callout(name, x, y, width) {
   const fits = Math.floor(width / 7.2) - 8;
   const text = `first: ${name.length > fits ? `…${name.slice(-fits)}` : name}`;
-  return [svg("circle", { class: "ring", cx: x, cy: y, r: 7 }), label(text, x, y - 11, width, "callout")];
+  const ring = svg("circle", { class: "ring", cx: x, cy: y, r: 7 });
+  return [ring, label(text, x, y - 11, width, "callout")];
 }
 
 function driftChart(drift, width) {

@@ -63,8 +63,10 @@ function table(kind, titles, rows) {
     titles.map((title) => html("th", { scope: "col" }, title)),
   );
   // On a phone, a table of figures is a list of cards, and each cell carries its own title.
-  const cell = (content, i) =>
-    fill(content?.tagName === "TD" ? content : html("td", {}, content), { "data-title": titles[i] }, []);
+  function cell(content, i) {
+    const element = content?.tagName === "TD" ? content : html("td", {}, content);
+    return fill(element, { "data-title": titles[i] }, []);
+  }
   const body = rows.map((row) => html("tr", {}, row.map(cell)));
   const element = html("table", { class: `data ${kind}` }, html("thead", {}, head));
   element.append(html("tbody", {}, body));

@@ -206,7 +206,8 @@ function matrixCell(behind, check, wide, looks) {
   const worst = alike.reduce((a, b) => (used(b, check) > used(a, check) ? b : a));
   const [measured, ratio] = [isMeasured(worst, check), worst.ratios[check]];
   const share = `${alike.length} of ${count(behind.length, "job")}`;
-  const label = `${op}, ${check}, ${backend}: ${meaning(look)} in ${share}${measured ? `, ${closeness(worst, check)}` : ""}`;
+  const how = measured ? `, ${closeness(worst, check)}` : "";
+  const label = `${op}, ${check}, ${backend}: ${meaning(look)} in ${share}${how}`;
   const figure = () => (ratio < Infinity ? number(Number(ratio.toPrecision(2))) : "∞");
   looks.add(look);
   return html(

@@ -113,7 +113,8 @@ function shardKey({ shards, mesh, shape: [rows, columns] }) {
   }
   return [...groupBy(shards, (shard) => shard.ranks.join()).values()].map((own) => {
     const where = [...extent(own, "down", "rows", rows), ...extent(own, "across", "columns", columns)];
-    return html("li", {}, `${rankLabel(own[0].ranks, mesh)}:`, muted(where.length ? where : " all of it"));
+    const label = rankLabel(own[0].ranks, mesh);
+    return html("li", {}, `${label}:`, muted(where.length ? where : " all of it"));
   });
 }
 
