@@ -11,28 +11,29 @@ Each package beside this file exports three names:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
+from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.plan import Placement, Plan
 
 
 class Runtime(ABC):
-    """A one-axis mesh of `world_size` ranks on one backend."""
+    """The ranks of a grid on one backend. `world_size` of them split each replica's weights."""
 
     uneven: ClassVar[bool]
     """Whether an axis can be split when the world size does not divide it."""
 
-    world_size: int
     ranks: tuple[int, ...]
-    """The ranks that this process holds."""
+    """The ranks that this process holds, numbered over the whole grid."""
 
-    @abstractmethod
-    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None: ...
+    def __init__(self, ranks: int | Grid, device_ids: Sequence[Any] | None = None) -> None:
+        self.grid = ranks if isinstance(ranks, Grid) else Grid(1, ranks)
+        self.world_size = self.grid.model
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
@@ -46,7 +47,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
-        """Move every variable of `model`, seed state too, onto the mesh, in place."""
+        """Move every variable of `model`, seed state too, onto the mesh, in place.
+
+        It is called again when the model has gained weights, and leaves the others as they are.
+        """
 
     @abstractmethod
     def scope(self) -> AbstractContextManager[None]:
@@ -71,6 +75,24 @@ class Runtime(ABC):
     @abstractmethod
     def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
         """Overwrite what each of `ranks` holds of a variable, with no communication."""
+
+    def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call one of the model's own methods, and return whole tensors."""
+        return method(*args, **kwargs)
+
+    def on_replicas(
+        self, model: keras.Model, call: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        """Make a call of `model`, with the batch split over the data axis."""
+        return call(*args, **kwargs)
+
+    def has_value(self, tensor: Any) -> bool:
+        """False for one that stands for a value while a function is traced."""
+        return True
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """Step out of the function that is being traced, if any."""
+        return nullcontext()
 
     def host(self) -> AbstractContextManager[Any]:
         """Where whole copies of variables are made, so that they need not fit an accelerator."""

@@ -9,6 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensor_parallel_keras.grid import Grid
+from tensor_parallel_keras.keras_private import set_for_the_mesh
 from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.runtimes import base
@@ -22,10 +24,15 @@ from tensor_parallel_keras.runtimes.tensorflow.variables import MeshVariable
 class Runtime(base.Runtime):
     uneven = False
 
-    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
-        self.mesh = mesh_on(choose_devices(world_size, device_ids))
-        self.world_size = world_size
-        self.ranks = tuple(range(world_size))
+    def __init__(self, ranks: int | Grid, device_ids: Sequence[Any] | None = None) -> None:
+        super().__init__(ranks)
+        if self.grid.data > 1:
+            raise NotImplementedError(
+                "On TensorFlow a mesh has one axis, the model axis. Leave out the data axis, or "
+                "set KERAS_BACKEND to jax or torch."
+            )
+        self.mesh = mesh_on(choose_devices(self.world_size, device_ids))
+        self.ranks = tuple(range(self.world_size))
         dispatch.start()
         variables.adapt_optimizers()
 
@@ -47,13 +54,20 @@ class Runtime(base.Runtime):
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         """Seed state stays an ordinary variable: random numbers are drawn once, outside DTensor."""
         for weight, placed in zip(model.weights, plan.placements, strict=True):
-            variables.move(weight, placed.name, self.mesh, placed.axis, placed.state == "split")
+            if not isinstance(private.stored_value(weight), MeshVariable):
+                variables.move(weight, placed.name, self.mesh, placed.axis, placed.state == "split")
         for layer in named_layers(model).values():
             if isinstance(layer, keras.layers.EinsumDense) and layer.built:
-                layer.equation = _with_ellipsis(layer.equation)
+                set_for_the_mesh(layer, "equation", _with_ellipsis(layer.equation))
 
     def scope(self) -> AbstractContextManager[None]:
         return dispatch.scope()
+
+    def has_value(self, tensor: Any) -> bool:
+        return tf.executing_eagerly()
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        return tf.init_scope()
 
     def traffic(self) -> AbstractContextManager[Traffic]:
         """Log the collectives that this thread runs, and the weights that it gathers."""

@@ -1,6 +1,6 @@
 """Puts a model's variables on the mesh, and reads them back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,12 +10,15 @@ import numpy as np
 import torch
 from keras import layers
 
+from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
 from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.torch import private
-from tensor_parallel_keras.runtimes.torch.mesh import open_mesh
+from tensor_parallel_keras.runtimes.torch.batches import Batches
+from tensor_parallel_keras.runtimes.torch.mesh import open_mesh, own_group
 from tensor_parallel_keras.runtimes.torch.moves import whole
+from tensor_parallel_keras.runtimes.torch.replicas import Replicas
 from tensor_parallel_keras.runtimes.torch.tensor import Cut, SplitTensor, SplitWeight
 
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
@@ -32,12 +35,19 @@ def reserve_devices() -> None:
 
 class Runtime(base.Runtime):
     uneven = True
+    batches: Batches | None
 
-    def __init__(self, world_size: int, device_ids: Sequence[Any] | None = None) -> None:
-        if device_ids is not None and len(device_ids) != world_size:
-            raise ValueError(f"device_ids has {len(device_ids)} entries for {world_size} ranks.")
-        self.mesh = open_mesh(world_size, device_ids)
-        self.world_size, self.ranks = world_size, self.mesh.ranks
+    def __init__(self, ranks: int | Grid, device_ids: Sequence[Any] | None = None) -> None:
+        super().__init__(ranks)
+        if device_ids is not None and len(device_ids) != self.grid.size:
+            raise ValueError(
+                f"device_ids has {len(device_ids)} entries for {self.grid.size} ranks."
+            )
+        self.mesh = open_mesh(self.grid, device_ids)
+        self.ranks, self.batches = self.mesh.ranks, None
+        if self.grid.data > 1:
+            self.ranks = (torch.distributed.get_rank(),)
+            self.batches = Batches(Replicas(own_group(self.grid.ranks.T)))
 
     @classmethod
     def limit(cls, layer: keras.Layer, placement: Placement) -> Placement:
@@ -53,6 +63,8 @@ class Runtime(base.Runtime):
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         placements = dict(zip(map(id, model.weights), plan.placements, strict=True))
         for variable in (*model.variables, *model.metrics_variables):
+            if isinstance(variable.value, SplitTensor):
+                continue
             # Ranks that were not seeded alike have built different weights.
             value = self.mesh.from_first_rank(variable.value)
             placement = placements.get(id(variable))
@@ -66,6 +78,18 @@ class Runtime(base.Runtime):
 
     def scope(self) -> AbstractContextManager[None]:
         return nullcontext()  # split tensors carry their own rules
+
+    def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        split = any(isinstance(each, SplitTensor) for each in keras.tree.flatten(result))
+        return keras.tree.map_structure(whole_output, result) if split else result
+
+    def on_replicas(
+        self, model: keras.Model, call: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        if self.batches is None:
+            return call(*args, **kwargs)
+        return self.batches.run(model, call, (tuple(args), kwargs))
 
     def barrier(self) -> None:
         self.mesh.barrier()
@@ -92,6 +116,15 @@ class Runtime(base.Runtime):
             raise ValueError(f"Simulated ranks share one copy of the replicated {variable.path}.")
         for old, new in zip(held, shards, strict=True):
             old.detach().copy_(keras.ops.convert_to_tensor(new, variable.dtype))
+
+
+def whole_output(output: Any) -> Any:
+    if not isinstance(output, torch.Tensor):
+        return output
+    result = whole(output)
+    if (mask := private.get_keras_mask(output)) is not None:
+        private.set_keras_mask(result, whole(mask))
+    return result
 
 
 def split_variable(
