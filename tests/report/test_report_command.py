@@ -37,7 +37,7 @@ def test_any_unicode_encoding_is_read(tmp_path, encoding):
         (LEAST[:150].encode(), "cut short"),
         (LEAST.encode("cp1252"), "not UTF-8"),
         (b"<!doctype html>", "not JSON"),
-        (b"[" * 100_000, "damaged"),
+        (b"[" * 100_000, "nested more than"),
         (b"[]", "not a results.json"),
         (b'{"name": "package"}', "not a results.json"),
         (b'{"schema": 2, "results": 0}', "schema 2.*upgrade"),
