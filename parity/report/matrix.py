@@ -13,9 +13,10 @@ from parity.core.wording import SYMBOLS, one_line
 SEVERITY = {status: rank for rank, status in enumerate(SYMBOLS)}
 
 _USUAL_CHECKS: tuple[Check, ...] = ("placement", "forward", "loss", "gradient", "update")
-_CHECKS_OF_FUNCTIONS: dict[str, tuple[Check, ...]] = {
+_CHECKS_OF_KINDS: dict[str, tuple[Check, ...]] = {
     "pair": ("outputs",),
     "derivatives": ("forward", "gradient"),
+    "script": ("data", *_USUAL_CHECKS),
 }
 """By engine. Every other engine runs a model."""
 _EXPLAINED_BY = {"fail": "fail", "known-failure": "fail", "inconclusive": "inconclusive"}
@@ -63,7 +64,7 @@ def _own_checks(results: Sequence[Result]) -> list[set[Check]]:
     """The checks that each job has, or would have had, going by the jobs most like it."""
 
     def kind(result: Result) -> str:
-        return result.engine if result.engine in _CHECKS_OF_FUNCTIONS else "model"
+        return result.engine if result.engine in _CHECKS_OF_KINDS else "model"
 
     of_kind: dict[tuple[str, str], set[Check]] = defaultdict(set)
     of_case: dict[tuple[str, str], set[Check]] = defaultdict(set)
@@ -76,7 +77,7 @@ def _own_checks(results: Sequence[Result]) -> list[set[Check]]:
     return [
         of_kind[result.op, kind(result)]
         or of_case[result.op, result.case]  # it ended before its kind was known
-        or set(_CHECKS_OF_FUNCTIONS.get(result.engine, of_models))
+        or set(_CHECKS_OF_KINDS.get(result.engine, of_models))
         for result in results
     ]
 

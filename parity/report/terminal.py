@@ -96,7 +96,7 @@ def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:
     titles: list[str] = list(matrix.checks)
     if room_for_names(titles) < op_width:
         titles = [_SHORT.get(title, title) for title in titles]
-    op_width = min(op_width, max(room_for_names(titles), 12))
+    op_width = min(op_width, max(room_for_names(titles), len("operation")))
     widths = [max(len(title), cell_width) for title in titles]
     header = ["operation".ljust(op_width), *map(str.ljust, titles, widths)]
     yield Text("  ".join(header).rstrip(), "bold")

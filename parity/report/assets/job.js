@@ -94,7 +94,8 @@ function jobBody(job, details, check, width) {
 }
 
 function divergence({ check, tensor, layer, step }) {
-  return `${check} of ${tensor}${tensor.includes(layer) ? "" : ` (layer ${layer})`}, ${when(step)}`;
+  const what = tensor === check ? check : `${check} of ${tensor}`;
+  return `${what}${tensor.includes(layer) ? "" : ` (layer ${layer})`}, ${when(step)}`;
 }
 
 function verdictBox(job, details) {

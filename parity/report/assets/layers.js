@@ -14,7 +14,7 @@ const worstKind = (kinds) => Object.keys(LAYER_LOOKS).find((k) => kinds.includes
 function layerOrder(tensors) {
   const layers = (...checks) =>
     new Set(tensors.filter((t) => t.layer && checks.includes(t.check)).map((t) => t.layer));
-  const order = [...layers("forward")];
+  const order = [...layers("forward", "loss")];
   let next = order.length;
   for (const layer of layers("gradient", "update", "state")) {
     if (order.includes(layer)) next = order.indexOf(layer);
