@@ -57,7 +57,8 @@ def percent(share: float) -> str:
 
 def divergence(first: Divergence) -> str:
     layer = f" (layer {first.layer})" if first.layer and first.layer not in first.tensor else ""
-    return f"{first.check} of {first.tensor}{layer}, step {first.step}"
+    when = f"step {first.step}" if first.step else "before the first step"
+    return f"{first.check} of {first.tensor}{layer}, {when}"
 
 
 def reason(result: JobRecord) -> str:

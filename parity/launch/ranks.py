@@ -9,11 +9,13 @@ from pathlib import Path
 
 from parity.launch.remote import Remote, everywhere, forget
 from parity.processes import hygiene
-from parity.processes.parent import clock_stopped
+from parity.processes.parent import clock_stopped, spoil
 from parity.processes.scratch import scratch_folder
 from parity.processes.worker import Worker, WorkerError, answers
 
 _LOOPBACK = "127.0.0.1"
+# torch holds on to some destroyed groups, and the thread of each keeps waking.
+_MOST_GROUPS_LEFT = 8
 _SLOW_IMPORTS = ("keras", "tensor_parallel_keras", "torch._dynamo", "torch.distributed.tensor")
 
 _pool: list[Worker] = []
@@ -83,6 +85,8 @@ def _leave() -> None:
     forget()
     groups.leave()
     hygiene.end()
+    if len(list(groups.socket_threads())) > _MOST_GROUPS_LEFT:
+        spoil()
 
 
 def _as_torchrun_sets(rank: int, world_size: int, port: int, run: str) -> dict[str, str]:

@@ -76,7 +76,8 @@ def write_copy(fetch: Callable[[str], Path | None], layers: int, folder: Path) -
         raise UsageError(f"it has only {depth} blocks: leave out --layers {layers}")
     kept = [*range(layers - layers // 2), *range(depth - layers // 2, depth)]
     own |= _settings_for(own, depth, kept)
-    names, written = _new_names(files, depth, kept), {}
+    names = _new_names(files, depth, kept)
+    written: dict[str, str] = {}
     for number, file in enumerate(dict.fromkeys(files[name] for name in names)):
         stored, part = safe_open(needed(file), "numpy"), f"part-{number}.safetensors"
         tensors = {new: stored.get_tensor(old) for old, new in names.items() if files[old] == file}
@@ -101,8 +102,8 @@ def _new_names(names: Iterable[str], depth: int, kept: list[int]) -> dict[str, s
     """Of the weights that stay. A stack of another depth, such as a vision tower, stays whole."""
     parts = {name: _IN_A_BLOCK.fullmatch(name) for name in names}
     numbers: dict[str, set[int]] = {}
-    for found in filter(None, parts.values()):
-        numbers.setdefault(found[1], set()).add(int(found[2]))
+    for match in filter(None, parts.values()):
+        numbers.setdefault(match[1], set()).add(int(match[2]))
     stacks = {prefix for prefix, each in numbers.items() if len(each) == depth}
     if not stacks:
         raise UsageError(f"its weights show no stack of {depth} numbered blocks")

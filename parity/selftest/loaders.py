@@ -49,4 +49,8 @@ def run(planted: Planted, job: Job, timeout: float, commands: Commands) -> Resul
     script = Script(shlex.join(words), shlex.join([*words, planted.name]), job.steps)
     result = run_script(replace(script, timeout=timeout), commands=commands)
     commands[str(script.candidate), script.seed].close()
-    return result.model_copy(update={"id": job.id, "op": job.case.op, "case": job.case.name})
+    keyword = job.case.label + "-torch" * (job.case.label == job.case.name)
+    own = {"id": job.id, "op": job.case.op, "case": job.case.name}
+    return result.model_copy(
+        update=own | {"reproduce": shlex.join(["parity", "selftest", "-k", keyword])}
+    )

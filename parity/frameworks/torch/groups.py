@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,8 +46,15 @@ def from_every_rank(value: T) -> list[T]:
 
 def yield_to_computation() -> None:
     """Call it after making groups. Each has a socket thread that spins, and with more ranks than
-    cores that thread would preempt the one that it is waiting for. Only Linux lists threads so."""
+    cores that thread would preempt the one that it is waiting for."""
+    for thread in socket_threads():
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+
+
+def socket_threads() -> Iterator[int]:
+    """One for each group that is alive. Only Linux lists threads so."""
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
             if name.read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+                yield int(name.parent.name)
