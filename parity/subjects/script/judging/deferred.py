@@ -45,6 +45,6 @@ def reduced_unseen(
 
 
 def _nearest_reduction(found: Joined, target: np.ndarray) -> np.ndarray:
-    total, count = sum(map(widened, found.copies), np.float64(0)), len(found.copies)
+    total, count = np.sum([*map(widened, found.copies)], axis=0), len(found.copies)
     options = (total / each for each in range(1, count + 1) if count % each == 0)
     return np.asarray(min(options, key=lambda each: distance(each, target).two), target.dtype)
