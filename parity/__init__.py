@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from parity.core.cases import case
     from parity.core.errors import UsageError
     from parity.core.results import Result
+    from parity.report.frame import read_results
     from parity.session.api import assert_parity, check
     from parity.subjects import Derivatives, JaxModel, KerasModel, Pair, TorchModule
     from parity.subjects.keras.engine import Engine
@@ -24,6 +25,7 @@ __all__ = [
     "assert_parity",
     "case",
     "check",
+    "read_results",
     "record",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "subjects.keras.engine": ("Engine",),
     "core.errors": ("UsageError",),
     "traces.recorder": ("record",),
+    "report.frame": ("read_results",),
     "core.results": ("Result",),
     "subjects": ("Derivatives", "JaxModel", "KerasModel", "Pair", "TorchModule"),
 }
