@@ -186,7 +186,7 @@ def test_a_rank_that_ended_before_another_began_is_from_an_earlier_run(a, b, mon
         (lambda path: path.write_bytes(path.read_bytes()[:40]), "truncated"),
         (lambda path: path.write_text("some other kind of file"), "not a safetensors file"),
         (lambda path: save_file({"x": X}, path), "not a trace"),
-        (lambda path: save_file({"x": X}, path, {"parity_format": "2"}), "newer keras-parity"),
+        (lambda path: save_file({"x": X}, path, {"parity_format": "3"}), "newer keras-parity"),
         (lambda path: save_file({"x": X}, path, {"parity_format": "1"}), "index .* is damaged"),
         (write, "holds no tensors"),
     ],

@@ -1,5 +1,7 @@
 """Refuses a model that could not be judged in this machine's memory."""
 
+import psutil
+
 from parity.core.errors import UsageError
 from parity.core.jobs import Job
 from parity.processes.capacity import memory_limit
@@ -7,13 +9,14 @@ from parity.processes.capacity import memory_limit
 # The least that a job holds at once, so that nothing that would fit is refused: the candidate, the
 # model that it copied, and the float64 twin with its gradients.
 _COPIES = 6
-_ALWAYS_FITS = 2**26  # beside the framework that has been imported
+_FITS_ANY_CONTAINER = 2**26  # so a small job is spared the slow import that reads the limit
 
 
 def refuse_if_too_large(job: Job, weight_bytes: int) -> None:
     """Ask before anything is copied or run. Only trainable weights count."""
     needed = _COPIES * weight_bytes
-    if needed > _ALWAYS_FITS and needed > (total := memory_limit()):
+    total = memory_limit() if needed > _FITS_ANY_CONTAINER else psutil.virtual_memory().total
+    if needed > total:
         raise UsageError(
             f"{job.case.id}: judging {weight_bytes / 2**30:.1f} GiB of weights needs at least "
             f"{needed / 2**30:.0f} GiB of memory, and this machine has {total / 2**30:.0f}; "

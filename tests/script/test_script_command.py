@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -29,7 +30,8 @@ time.sleep(600)
 
 def start(folder, *words):
     command = [sys.executable, "-m", "parity", "script", *words]
-    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, preexec_fn=heed)
 
 
 def still_running(folder):
