@@ -23,6 +23,7 @@ from parity.processes.parent import progress
 from parity.processes.scratch import LOGS_VARIABLE, Janitor
 
 _STARTUP_SECONDS = 600
+_IDLE_ANSWER_SECONDS = 60
 # Frameworks keep every program that they have compiled, so a worker is replaced once it has grown.
 _MOST_GROWTH = 768 * 2**20
 # With huge pages, glibc hands out a large tensor's memory several times as fast.
@@ -133,7 +134,7 @@ class Worker:
     def outdated(self) -> bool:
         """Ask between cases: whether it has died, or holds a library that has been edited since."""
         try:
-            return not self.alive or self.call(modules.outdated)
+            return not self.alive or self.call(modules.outdated, timeout=_IDLE_ANSWER_SECONDS)
         except WorkerError:
             return True
 
