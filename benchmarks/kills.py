@@ -27,7 +27,7 @@ from parity.report import read_results
 CASES = """
 import numpy as np, parity
 
-@parity.case(backend="torch", examples=[{"n": n} for n in range(3, 2000)])
+@parity.case(backend="torch", examples=[{"n": n} for n in range(3, 500)])
 def doubling(n=2):
     x = np.linspace(0.5, 1.5, n, dtype="float32")
     return parity.Pair({"x": x}, lambda t: {"y": 2 * t["x"]}, lambda t, world: {"y": t["x"] * 2})
@@ -49,7 +49,7 @@ def victim(run, whom):
     if whom == "command":
         return command
     worker = next(each for each in command.children() if "parity.processes.serve" in each.cmdline())
-    return worker if whom == "worker" else worker.children(recursive=True)[-1]
+    return worker if whom == "worker" else worker.children()[0].children()[-1]  # forked from a copy
 
 
 def disturbed_run(folder, rng, most, injected, printed):

@@ -10,7 +10,10 @@ import time
 import psutil
 import pytest
 
-from parity.report import read_results
+from parity.core.jobs import Case, Job, Source
+from parity.core.results import Results
+from parity.report import read_results, write_reports
+from parity.session.journal import Journal
 
 pytestmark = pytest.mark.needs("torch")
 
@@ -98,3 +101,16 @@ def test_a_closed_pipe_costs_no_report_and_an_edit_is_not_resumed(tmp_path):
     assert start(tmp_path, "--resume", "-k", "first").wait() == 1
     (job,) = json.loads((tmp_path / "reports" / "results.json").read_text())["results"]
     assert (job["status"], job["device"]) == ("fail", "cpu")
+
+
+def test_a_resumed_run_that_is_killed_still_has_what_it_resumed(tmp_path):
+    def verdict(name):
+        job = Job(Case("", name, name, name, Source("pickle")), "torch")
+        return job.result("pass", fingerprint=name)
+
+    write_reports(Results(results=[verdict("kept"), verdict("outdated")]), tmp_path / "reports")
+    os.utime(tmp_path / "reports" / "results.json", (0, 0))
+    journal = Journal(tmp_path / "reports")
+    journal.resumed = ["kept"]
+    journal.add(verdict("new").model_dump_json())
+    assert statuses(tmp_path) == (True, {"kept": "pass", "new": "pass"})

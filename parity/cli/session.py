@@ -40,6 +40,7 @@ def run(
         earlier = journal.verdicts() if resume else {}
         done = [Finished(j, earlier[marks[j.id]]) for j in selection.jobs if marks[j.id] in earlier]
         jobs = [job for job in selection.jobs if marks[job.id] not in earlier]
+        journal.resumed = [marks[each.job.id] for each in done]
         if resume:
             console.print(
                 f"Resuming: {len(done)} of {len(marks)} jobs have their verdict in {out}."

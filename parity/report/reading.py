@@ -29,9 +29,7 @@ def read_results(path: Path) -> Results:
     path = Path(path)
     try:
         if path.is_dir() and (killed := _journals_since_the_report(path)):
-            runs = [read_journal(each) for each in killed]
-            latest = {result.id: result for run in runs for result in run.results}
-            return runs[-1].model_copy(update={"results": list(latest.values())})
+            return _of_killed_runs(killed, path / "results.json")
         path = results_file(path)
         return _validate(_parse(_read(path)))
     except FileNotFoundError:
@@ -57,6 +55,16 @@ def read_journal(path: Path) -> Results:
     if not isinstance(header, dict):
         raise UsageError(f"{path} is not the journal of a run")
     return _validate({**header, "partial": True, "results": jobs})
+
+
+def _of_killed_runs(journals: list[Path], report: Path) -> Results:
+    """With the verdicts that they took over from the report before them."""
+    runs = [read_journal(each) for each in journals]
+    resumed = {mark for run in runs for mark in (run.model_extra or {}).pop("resumed", ())}
+    earlier = read_results(report).results if resumed and report.exists() else []
+    latest = {result.id: result for result in earlier if result.fingerprint in resumed}
+    latest |= {result.id: result for run in runs for result in run.results}
+    return runs[-1].model_copy(update={"results": list(latest.values())})
 
 
 def _journals_since_the_report(folder: Path) -> list[Path]:

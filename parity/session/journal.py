@@ -23,14 +23,21 @@ class Journal:
     def __init__(self, out: Path) -> None:
         self._out, self._earlier = out, sorted(out.glob(JOURNALS))
         self._path = out / JOURNALS.replace("*", uuid.uuid4().hex[:8])
-        self._header = json.dumps({"schema": SCHEMA, "environment": environment()})
+        self._environment = environment()
+        self.resumed: list[str] = []
+        """The fingerprints of the earlier verdicts that this run keeps."""
 
     def add(self, result_json: str) -> None:
         # A full disk is reported when the reports are written, and must not end the run before.
         with contextlib.suppress(OSError):
             self._out.mkdir(parents=True, exist_ok=True)
             with self._path.open("a", encoding="utf-8") as file:
-                file.write(f"{'' if file.tell() else self._header}\n{result_json}")
+                header = {
+                    "schema": SCHEMA,
+                    "environment": self._environment,
+                    "resumed": self.resumed,
+                }
+                file.write(f"{'' if file.tell() else json.dumps(header)}\n{result_json}")
 
     def verdicts(self) -> dict[str, Result]:
         """Those that earlier runs have left in the folder, by fingerprint."""
