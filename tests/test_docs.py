@@ -50,6 +50,19 @@ def test_code_parses_and_commands_have_their_flags(page):
             assert set(re.findall(r"(?<!\S)--[\w-]+", own)) <= flags, f"parity {name} {rest}"
 
 
+@pytest.mark.on_backends("torch")
+def test_the_readmes_code_runs():
+    import numpy as np
+
+    case, engine = (code for language, code in blocks(ROOT / "README.md") if language == "python")
+    names = {"x": np.ones((4, 64), "float32"), "y": np.ones((4, 8), "float32")}
+    exec(case, names)
+    names["model"] = names["mlp"]()
+    exec(engine, names)
+    assert int(names["tp"].optimizer.iterations.numpy()) == 1
+    assert any(each.state == "split" for each in names["tp"].plan.placements)
+
+
 def test_the_api_reference_is_current():
     page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
     assert (ROOT / "docs" / "api.md").read_text() == page, "run python docs/make_api.py"
