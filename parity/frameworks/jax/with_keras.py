@@ -13,6 +13,7 @@ from parity.core.errors import CaseError
 from parity.core.holdings import CollectiveLog
 from parity.core.keys import Key
 from parity.frameworks.jax import hlo, rounding
+from parity.frameworks.jax.compiler_private import compiling_quickly as compiling_quickly
 from parity.frameworks.keras import private
 from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
 from parity.frameworks.keras.capture import Capture
@@ -53,7 +54,8 @@ def calibrating(model: Any) -> Iterator[None]:
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", before or bool(small))
     try:
-        yield
+        with compiling_quickly():
+            yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
 
@@ -114,7 +116,10 @@ class Gradients:
         self._program: Any = jax.jit(self._run) if self._compiled else self._run
 
     def __call__(self, batch: Mapping[str, Any]) -> Pass:
-        (loss, outputs, layers), (weights, inputs, taps) = self._program(*self._arguments(batch))
+        with compiling_quickly():
+            (loss, outputs, layers), (weights, inputs, taps) = self._program(
+                *self._arguments(batch)
+            )
         layers = {name: layers[name] for name in self._order}  # jax sorts a dict's keys
         return Pass(loss, outputs, layers, weights, inputs, taps)
 
@@ -132,7 +137,8 @@ class Gradients:
             for index, variable in enumerate(variables)
             if id(variable) in named
         }
-        text = self._program.lower(*self._arguments(batch)).compile().as_text()
+        with compiling_quickly():
+            text = self._program.lower(*self._arguments(batch)).compile().as_text()
         return hlo.collective_log(text, parameters)
 
     def _arguments(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -63,8 +63,11 @@ class Backend(Protocol):
     def output_shapes(self, model: Any, x: Any) -> Any:
         """Things with a `shape`, nested as the model's outputs are."""
 
+    def compiling_quickly(self) -> AbstractContextManager[Any]:
+        """For every program but the candidate's own, which is compiled as a user's is."""
+
     def calibrating(self, model: Any) -> AbstractContextManager[Any]:
-        """Compile quickly. Sums then round worse, so it is not for a pass that is compared."""
+        """Quicker still. Sums then round worse, so it is only for float64 and for replays."""
 
     def rebuilding(self) -> AbstractContextManager[Any]:
         """Around the building of a job's later models: keep what was compiled for the earlier."""

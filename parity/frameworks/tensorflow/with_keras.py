@@ -20,7 +20,7 @@ from parity.frameworks.tensorflow import rounding
 RANKS_ARE_PROCESSES = False
 TWIN_MODE = "eager"
 
-calibrating = contextlib.nullcontext
+calibrating = compiling_quickly = contextlib.nullcontext
 rebuilding = tensorflow_private.keeping_kernels
 
 

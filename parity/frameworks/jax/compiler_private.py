@@ -1,0 +1,38 @@
+"""Options for every program that jax compiles for a while, whoever has called `jax.jit`."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax._src import compiler
+
+_OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False}
+
+
+@contextlib.contextmanager
+def compiling_quickly() -> Iterator[None]:
+    """With XLA's older generator of CPU code, which takes under half the time.
+
+    The program is partitioned and optimised as ever, so its sums round no worse.
+    """
+    real, ours = compiler.get_compile_options, _quick_options()
+
+    def options(*args: Any, env_options_overrides: Any = None, **kwargs: Any) -> Any:
+        return real(*args, env_options_overrides=ours | (env_options_overrides or {}), **kwargs)
+
+    compiler.get_compile_options = options
+    try:
+        yield
+    finally:
+        compiler.get_compile_options = real
+
+
+@functools.cache
+def _quick_options() -> dict[str, bool]:
+    try:
+        jax.jit(lambda: 0).lower().compile(_OLDER_GENERATOR)
+    except jax.errors.JaxRuntimeError:  # an XLA that has only the newer one
+        return {}
+    return _OLDER_GENERATOR
