@@ -94,7 +94,7 @@ def test_only_the_candidate_holds_its_weights_while_it_steps():
 
     with everything_large():
         assert judged(mlp, plant, optimizer="adam", steps=2).status == "pass"
-    assert held == [1, 1]  # the first kernel of the model that the candidate copied
+    assert held == [0, 0]
 
 
 @pytest.mark.on_backends("torch")
@@ -132,3 +132,48 @@ def test_a_torch_module_gets_the_same_figures_and_keeps_its_views():
         with everything_large():
             found = run_job(job, hygiene.context())
     assert figures(found) == figures(expected)
+
+
+@pytest.mark.on_backends("torch")
+def test_gradients_that_leave_memory_during_the_pass_are_whole():
+    import numpy as np
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    import parity
+    from parity.core.jobs import Case, Job, Source
+
+    class Twice(torch.nn.Linear):
+        def forward(self, x):
+            for _ in range(2):  # each has a backward pass of its own
+                x = checkpoint(super().forward, x, use_reentrant=True).tanh()
+            return x
+
+    def gradients():
+        torch.manual_seed(0)
+        subject = parity.TorchModule(Twice(8, 8), lambda copy, _: copy, (torch.randn(4, 8),))
+        job = Job(Case("", "twice", "twice", "twice", Source("pickle")), "torch")
+        experiment = subject.experiment(job)
+        trace = experiment.reference.observe(experiment.inputs.batch).trace
+        return {key: value for key, value in trace.items() if key.role == "weight"}
+
+    expected = gradients()
+    with everything_large():
+        found = gradients()
+    assert list(found) == list(expected) and len(found) == 2
+    for key, value in expected.items():
+        np.testing.assert_array_equal(found[key], value)
+
+
+@pytest.mark.on_backends("torch")
+def test_a_large_result_is_rounded_as_a_small_one_is():
+    import torch
+
+    from parity.frameworks.torch import rounding
+
+    values = torch.randn(300, 500)
+    for given in (values, values.T, values[:, ::2]):
+        with rounding.scope(3):
+            found = given * 2
+        assert torch.equal(found, rounding.rounded(given * 2, 3))
+        assert 0.3 < (found != given * 2).float().mean() < 0.7

@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import threading
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import psutil
 import pytest
 
 from parity.core import spill
+from parity.judge import scales
 from parity.judge.floors import distance
 from parity.processes import messages
 
@@ -67,3 +69,50 @@ def test_a_full_disk_is_an_error_and_not_a_short_array(all_on_disk, monkeypatch)
     monkeypatch.setattr(spill.tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb", 0))  # noqa: SIM115
     with pytest.raises(OSError, match="No space"):
         spill.stored([("last", np.ones(2**16))])
+
+
+def test_stored_arrays_travel_without_being_copied(all_on_disk):
+    values = spill.stored(awkward_values().items())
+    values |= {"rows": values["strided"][7:], "turned": values["strided"].T, "new": np.ones(2**18)}
+    ours, theirs = multiprocessing.Pipe()
+    sender = threading.Thread(target=messages.send, args=(theirs, values))
+    sender.start()
+    found = messages.opened(messages.receive(ours))
+    sender.join()
+    assert_same(found, values)
+    files = [os.fstat(spill.place_of(each["rows"])[0].descriptor) for each in (found, values)]
+    assert os.path.samestat(*files)
+
+
+def test_writing_to_a_writable_copy_changes_nothing_else_and_is_kept(all_on_disk):
+    (ones,) = spill.stored([(0, np.ones(2**16))]).values()
+    (copy := spill.writable(ones))[5] = 2
+    spill.release()
+    assert (copy.sum(), ones.sum()) == (2**16 + 1, 2**16)
+    assert spill.writable(np.ones(2**16)) is None
+
+
+def test_a_file_is_closed_with_its_arrays(all_on_disk):
+    before = psutil.Process().num_fds()
+    kept = spill.writable(spill.stored([(0, np.ones(2**16))])[0])
+    assert psutil.Process().num_fds() == before + 1
+    del kept
+    assert psutil.Process().num_fds() == before
+
+
+@pytest.mark.parametrize("shape", [(4000,), (200, 30), (20, 12, 16), (1, 50, 60)])
+def test_scales_are_the_same_a_block_at_a_time(shape, monkeypatch):
+    rng = np.random.default_rng(0)
+    reference = rng.normal(size=shape).astype("float32")
+    reference[..., 3] *= 1e-4
+    reference[-1:] *= 1e-3
+    reference.flat[[10, 2000, 2001]] = -1e9, np.inf, 0
+    other = reference * (1 + rng.normal(size=shape) * 1e-3).astype("float32") + np.float32(1e-9)
+
+    def figures():
+        found = scales.Scales.of(reference)
+        return found.distance(reference, other), found.least, found.each(reference).tolist()
+
+    whole = figures()
+    monkeypatch.setattr(scales, "CHUNK", 100)
+    assert figures() == whole and whole[0].by_entry and (whole[0].by_slice or len(shape) == 1)

@@ -15,7 +15,7 @@ from parity.core.wording import listed
 from parity.frameworks.keras import backends, private
 from parity.subjects import KerasModel
 from parity.subjects.keras import meshes
-from parity.subjects.keras.recipe import Recipe
+from parity.subjects.keras.recipe import Recipe, large_ones
 from parity.subjects.keras.side import Declared, ShardedSide, on_each_rank
 from tensor_parallel_keras import Plan, TensorParallelKeras, plan_model
 
@@ -38,6 +38,8 @@ def wrapped(recipe: Recipe) -> ShardedSide:
     mesh = {"data" if name in meshes.BATCH_AXES else "model": n for name, n in sizes.items()}
     model = TensorParallelKeras(model=subject.model, mesh=mesh, layout=subject.layout)
     recipe.compile(model, subject)
+    for variable in large_ones(dict(enumerate(subject.model.weights))).values():
+        backends.current().free(variable)  # the wrapper has its own shards
     return side_of(recipe, model)
 
 

@@ -129,11 +129,15 @@ class Calibrator:
             start, moved = self._load(state, batch, size, seed)
             trace = reference.observe(moved).trace
             of_pass.add(trace)
-            if self._overflows(trace) == skipped:
-                del trace
+            if self._overflows(trace) != skipped:
+                return
+            if self._experiment.steps_on_gradients:
+                reference.apply(trace)
+            else:
                 of_step.add(reference.step(moved))
-                for key, value in changes(start, reference.state()):
-                    of_step.add({key: value})
+            del trace
+            for key, value in changes(start, reference.state()):
+                of_step.add({key: value})
 
         if not self._cannot_round:
             reference.round_randomly(2 * (seed >> 2) + (size > 0) + 1)

@@ -172,6 +172,8 @@ class Experiment(ABC):
     """False if no floor is needed at all."""
     reruns_cheaply: bool = True
     """Whether a small one is worth running in float64 even when nothing looks amiss."""
+    steps_on_gradients: bool = False
+    """Whether `apply` on a pass's gradients does all that the reference's `step` does."""
     resumes: bool = False
     """Whether the `checkpoint` check applies."""
     guessed: tuple[Role, ...] = ()

@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
+import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -17,7 +19,30 @@ V = TypeVar("V")
 IN_MEMORY = 32 * 2**20
 """Bytes of each group of arrays. A small model never reaches the disk."""
 _SMALLEST = 2**16
-_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+class MappedFile(mmap.mmap):
+    """All of a temporary file, read-only. It keeps the descriptor, so that others can map it."""
+
+    descriptor: int
+    address: int
+
+    @classmethod
+    def of(cls, descriptor: int) -> "MappedFile":
+        """Takes the descriptor over."""
+        mapped = cls(descriptor, 0, access=mmap.ACCESS_READ)
+        mapped.descriptor, mapped.address = descriptor, _address(mapped)
+        weakref.finalize(mapped, os.close, descriptor)
+        _maps.add(mapped)
+        return mapped
+
+    @functools.cached_property
+    def private(self) -> mmap.mmap:
+        """Writable: a page that is written to becomes this process's own."""
+        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
+
+
+_maps: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
 
 
 def stored(pairs: Iterable[tuple[K, V]]) -> dict[K, V]:
@@ -25,56 +50,66 @@ def stored(pairs: Iterable[tuple[K, V]]) -> dict[K, V]:
 
     Pass a generator, so that each array can be freed before the next is made.
     """
-    found: dict[K, Any] = {}
-    places: dict[K, tuple[tuple[int, ...], np.dtype, int]] = {}
-    kept, file = 0, None
-    with contextlib.ExitStack() as stack:
+    with Store[K, V]() as store:
         for key, value in pairs:
-            found[key] = value
-            if not isinstance(value, np.ndarray) or value.nbytes < _SMALLEST or _is_mapped(value):
-                continue
-            if kept + value.nbytes <= IN_MEMORY:
-                kept += value.nbytes
-                continue
-            file = file or _File(stack)
-            places[key], found[key] = (value.shape, value.dtype, file.append(value)), None
+            store.add(key, value)
             del value
-            release()
-        if file:
-            _maps.add(mapped := file.mapped())
-            for key, (shape, dtype, offset) in places.items():
-                found[key] = np.ndarray(shape, dtype, mapped, offset)
-            trim_heap()
-    return found
+        return store.all()
 
 
-class _File:
-    """Writes each array in a thread, while the caller makes the next."""
+class Store(Generic[K, V], contextlib.ExitStack):
+    """`stored`, for arrays that come when they will. A thread writes while the next is made."""
 
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self._file = stack.enter_context(tempfile.TemporaryFile(prefix="parity-"))  # noqa: SIM115
-        self._thread = stack.enter_context(ThreadPoolExecutor(1))
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: dict[K, Any] = {}
+        self._places: dict[K, tuple[tuple[int, ...], np.dtype, int]] = {}
+        self._kept = 0
         self._writing: Future[None] | None = None
 
-    def append(self, array: np.ndarray) -> int:
-        """Returns its offset."""
-        self._wait()
-        offset = self._file.tell()
-        self._writing = self._thread.submit(self._write, array)
-        return offset
+    def add(self, key: K, value: V) -> None:
+        self._found[key] = value
+        if not isinstance(value, np.ndarray) or value.nbytes < _SMALLEST or _is_mapped(value):
+            return
+        if self._kept + value.nbytes <= IN_MEMORY:
+            self._kept += value.nbytes
+            return
+        if self._writing:
+            self._writing.result()
+        else:
+            self._file = self.enter_context(tempfile.TemporaryFile(prefix="parity-"))  # noqa: SIM115
+            self._thread = self.enter_context(ThreadPoolExecutor(1))
+        self._places[key], self._found[key] = (value.shape, value.dtype, self._file.tell()), None
+        self._writing = self._thread.submit(self._write, value)
+        release()
 
-    def mapped(self) -> mmap.mmap:
-        self._wait()
-        self._file.flush()
-        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+    def all(self) -> dict[K, V]:
+        if self._writing:
+            self._writing.result()
+            self._file.flush()
+            mapped = MappedFile.of(os.dup(self._file.fileno()))
+            for key, (shape, dtype, offset) in self._places.items():
+                self._found[key] = np.ndarray(shape, dtype, mapped, offset)
+            trim_heap()
+        return self._found
 
     def _write(self, array: np.ndarray) -> None:
         self._file.write(np.ravel(array).view(np.uint8).data)
         self._file.write(bytes(-array.nbytes % 64))
 
-    def _wait(self) -> None:
-        if self._writing:
-            self._writing.result()
+
+def place_of(buffer: Any) -> tuple[MappedFile, int] | None:
+    """The file that contiguous bytes lie in, if any, and their offset."""
+    address = _address(buffer)
+    inside = (each for each in _maps if 0 <= address - each.address < len(each))
+    return next(((each, address - each.address) for each in inside), None)
+
+
+def writable(array: np.ndarray) -> np.ndarray | None:
+    """If it lies in a file: a copy that takes memory only where it is read or written."""
+    if not array.flags.c_contiguous or not (place := place_of(array.reshape(-1).view(np.uint8))):
+        return None
+    return np.ndarray(array.shape, array.dtype, place[0].private, place[1])
 
 
 def worth_freeing(sizes: Mapping[K, int]) -> list[K]:
@@ -95,7 +130,9 @@ def trim_heap() -> None:
         trim(0)
 
 
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
+def _is_mapped(array: np.ndarray) -> bool:
+    return any(0 <= array.ctypes.data - each.address < len(each) for each in _maps)
+
+
+def _address(buffer: Any) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data

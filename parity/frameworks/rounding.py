@@ -6,20 +6,19 @@ numbers stay as they are, since counts, ids and masks are exact.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from parity.core.arrays import eps_of
 
 
-def last_bit_moves(bits: Any, seed: Any, as_ints: Callable[[Any], Any]) -> Any:
-    """For any framework's tensors. `bits` are those of the values' sizes, as int32.
-
-    `as_ints` turns truth values into int32.
-    """
-    mixed = (bits + seed) * 0x2545F491
-    mixed = mixed * (mixed | 1)
-    return as_ints((mixed & 1 << 30) > 0) - as_ints((mixed & 1 << 29) > 0)
+def last_bit_moves(bits: Any, seed: Any, shifted: Callable[..., Any] = operator.rshift) -> Any:
+    """For any framework's tensors. `bits` are those of the values' sizes, as int32."""
+    mixed = bits + seed
+    mixed *= 0x2545F491
+    mixed *= mixed | 1
+    return (shifted(mixed, 30) & 1) - (shifted(mixed, 29) & 1)
 
 
 def of_log_sum(dtype: str, terms: int) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from parity.core import spill
 from parity.core.arrays import is_float, widened
 
-_CHUNK = 1 << 16  # copies of this many entries stay in the cache
+CHUNK = 1 << 16  # copies of this many entries stay in the cache
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def chunks(*arrays: np.ndarray) -> Iterator[tuple[int, list[np.ndarray]]]:
     """The arrays flat and a piece at a time, with its offset, in a type that holds them all."""
     floats = all(is_float(each) and each.itemsize <= 4 for each in arrays)
     flat = [each.reshape(-1) for each in arrays]
-    for start in range(0, flat[0].size, _CHUNK):
-        parts = [each[start : start + _CHUNK] for each in flat]
+    for start in range(0, flat[0].size, CHUNK):
+        parts = [each[start : start + CHUNK] for each in flat]
         yield start, [np.asarray(each, np.float32) if floats else widened(each) for each in parts]
     spill.release()
 

@@ -6,12 +6,15 @@ entry of that take the typical one's place. Scales come from the reference's val
 """
 
 from dataclasses import dataclass, replace
+from types import EllipsisType
 
 import numpy as np
 
 from parity.core.arrays import widened
 from parity.judge import constants
-from parity.judge.floors import Floor, distance
+from parity.judge.floors import CHUNK, Floor, distance
+
+Rows = slice | EllipsisType
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,25 @@ class Scales:
         typical = float(np.median(sample))
         if not by_entry:
             return cls(typical)
-        sizes = _sizes(reference)
-        uneven = bool(sizes.max() > constants.UNEVEN * typical)
-        sizes[sizes > masks_above] = 0
-        axes = range(sizes.ndim)
+        axes = range(reference.ndim)
         # Rows along the last axis, and everything that has one index on some axis.
-        slices = {(sizes.ndim - 1,), *(tuple(a for a in axes if a != axis) for axis in axes)}
+        slices = {(reference.ndim - 1,), *(tuple(a for a in axes if a != axis) for axis in axes)}
+        found: dict[tuple[int, ...], list[np.ndarray]] = {
+            along: [] for along in slices if reference.ndim > 1
+        }
+        uneven = False
+        for rows in _blocks(reference):
+            sizes = _sizes(reference[rows])
+            uneven |= bool((largest := sizes.max()) > constants.UNEVEN * typical)
+            if largest > masks_above:
+                sizes[sizes > masks_above] = 0
+            for along, parts in found.items():
+                part = sizes.max(along, keepdims=True)
+                parts.append(np.maximum(parts.pop(), part) if parts and 0 in along else part)
         small = []
-        for along in slices if sizes.ndim > 1 else ():
-            peaks = sizes.max(along, keepdims=True)
+        for peaks in map(np.concatenate, found.values()):
             is_small = (peaks > 0) & (peaks < typical / constants.SMALL_SLICE)
-            if sizes.size >= constants.SHORTEST_SLICE * peaks.size and is_small.any():
+            if reference.size >= constants.SHORTEST_SLICE * peaks.size and is_small.any():
                 small.append(np.where(is_small, peaks, typical))
         return cls(typical, float(masks_above), uneven, tuple(small))
 
@@ -57,32 +68,46 @@ class Scales:
     def least(self) -> float:
         return min([self.typical, *(float(each.min()) for each in self.small_slices)])
 
-    def each(self, reference: np.ndarray, by_slice: bool = True) -> np.ndarray:
-        """The scale of every entry. It is never subnormal, since those may be flushed to zero."""
-        background = np.asarray(self.typical, _computable(reference).real.dtype)
-        for peaks in self.small_slices if by_slice else ():
-            background = np.minimum(background, peaks)
-        return np.maximum(_sizes(reference), np.maximum(background, _smallest(reference)))
+    def each(self, reference: np.ndarray) -> np.ndarray:
+        """The scale of every entry."""
+        return np.maximum(_sizes(reference), self._background(reference, ..., self.small_slices))
 
     def distance(self, reference: np.ndarray, other: np.ndarray) -> Floor:
         """In all four norms."""
-        plain = distance(other, reference)
-        if not (plain.largest and (self.uneven or self.small_slices)):
-            return plain
+        if not (self.uneven or self.small_slices):
+            return distance(other, reference)
+        norms = {"by_entry": ()} if self.uneven else {}
+        norms |= {"by_slice": self.small_slices} if self.small_slices else {}  # type: ignore[dict-item]
+        shares = dict.fromkeys(norms, 0.0)
         with np.errstate(all="ignore"):
-            errors = _sizes(_computable(other) - _computable(reference))
+            for rows in _blocks(reference):
+                ours = _computable(reference[rows])
+                errors, sizes = _sizes(_computable(other[rows]) - ours), _sizes(ours)
+                for norm, slices in norms.items():
+                    scales = np.maximum(sizes, self._background(reference, rows, slices))
+                    shares[norm] = max(shares[norm], float((errors / scales).max(initial=0.0)))
+        return replace(distance(other, reference), **shares)  # type: ignore[arg-type]
 
-            def share(by_slice: bool) -> float:
-                return float((errors / self.each(reference, by_slice)).max())
-
-            by_entry = share(by_slice=False) if self.uneven else 0.0
-            return replace(
-                plain, by_entry=by_entry, by_slice=share(True) if self.small_slices else 0.0
-            )
+    def _background(
+        self, reference: np.ndarray, rows: Rows, slices: tuple[np.ndarray, ...]
+    ) -> np.ndarray:
+        """The least scale in these rows. It is never subnormal, since those may be flushed."""
+        found = np.asarray(self.typical, np.float32 if reference.dtype == np.float32 else float)
+        for peaks in slices:
+            found = np.minimum(found, peaks[rows] if len(peaks) > 1 else peaks)
+        return np.maximum(found, _smallest(reference))
 
     def at_least(self, share: float) -> Floor:
         """That share, in the relative norms that apply to this tensor."""
         return Floor(by_entry=share * self.uneven, by_slice=share * bool(self.small_slices))
+
+
+def _blocks(array: np.ndarray) -> list[Rows]:
+    """Along the first axis, and small enough to stay in the cache."""
+    if array.size <= CHUNK:
+        return [...]
+    step = max(1, len(array) * CHUNK // array.size)
+    return [slice(start, start + step) for start in range(0, len(array), step)]
 
 
 def _computable(array: np.ndarray) -> np.ndarray:
@@ -91,8 +116,9 @@ def _computable(array: np.ndarray) -> np.ndarray:
 
 def _sizes(array: np.ndarray) -> np.ndarray:
     """0 where it is not finite."""
-    sizes = np.array(np.abs(_computable(array)))
-    sizes[~np.isfinite(sizes)] = 0
+    sizes = np.asarray(np.abs(_computable(array)))
+    if not np.isfinite(sizes.max(initial=0.0)):
+        sizes[~np.isfinite(sizes)] = 0
     return sizes
 
 

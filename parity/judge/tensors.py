@@ -115,7 +115,8 @@ def _structural_fault(key: Key, reference: np.ndarray, candidate: np.ndarray | N
         return f"its shape is {candidate.shape}, and the reference's is {reference.shape}"
     if candidate.dtype != reference.dtype:
         return f"its dtype is {candidate.dtype}, and the reference's is {reference.dtype}"
-    if is_float(reference) and (odd := ~(np.isfinite(reference) & np.isfinite(candidate))).any():
+    if is_float(reference) and not all(np.isfinite(a).all() for a in (reference, candidate)):
+        odd = ~(np.isfinite(reference) & np.isfinite(candidate))
         ours, theirs = widened(reference[odd]), widened(candidate[odd])
         differ = ~((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)))
         if differ.any():
@@ -144,7 +145,9 @@ def _scan(
             if error[at := int(error.argmax())] > row.max_abs:
                 row.max_abs = float(error[at])
                 row.max_abs_index = _index(start + at, reference.shape)
-            relative = np.divide(error, size, out=np.zeros_like(error), where=size > 0)
+            relative = error / size
+            if not np.isfinite(relative.max()):
+                relative[size == 0] = 0
             if relative[at := int(relative.argmax())] > row.max_rel:
                 row.max_rel = float(relative[at])
                 row.max_rel_index = _index(start + at, reference.shape)

@@ -16,7 +16,10 @@ from parity.processes.worker import Worker, WorkerError, answers
 _LOOPBACK = "127.0.0.1"
 # torch holds on to some destroyed groups, and the thread of each keeps waking.
 _MOST_GROUPS_LEFT = 8
-_SLOW_IMPORTS = ("keras", "tensor_parallel_keras", "torch._dynamo", "torch.distributed.tensor")
+_SLOW_IMPORTS = (
+    *("keras", "tensor_parallel_keras", "torch._dynamo", "torch.distributed.tensor"),
+    "transformers.modeling_utils",
+)
 
 _pool: list[Worker] = []
 _shared_imports: set[str] = set()

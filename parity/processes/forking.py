@@ -45,7 +45,7 @@ class Forked:
     ) -> None:
         assert _template
         self._template = _template
-        self._template.send((dict(env), imports))
+        self._template.send((dict(env), imports, dict(os.environ)))
         for each in (descriptor, log):
             send_handle(self._template, each, 0)
         self.pid: int = self._template.recv()
@@ -74,9 +74,8 @@ def _make_copies(requests: Connection, serve: Callable[[int, int], NoReturn]) ->
             requests.send(os.waitstatus_to_exitcode(status) if ended else None)
             continue
         descriptor, log = recv_handle(requests), recv_handle(requests)
-        env, imports = request
-        for name in imports:
-            importlib.import_module(name)
+        env, imports, while_importing = request
+        _import(imports, while_importing)
         if not (pid := os.fork()):
             requests.close()
             os.dup2(log, 1)
@@ -86,3 +85,14 @@ def _make_copies(requests: Connection, serve: Callable[[int, int], NoReturn]) ->
         os.close(descriptor)
         os.close(log)
         requests.send(pid)
+
+
+def _import(names: Sequence[str], environment: Mapping[str, str]) -> None:
+    """A library may read variables as it is imported, and a case may have set them first."""
+    own = dict(os.environ)
+    os.environ.update(environment)
+    for name in names:
+        importlib.import_module(name)
+    for name in environment.keys() - own.keys():
+        os.environ.pop(name, None)
+    os.environ.update({name: own[name] for name in own.keys() & environment.keys()})

@@ -28,7 +28,7 @@ def rounded(value: jax.Array, seed: jax.Array) -> jax.Array:
     if not (ints := _BITS.get(str(value.dtype))):
         return value
     sizes = jax.lax.bitcast_convert_type(jnp.abs(value), ints).astype(jnp.int32)
-    moves = last_bit_moves(sizes, seed, jnp.int32) * (value != jnp.round(value)) * (seed != 0)
+    moves = last_bit_moves(sizes, seed) * (value != jnp.round(value)) * (seed != 0)
     bits = jax.lax.bitcast_convert_type(value, ints) + moves.astype(ints)
     return jax.lax.bitcast_convert_type(bits, value.dtype)
 

@@ -121,7 +121,8 @@ def float64_kept() -> Iterator[None]:
 
 
 def assign_unchecked(variable: keras.Variable, tensor: Any) -> None:
-    variable._direct_assign(tensor)
+    """Nothing that watches the variable's assignments sees it."""
+    type(variable)._direct_assign(variable, tensor)
 
 
 def forget_last_step(model: keras.Model) -> None:

@@ -55,4 +55,4 @@ def function(plain: Function) -> Callable[[Tensors, int], Tensors]:
 
 def _moves(value: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     sizes = tf.cast(tf.bitcast(tf.abs(value), _BITS[value.dtype]), tf.int32)
-    return last_bit_moves(sizes, seed, lambda truth: tf.cast(truth, tf.int32))
+    return last_bit_moves(sizes, seed, tf.bitwise.right_shift)

@@ -19,14 +19,16 @@ _ONLY_MOVE_VALUES = """
     sort stack threshold_backward topk tril triu uniform where
 """
 _EXACT = frozenset(_ONLY_MOVE_VALUES.split())
+_PART = 1 << 16
 
 
 def rounded(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     if tensor.dtype not in _BITS:
         return tensor
     bits = tensor.view(_BITS[tensor.dtype])
-    moves = _moves(tensor, seed).to(bits.dtype) * (tensor != tensor.round())
-    return (bits + moves).view(tensor.dtype)
+    moves = _moves(tensor, seed).to(bits.dtype)
+    moves *= tensor.frac().abs_().sign_().to(bits.dtype)  # comparing takes several times as long
+    return moves.add_(bits).view(tensor.dtype)
 
 
 def in_a_graph(tensor: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
@@ -46,7 +48,8 @@ def scope(seed: int) -> AbstractContextManager[object]:
         if name in ("log_softmax", "logsumexp") and isinstance(source, torch.Tensor):
             terms = source.shape[arguments[1]] if name == "log_softmax" and source.ndim else 1
             result += _moves(result, seed + 1) * of_log_sum(str(result.dtype)[6:], terms)
-        result.copy_(rounded(result, seed))
+        for part in _parts(result):
+            part.copy_(rounded(part, seed))
 
     return AfterEachOperation(round_in_place) if seed else contextlib.nullcontext()
 
@@ -59,5 +62,13 @@ def function(plain: Function) -> Callable[[Tensors, int], Tensors]:
     return run
 
 
+def _parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Views that are small enough for their temporary values to stay in the cache."""
+    if tensor.numel() <= _PART or not tensor.is_cpu:
+        return [tensor]
+    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return in_memory_order.view(-1).split(_PART) if in_memory_order.is_contiguous() else [tensor]
+
+
 def _moves(tensor: torch.Tensor, seed: int) -> torch.Tensor:
-    return last_bit_moves(tensor.abs().view(_BITS[tensor.dtype]).int(), seed, torch.Tensor.int)
+    return last_bit_moves(tensor.abs().view(_BITS[tensor.dtype]).int(), seed)

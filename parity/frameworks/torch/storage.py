@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from parity.frameworks.torch.tensors import from_numpy
+from parity.frameworks.torch.tensors import viewing
 
 
 def free(tensor: torch.Tensor) -> None:
@@ -15,4 +15,4 @@ def free(tensor: torch.Tensor) -> None:
 def refill(tensor: torch.Tensor, array: np.ndarray) -> None:
     if not (storage := tensor.untyped_storage()).nbytes():
         storage.resize_(tensor.nbytes)
-    tensor.detach().copy_(from_numpy(array))
+    tensor.detach().copy_(viewing(array))

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -26,10 +27,18 @@ def owns(value: Any) -> bool:
 
 
 def from_numpy(array: np.ndarray) -> Any:
-    array = np.array(array, order="C")
+    return viewing(np.array(array, order="C")).to(device())
+
+
+def viewing(array: np.ndarray) -> Any:
+    """A tensor on the array's own memory. If that is read-only, so is the tensor."""
+    array = np.asarray(array, order="C")
     if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device())
-    return torch.from_numpy(array).to(device())
+        return viewing(array.view(np.int16)).view(torch.bfloat16)
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)
 
 
 def zeros_like(tensor: Any) -> Any:
@@ -45,13 +54,13 @@ def like(tensor: Any, array: np.ndarray) -> Any:
     return new.requires_grad_(tensor.requires_grad)
 
 
-def to_numpy(tensor: Any) -> np.ndarray:
+def to_numpy(tensor: Any, copy: bool = True) -> np.ndarray:
     """The whole value as it is now, in memory of its own. For a DTensor that is a collective."""
     tensor = gathered(torch.as_tensor(tensor).detach())
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     # Cloning waits for a collective in flight, and a storage that NumPy has seen can't be freed.
-    tensor = tensor.clone().cpu().resolve_conj().resolve_neg()
+    tensor = (tensor.clone() if copy else tensor).cpu().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.numpy()

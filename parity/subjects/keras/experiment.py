@@ -29,8 +29,8 @@ from parity.loop.memory import refuse_if_too_large
 from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend
 from parity.subjects.keras.inputs import KerasInputs
 from parity.subjects.keras.one_pass import OnePass
-from parity.subjects.keras.recipe import Recipe, floats_as, random_layers
-from parity.subjects.keras.reference import KerasReference, Twin, size_in_bytes
+from parity.subjects.keras.recipe import Recipe, floats_as, random_layers, size_in_bytes
+from parity.subjects.keras.reference import KerasReference, Twin
 from parity.subjects.keras.registry import engine_named
 from parity.subjects.keras.signature import inputs_for
 
@@ -122,6 +122,9 @@ class KerasExperiment(Experiment):
             recipe = replace(recipe, float64=True, start=recipe.start | float64)
         with (
             floats_as("float64" if recipe.float64 else keras.config.floatx()),
+            backends.current().calibrating(self._model)
+            if recipe.float64
+            else contextlib.nullcontext(),
             self._engine.candidate(recipe) as candidate,
         ):
             if job.accumulate == 1:

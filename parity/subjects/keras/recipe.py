@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -20,6 +21,8 @@ from parity.frameworks.keras.nest import Nest
 from parity.judge.constants import FALLBACK_RATE
 from parity.loop.loading import build_subject
 from parity.subjects.keras import KerasModel
+
+Name = TypeVar("Name")
 
 _COMPILE: dict[str, dict[str, bool]] = {
     "auto": {},
@@ -46,10 +49,12 @@ class Recipe:
 
     def build(self) -> KerasModel:
         """A new subject, its model in the starting state and not yet compiled."""
-        with backends.current().rebuilding():
-            subject = build_subject(self.job, "float64" if self.float64 else None, weights=False)
-        assert isinstance(subject, KerasModel)
-        return self.start_from(subject)
+        backend, dtype = backends.current(), "float64" if self.float64 else None
+        with backend.compiling_quickly():
+            with backend.rebuilding():
+                subject = build_subject(self.job, dtype, weights=False)
+            assert isinstance(subject, KerasModel)
+            return self.start_from(subject)
 
     def start_from(self, subject: KerasModel) -> KerasModel:
         model = subject.model
@@ -110,6 +115,20 @@ def assign(variables: Mapping[Key, keras.Variable], values: State) -> None:
             # A copy, since a backend may keep the buffer and later write to it.
             variable.assign(np.array(values[key], dtype=variable.dtype))
             spill.release()
+
+
+def size_in_bytes(variable: keras.Variable) -> int:
+    return math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
+
+
+def large_ones(variables: Mapping[Name, keras.Variable]) -> dict[Name, keras.Variable]:
+    """Those that are worth freeing while they are not in use."""
+    sizes = {
+        key: size_in_bytes(each)
+        for key, each in variables.items()
+        if keras.backend.is_float_dtype(each.dtype)
+    }
+    return {key: variables[key] for key in spill.worth_freeing(sizes)}
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,12 +14,8 @@ from parity.core.errors import in_reference
 from parity.core.keys import Key
 from parity.core.sides import Batch, Observation, State, Trace
 from parity.frameworks.keras import backends, private
-from parity.subjects.keras.recipe import Recipe, assign, floats_as
+from parity.subjects.keras.recipe import Recipe, assign, floats_as, large_ones
 from parity.subjects.keras.side import KerasSide
-
-
-def size_in_bytes(variable: keras.Variable) -> int:
-    return math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
 
 
 class _Loaded(KerasSide):
@@ -32,14 +27,14 @@ class _Loaded(KerasSide):
         return self._read(self.variables)
 
     def unload(self) -> None:
-        for variable in self._large().values():
+        for variable in large_ones(self.variables).values():
             self._backend.free(variable)
         self._unloaded = True
         private.forget_last_step(self.model)
         spill.trim_heap()
 
     def _load(self, variables: Mapping[Key, keras.Variable], values: State) -> None:
-        large = self._large()
+        large = large_ones(self.variables)
         for key, variable in large.items():
             if key in values or self._unloaded:
                 value = values[key] if key in values else np.zeros(tuple(variable.shape))
@@ -47,15 +42,6 @@ class _Loaded(KerasSide):
                 spill.release()
         self._unloaded = False
         assign({key: each for key, each in variables.items() if key not in large}, values)
-
-    def _large(self) -> dict[Key, keras.Variable]:
-        variables = self.variables
-        sizes = {
-            key: size_in_bytes(each)
-            for key, each in variables.items()
-            if keras.backend.is_float_dtype(each.dtype)
-        }
-        return {key: variables[key] for key in spill.worth_freeing(sizes)}
 
 
 class KerasReference(_Loaded):
@@ -82,11 +68,11 @@ class KerasReference(_Loaded):
         return kind is not type(keras.optimizers.SGD())  # on torch, that makes another class
 
     def observe(self, batch: Batch) -> Observation[np.ndarray | None]:
-        with in_reference():
+        with in_reference(), self._backend.compiling_quickly():
             return super().observe(batch)
 
     def step(self, batch: Batch) -> Trace:
-        with in_reference():
+        with in_reference(), self._backend.compiling_quickly():
             return super().step(batch)
 
     def load(self, state: State) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from parity.core.arrays import is_float
+from parity.core.arrays import identical, is_float
 from parity.core.holdings import CollectiveLog, Held
 from parity.core.keys import LOSS, REPORTED_LOSS, Key
 from parity.core.pieces import Piece, Value, stored_pieces
@@ -66,7 +66,7 @@ class KerasSide:
         }
         self.weight_keys = [keys[id(each)] for each in self.inner.weights]
         """Of `model.weights`, in that order."""
-        with self.devices.scope():
+        with self.devices.scope(), self._backend.compiling_quickly():
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
             private.finish_building(model)
@@ -127,7 +127,8 @@ class KerasSide:
         self.model.save_weights(folder / "model.weights.h5")
 
     def restore(self, folder: Path) -> None:
-        self.model.load_weights(folder / "model.weights.h5")
+        with self._backend.compiling_quickly():
+            self.model.load_weights(folder / "model.weights.h5")
 
     def _pieces(self, variable: keras.Variable) -> list[Piece]:
         """Ranks with the same part of the batch hold copies of a variable, or blocks in order."""
@@ -196,7 +197,7 @@ class KerasSide:
         for key, variable in variables.items():
             now = self.devices.shards(variable.value)
             old = [before[key, index] for index in range(len(now))]
-            if any(a.tobytes() != b.tobytes() for a, b in zip(now, old, strict=True)):
+            if not all(map(identical, now, old)):
                 self.devices.set_shards(variable, [np.array(each) for each in old])
                 changed.add(key)
             release()

@@ -30,12 +30,13 @@ from parity.loop.memory import refuse_if_too_large
 from parity.processes.worker import RaisedError
 from parity.subjects.torch import TorchModule, resuming, splitting
 from parity.subjects.torch.candidate import ModuleCandidate
+from parity.subjects.torch.copies import Values, assign, park
 from parity.subjects.torch.hooks import asks_for, read_hooks
 from parity.subjects.torch.inputs import argument_names, arguments_in, given_inputs
 from parity.subjects.torch.own_step import OwnStepCandidate
 from parity.subjects.torch.passes import Pass, Settings, buffers_kept, target_name, watching
-from parity.subjects.torch.reference import ModuleReference, assign
-from parity.subjects.torch.start import Start, start_of
+from parity.subjects.torch.reference import ModuleReference
+from parity.subjects.torch.start import Start
 from parity.subjects.torch.survey import key_of, parameters_of
 
 _SAMPLED = 256
@@ -73,24 +74,27 @@ class ModuleExperiment(Experiment):
         compiled, seed = job.mode == "compiled", job.seed_for("draws")
         settings = Settings(computes_in, compiled, seed, job.optimizer, names, self.inputs.nudged)
         settings = replace(settings, accumulate=job.accumulate, policy=policy)
-        self.reference = ModuleReference(subject, settings, parameters_of(subject.module))
-        self._values, self._start = self._starting_values()
+        self.reference = ModuleReference(subject, settings, parameters_of(subject.module), {})
+        self._values, self._parked = self._starting_values()
         self._survey_forward()
         self._survey_splits()
         self._draw_targets()
         self._can_clip = self._make_it_clip()
         self._survey_step()
-        self._values = {}  # as large as the module, and the loop keeps a copy of its own
+        # Nothing but the optimizer then tells a step from a pass.
+        self.steps_on_gradients = not (self.reference.survey.buffers or subject.step)
         self.resumes = not self._hooks.gather or bool(self._hooks.save)
         if not self.resumes:
             self.notes.append("Shards that are not DTensors need save and load hooks to be saved.")
 
     def twin(self) -> ModuleReference:
-        return ModuleReference(self._subject, self._in_float64(), self.reference.survey)
+        return ModuleReference(
+            self._subject, self._in_float64(), self.reference.survey, self._parked
+        )
 
     @contextlib.contextmanager
     def candidate(self, mesh: Mesh, float64: State | None = None) -> Iterator[Remote]:
-        settings, start = self.reference.settings, self._start
+        settings, start = self.reference.settings, Start(self._values)
         if float64 is not None:
             if settings.policy:
                 raise CaseError(f"FSDP's policy casts to {settings.policy} all the same")
@@ -147,7 +151,8 @@ class ModuleExperiment(Experiment):
     def _in_float64(self) -> Settings:
         return replace(self.reference.settings, dtype="float64", compiled=False, loss_scale=1.0)
 
-    def _starting_values(self) -> tuple[dict[str, np.ndarray], Start]:
+    def _starting_values(self) -> tuple[Values, Values]:
+        """All of them, and those that the subject's own module keeps on disk from now on."""
         module = self.reference.module
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
         built = stored((name, to_numpy(each)) for name, each in tensors.items())
@@ -155,7 +160,7 @@ class ModuleExperiment(Experiment):
         weights = revealing({key: built[key.name] for key in survey.weights}, rng)
         values = built | {key.name: each for key, each in weights.items()}
         assign(module, values)
-        return values, start_of(values, [n for n in survey.parameters if values[n] is built[n]])
+        return values, park(self._subject.module, built)
 
     def _survey_forward(self) -> None:
         """Finds the layers, the moving buffers and any randomness, from one forward pass."""

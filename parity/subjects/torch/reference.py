@@ -1,25 +1,25 @@
 """The reference: the subject's own module, unsharded, in this process."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from parity.core.arrays import checksum
 from parity.core.devices import device
 from parity.core.keys import LOSS, Key
 from parity.core.sides import Batch, Observation, State, Trace
-from parity.core.spill import release, stored, trim_heap, worth_freeing
+from parity.core.spill import Store, release, stored, trim_heap, worth_freeing
 from parity.frameworks.torch import rounding
 from parity.frameworks.torch.storage import free, refill
 from parity.frameworks.torch.tensors import from_numpy, to_numpy
 from parity.subjects.torch import TorchModule, optimizers
+from parity.subjects.torch.copies import Values, assign, copy_of
 from parity.subjects.torch.hooks import Hooks, read_hooks
 from parity.subjects.torch.passes import Pass, Settings, buffers_kept, watching
 from parity.subjects.torch.stepping import Groups, Stepper, groups_of, intercepted, set_groups
@@ -29,10 +29,10 @@ from parity.subjects.torch.survey import Survey
 class ModuleReference:
     scales_loss = False
 
-    def __init__(self, subject: TorchModule, settings: Settings, survey: Survey) -> None:
-        self.module = copy.deepcopy(subject.module).to(device())
-        if settings.dtype == "float64":
-            self.module.double()
+    def __init__(
+        self, subject: TorchModule, settings: Settings, survey: Survey, parked: Values
+    ) -> None:
+        self.module = copy_of(subject.module, parked, settings.dtype == "float64").to(device())
         survey.set_modes(self.module, dict(self.module.named_modules()))
         self.settings, self.survey = settings, survey
         self._subject = subject
@@ -125,6 +125,7 @@ class ModuleReference:
             if key.role == "slot" and key.weight:
                 value = array.item() if key in self._numbers else from_numpy(array)
                 self.optimizer.state[self.module.get_parameter(key.weight)][key.part] = value
+                release()
 
     def probe(self, batch: Batch) -> Observation[np.ndarray | None]:
         return self.observe(batch, with_weights=False)
@@ -152,7 +153,8 @@ class ModuleReference:
             self.module.zero_grad()
             with watching(dict(self.module.named_modules()), see):
                 run = Pass(self._subject, self.settings, batch).forward(self.module)
-            loss = self._backward(run)
+            with self._large_gradients_taken(keep=with_weights) as taken:
+                loss = self._backward(run)
         if self.settings.compiled and not self._rounding_seed:  # hooks would change the compiling
             with buffers_kept(self.module):
                 self.module.zero_grad()
@@ -168,10 +170,32 @@ class ModuleReference:
             key.gradient: self._parameters[key].grad for key in order
         } | run.input_gradients()
         trace |= stored(
-            (k, None if each is None else to_numpy(each)) for k, each in gradients.items()
+            (k, taken.get(k) if each is None else to_numpy(each)) for k, each in gradients.items()
         )
         self.module.zero_grad()
         return Observation(trace, cotangents)
+
+    @contextlib.contextmanager
+    def _large_gradients_taken(self, keep: bool) -> Iterator[dict[Key, np.ndarray]]:
+        """Each leaves memory as soon as the backward pass has it, if nothing will change it."""
+        taken: dict[Key, np.ndarray] = {}
+        settings, count = self.settings, itertools.count()
+        final = not (settings.compiled or self._reads_on_entry) and settings.loss_scale == 1
+        sizes = {key: self._parameters[key].nbytes for key in self.survey.weights if final}
+
+        def take(key: Key, parameter: torch.Tensor) -> None:
+            if keep and parameter.grad is not None:
+                store.add((key.gradient, next(count)), to_numpy(parameter.grad, copy=False))
+            parameter.grad = None
+
+        with Store[tuple[Key, int], np.ndarray]() as store:
+            for key in worth_freeing(sizes):
+                hook = self._parameters[key].register_post_accumulate_grad_hook(partial(take, key))
+                store.callback(hook.remove)
+            yield taken
+            # Reentrant checkpointing makes several backward passes.
+            for (key, _), part in store.all().items():
+                taken[key] = taken[key] + part if key in taken else part
 
     def forward(self, batch: Batch) -> dict[Key, np.ndarray]:
         """Each layer's output and the module's, with no loss."""
@@ -190,6 +214,7 @@ class ModuleReference:
             run = Pass(self._subject, self.settings, batch)
             loss = self._backward(run.forward(self.module if self._rounding_seed else self._run))
             self._take_step()
+        self.module.zero_grad()
         return {LOSS: to_numpy(loss)}
 
     def apply(self, gradients: Trace) -> None:
@@ -197,9 +222,12 @@ class ModuleReference:
             for key in self.survey.weights:
                 given, parameter = gradients.get(key.gradient), self._parameters[key]
                 parameter.grad = None if given is None else from_numpy(given).to(parameter.dtype)
+                release()
 
         give()
-        self._take_step(give if self._reads_on_entry else None)
+        with rounding.scope(self._rounding_seed):
+            self._take_step(give if self._reads_on_entry else None)
+        self.module.zero_grad()
 
     def _backward(self, run: Pass) -> torch.Tensor:
         loss = run.backward(self.module, Hooks())
@@ -235,13 +263,3 @@ class ModuleReference:
 
 class _Entered(BaseException):
     """Ends the subject's `step` where it calls the optimizer's, whatever it may catch."""
-
-
-def assign(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    with torch.no_grad():
-        for name, array in arrays.items():
-            value = from_numpy(array).to(tensors[name].device, tensors[name].dtype)
-            if not torch.equal(tensors[name], value):  # an expanded buffer can't be written to
-                tensors[name].copy_(value)
-            release()

@@ -1,7 +1,6 @@
 """On a rank: the subject's module after `parallelize`, with its optimizer, and how it is stored."""
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -26,7 +25,6 @@ from parity.subjects.torch import TorchModule, optimizers, remarks
 from parity.subjects.torch.hooks import call, read_hooks
 from parity.subjects.torch.matching import Matched
 from parity.subjects.torch.passes import Settings, buffers_kept, default_dtype
-from parity.subjects.torch.reference import assign
 from parity.subjects.torch.shards import Shards
 from parity.subjects.torch.start import Start
 from parity.subjects.torch.stepping import Stepper
@@ -50,10 +48,7 @@ class Sharded:
         self.subject = replace(subject, module=None)  # so that the whole module can be freed
         self.hooks = hooks = read_hooks(subject.hooks)
         self.mesh, self.survey = mesh, survey
-        start.apply(subject.module)  # `parallelize` may read the original too
-        module = copy.deepcopy(subject.module).to(job.device)
-        if settings.dtype == "float64":
-            assign(module.double(), start.in_float64)
+        module = start.copy_of(subject.module, settings.dtype == "float64").to(job.device)
         torch.manual_seed(settings.seed)
         with warnings.catch_warnings(record=True) as warned, default_dtype(settings):
             warnings.simplefilter("always")
