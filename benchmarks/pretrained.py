@@ -73,7 +73,7 @@ def main():
     with Usage() as usage:
         result = judged(options.model, options.backend)
     print(result)
-    print(f"{usage.seconds:.0f} s, and at most {usage.peak / 1e9:.1f} GB over all processes")
+    print(usage)
     raise SystemExit(result.status != "pass")
 
 

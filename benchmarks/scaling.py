@@ -102,7 +102,7 @@ def parameters(backend):
         for width in (1296, WIDE)
     )
     for name, usage in (("6.7M", small), ("67M", large)):
-        print(f"{name} parameters: {usage.seconds:.0f} s, {usage.peak / 1e9:.1f} GB")
+        print(f"{name} parameters: {usage}")
     alone = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.weights.h5")

@@ -85,16 +85,19 @@ def test_stored_arrays_travel_without_being_copied(all_on_disk):
 
 
 def test_writing_to_a_writable_copy_changes_nothing_else_and_is_kept(all_on_disk):
-    (ones,) = spill.stored([(0, np.ones(2**16))]).values()
-    (copy := spill.writable(ones))[5] = 2
+    ones = spill.stored((index, np.ones(70_001)) for index in range(3))
+    copies, others = spill.writable(ones | {3: np.ones(2**16)}), spill.writable(ones)
+    for each in copies.values():
+        each += 1
+    del copies[1]  # it shares a page with each neighbour
     spill.release()
-    assert (copy.sum(), ones.sum()) == (2**16 + 1, 2**16)
-    assert spill.writable(np.ones(2**16)) is None
+    assert [set(each) for each in copies.values()] == [{2}, {2}]
+    assert all(set(each) == {1} for each in (*ones.values(), *others.values()))
 
 
 def test_a_file_is_closed_with_its_arrays(all_on_disk):
     before = psutil.Process().num_fds()
-    kept = spill.writable(spill.stored([(0, np.ones(2**16))])[0])
+    kept = spill.writable(spill.stored([(0, np.ones(2**16))]))
     assert psutil.Process().num_fds() == before + 1
     del kept
     assert psutil.Process().num_fds() == before

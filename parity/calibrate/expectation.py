@@ -1,12 +1,14 @@
 """What one step should give, and the floors: from the reference alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import numpy as np
 
 from parity.calibrate.noise import Calibration
-from parity.calibrate.nudges import nudged
+from parity.calibrate.nudges import Nudged, nudged
 from parity.calibrate.ties import Seen, Ties
 from parity.calibrate.twin import TwinRuns
 from parity.calibrate.updates import Replays, calibration_of_step, changes
@@ -14,11 +16,14 @@ from parity.core.arrays import eps_of, identical, is_float, is_whole
 from parity.core.errors import in_a_sentence
 from parity.core.keys import LOSS, Key
 from parity.core.pieces import Value
-from parity.core.sides import Batch, Experiment, State, Trace
-from parity.core.spill import stored
+from parity.core.sides import Batch, CanStopEarly, Experiment, GivenState, State, Trace
+from parity.core.spill import stored, worth_freeing
 from parity.judge import constants
 from parity.judge.floors import Floor
 from parity.processes.parent import progress
+
+Draw = tuple[float, int]
+"""The size of a nudge, and a seed."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +80,15 @@ class Calibrator:
         of_pass = Calibration(observed, self._eps, inputs=inputs)
         of_step = calibration_of_step(stepped, state, self._eps, observed)
 
-        for size, seed in self._draws(observed) if experiment.calibrated else ():
-            self._perturbed_run(state, batch, size, seed, skipped, of_pass, of_step)
+        # The floors of w − rate · g follow from the gradients' alone.
+        linear = not (reference.adaptive or any(key.role == "slot" for key in stepped))
+        steps = not (linear and experiment.steps_on_gradients) or bool(assigned)
+        whole, forward_only = self._draws(observed, state) if experiment.calibrated else ([], [])
+        for draw in whole:
+            run = partial(self._add_run, skipped, of_pass, of_step if steps else None)
+            self._perturbed(state, batch, *draw, run)
+        for draw in forward_only:
+            self._perturbed(state, batch, *draw, partial(self._add_forward, of_pass))
         reference.unload()
         progress()
         self.twin.calibrate(of_pass, state, batch, observed)
@@ -112,44 +124,52 @@ class Calibrator:
         outputs = [key for key in trace if key.role == "output"]
         return not all(identical(np.asarray(trace[key]), np.asarray(clean[key])) for key in outputs)
 
-    def _perturbed_run(
+    def _add_run(
+        self,
+        skipped: bool,
+        of_pass: Calibration,
+        of_step: Calibration | None,
+        start: GivenState,
+        batch: Batch,
+    ) -> None:
+        reference = self._reference
+        seen = reference.observe(batch)
+        of_pass.add(seen.trace)
+        if not of_step or self._overflows(seen.trace) != skipped:
+            return
+        if self._experiment.steps_on_gradients and not seen.assigned:
+            reference.apply(seen.trace)
+        else:
+            of_step.add(reference.step(batch))
+        del seen
+        for key, value in changes(start, reference.state()):
+            of_step.add({key: value})
+
+    def _add_forward(self, of_pass: Calibration, _: GivenState, batch: Batch) -> None:
+        of_pass.add(cast(CanStopEarly, self._reference).forward(batch))
+
+    def _perturbed(
         self,
         state: State,
         batch: Batch,
         size: float,
         seed: int,
-        skipped: bool,
-        of_pass: Calibration,
-        of_step: Calibration,
+        run: Callable[[GivenState, Batch], None],
     ) -> None:
         """With its weights and inputs nudged, and the results inside it rounded at random."""
         reference = self._reference
-
-        def run() -> None:
-            start, moved = self._load(state, batch, size, seed)
-            trace = reference.observe(moved).trace
-            of_pass.add(trace)
-            if self._overflows(trace) != skipped:
-                return
-            if self._experiment.steps_on_gradients:
-                reference.apply(trace)
-            else:
-                of_step.add(reference.step(moved))
-            del trace
-            for key, value in changes(start, reference.state()):
-                of_step.add({key: value})
-
         if not self._cannot_round:
             reference.round_randomly(2 * (seed >> 2) + (size > 0) + 1)
             try:
-                return run()
+                return run(*self._load(state, batch, size, seed))
             except Exception as error:
                 self._cannot_round = in_a_sentence(error)
             finally:
                 reference.round_randomly(0)
-        return run()
+        return run(*self._load(state, batch, size, seed))
 
-    def _load(self, state: State, batch: Batch, size: float, seed: int) -> tuple[State, Batch]:
+    def _load(self, state: State, batch: Batch, size: float, seed: int) -> tuple[GivenState, Batch]:
+        moved: GivenState = state
         if size:
             graded = abs(size) > self._eps  # a probe for ties
 
@@ -159,24 +179,35 @@ class Calibrator:
             # An optimizer rounds too, as Ftrl does in a difference of square roots of its slots.
             slots = {key for key in fractional("slot") if key.weight}
             weights, buffers = {key for key in state if key.role == "weight"}, fractional("buffer")
-            state = nudged(state, slots, np.sign(size) * eps_of("float32"), seed + 3)
-            state = nudged(state, weights, size, seed, graded)
-            state = nudged(state, buffers, size, seed + 1, graded)
+            moved = Nudged(state, slots, np.sign(size) * eps_of("float32"), seed + 3)
+            moved = Nudged(moved, weights, size, seed, graded)
+            moved = Nudged(moved, buffers, size, seed + 1, graded)
             batch = nudged(batch, self._experiment.inputs.nudged, size, seed + 2, graded)
-        self._reference.load(state)
+        self._reference.load(moved)
         progress()
-        return state, batch
+        return moved, batch
 
-    def _draws(self, observed: Trace) -> list[tuple[float, int]]:
+    def _draws(self, observed: Trace, state: State) -> tuple[list[Draw], list[Draw]]:
+        """Those for whole runs, and those that a large model needs only for a few small outputs."""
         c = constants
         usual, more, few = c.FUNCTION_DRAWS, c.FUNCTION_DRAWS_IF_FEW, c.FUNCTION_FEW_ENTRIES
         if self._experiment.has_samples:
             usual, more, few = c.DRAWS, c.DRAWS_IF_FEW, c.FEW_ENTRIES
-        sizes = [v.size for key, v in observed.items() if key.role != "loss" and v is not None]
-        seeds = self._rng.integers(2**31, size=more if min(sizes, default=few) < few else usual)
+        small = [
+            k for k, v in observed.items() if k.role != "loss" and v is not None and v.size < few
+        ]
+        seeds = self._rng.integers(2**31, size=more if small else usual)
         # In 16 bits ties stay in, and one of two opposite nudges crosses each near one.
         signs = (1, -1) if self._eps > c.NARROW_EPS else (1,)
-        return [(sign * self._eps, int(seed)) for seed in seeds for sign in signs]
+        draws = [(sign * self._eps, int(seed)) for seed in seeds for sign in signs]
+        stops_early = (
+            isinstance(self._reference, CanStopEarly)
+            and all(key.check == "forward" for key in small)
+            and not any(key.role == "buffer" for key in state)
+            and worth_freeing({key: each.nbytes for key, each in state.items()})
+        )
+        whole = usual * len(signs) if stops_early else len(draws)
+        return draws[:whole], draws[whole:]
 
     def _overflows(self, trace: Trace) -> bool:
         gradients = [v for key, v in trace.items() if key.role == "weight" and v is not None]

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from parity.calibrate.noise import Calibration
-from parity.calibrate.nudges import nudged
+from parity.calibrate.nudges import Nudged, nudged
 from parity.core.arrays import eps_of, is_float, widened
 from parity.core.errors import UsageError, in_a_sentence
 from parity.core.keys import Key
-from parity.core.sides import Batch, Experiment, State, Trace, Twin
+from parity.core.sides import Batch, CanStopEarly, Experiment, State, Trace, Twin
 from parity.core.spill import stored
 from parity.judge import constants
 from parity.judge.floors import Floor, distance
@@ -104,8 +104,11 @@ class TwinRuns:
         ]
 
         def slopes(size: float) -> dict[Key, np.ndarray]:
-            twin.load(nudged(state, weights, size, 0, in_float64=True))
-            trace = twin.probe(nudged(batch, inputs, size, 1)).trace
+            twin.load(Nudged(state, weights, size, 0, in_float64=True))
+            moved = nudged(batch, inputs, size, 1)
+            trace = (
+                twin.forward(moved) if isinstance(twin, CanStopEarly) else twin.probe(moved).trace
+            )
             with np.errstate(invalid="ignore"):
                 return {k: (widened(np.asarray(trace[k])) - v) / size for k, v in outputs.items()}
 

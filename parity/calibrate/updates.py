@@ -8,16 +8,16 @@ from parity.calibrate.noise import Calibration
 from parity.core.arrays import eps_of, is_float
 from parity.core.keys import Key
 from parity.core.pieces import Value, join
-from parity.core.sides import Reference, State, Trace
+from parity.core.sides import GivenState, Reference, State, Trace
 from parity.core.spill import stored
 from parity.judge.constants import TYPICAL_ENTRY, K
 from parity.judge.floors import Floor, distance
 
 
-def change(before: State, key: Key, value: np.ndarray) -> np.ndarray:
+def change(before: GivenState, key: Key, value: np.ndarray) -> np.ndarray:
     """Weights and moving statistics are judged by how far they moved, which a step decides."""
-    old = before.get(key)
-    if key.role == "slot" or old is None or not is_float(value) or old.shape != value.shape:
+    old = None if key.role == "slot" else before.get(key)
+    if old is None or not is_float(value) or old.shape != value.shape:
         return value
     with np.errstate(invalid="ignore"):
         return np.asarray(
@@ -25,7 +25,7 @@ def change(before: State, key: Key, value: np.ndarray) -> np.ndarray:
         )
 
 
-def changes(before: State, after: State) -> Iterator[tuple[Key, np.ndarray]]:
+def changes(before: GivenState, after: State) -> Iterator[tuple[Key, np.ndarray]]:
     return ((key, change(before, key, value)) for key, value in after.items())
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -26,6 +26,8 @@ Trace = Mapping[Key, np.ndarray | None]
 """A reference's tensors, in the order of the run. None is a gradient that autodiff did not give."""
 State = dict[Key, np.ndarray]
 """The whole value of every variable. The arrays are never changed in place."""
+GivenState = Mapping[Key, np.ndarray]
+"""A state whose arrays may be made as they are read, so it is best read one at a time."""
 
 V_co = TypeVar("V_co", covariant=True)
 
@@ -78,7 +80,7 @@ class Twin(Protocol):
 
     def step(self, batch: Batch) -> Trace: ...
 
-    def load(self, state: State) -> None:
+    def load(self, state: GivenState) -> None:
         """Floats are cast to each variable's dtype. A twin ignores the slots."""
 
     def unload(self) -> None:
@@ -86,6 +88,12 @@ class Twin(Protocol):
 
     def probe(self, batch: Batch) -> Observation[np.ndarray | None]:
         """As `observe`, but it may leave out layers' outputs and weights' gradients."""
+
+
+@runtime_checkable
+class CanStopEarly(Protocol):
+    def forward(self, batch: Batch) -> Trace:
+        """The `forward` tensors of `observe`, with no backward pass."""
 
 
 class Reference(Twin, Protocol):

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
 import tempfile
@@ -19,6 +18,7 @@ V = TypeVar("V")
 IN_MEMORY = 32 * 2**20
 """Bytes of each group of arrays. A small model never reaches the disk."""
 _SMALLEST = 2**16
+_TRIM_EVERY = 2**27
 
 
 class MappedFile(mmap.mmap):
@@ -35,11 +35,6 @@ class MappedFile(mmap.mmap):
         weakref.finalize(mapped, os.close, descriptor)
         _maps.add(mapped)
         return mapped
-
-    @functools.cached_property
-    def private(self) -> mmap.mmap:
-        """Writable: a page that is written to becomes this process's own."""
-        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
 
 
 _maps: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
@@ -64,7 +59,7 @@ class Store(Generic[K, V], contextlib.ExitStack):
         super().__init__()
         self._found: dict[K, Any] = {}
         self._places: dict[K, tuple[tuple[int, ...], np.dtype, int]] = {}
-        self._kept = 0
+        self._kept = self._untrimmed = 0
         self._writing: Future[None] | None = None
 
     def add(self, key: K, value: V) -> None:
@@ -82,6 +77,10 @@ class Store(Generic[K, V], contextlib.ExitStack):
         self._places[key], self._found[key] = (value.shape, value.dtype, self._file.tell()), None
         self._writing = self._thread.submit(self._write, value)
         release()
+        self._untrimmed += value.nbytes
+        if self._untrimmed > _TRIM_EVERY:
+            self._untrimmed = 0
+            trim_heap()
 
     def all(self) -> dict[K, V]:
         if self._writing:
@@ -105,11 +104,24 @@ def place_of(buffer: Any) -> tuple[MappedFile, int] | None:
     return next(((each, address - each.address) for each in inside), None)
 
 
-def writable(array: np.ndarray) -> np.ndarray | None:
-    """If it lies in a file: a copy that takes memory only where it is read or written."""
-    if not array.flags.c_contiguous or not (place := place_of(array.reshape(-1).view(np.uint8))):
-        return None
-    return np.ndarray(array.shape, array.dtype, place[0].private, place[1])
+def writable(arrays: Mapping[K, np.ndarray]) -> dict[K, np.ndarray]:
+    """Copies of those that lie in files. Each takes memory only where it is read or written."""
+    copies, private = {}, {}
+    for key, array in arrays.items():
+        if array.flags.c_contiguous and (place := place_of(array.reshape(-1).view(np.uint8))):
+            file, offset = place
+            if file not in private:
+                private[file] = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_COPY)
+            copies[key] = np.ndarray(array.shape, array.dtype, private[file], offset)
+            weakref.finalize(copies[key], _drop_pages, private[file], offset, array.nbytes)
+    return copies
+
+
+def _drop_pages(mapped: mmap.mmap, offset: int, size: int) -> None:
+    """Only those that no neighbour shares."""
+    start, end = offset + -offset % mmap.PAGESIZE, (offset + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end:
+        mapped.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def worth_freeing(sizes: Mapping[K, int]) -> list[K]:
@@ -131,7 +143,8 @@ def trim_heap() -> None:
 
 
 def _is_mapped(array: np.ndarray) -> bool:
-    return any(0 <= array.ctypes.data - each.address < len(each) for each in _maps)
+    address = array.ctypes.data
+    return any(0 <= address - each.address < len(each) for each in _maps)
 
 
 def _address(buffer: Any) -> int:

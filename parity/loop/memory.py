@@ -6,9 +6,9 @@ from parity.core.errors import UsageError
 from parity.core.jobs import Job
 from parity.processes.capacity import memory_limit
 
-# The least that a job holds at once, so that nothing that would fit is refused: the candidate, the
-# model that it copied, and the float64 twin with its gradients.
-_COPIES = 6
+# The least that a job holds at once, so that nothing that would fit is refused: the candidate,
+# and the float64 twin with room for its results.
+_COPIES = 4
 _FITS_ANY_CONTAINER = 2**26  # so a small job is spared the slow import that reads the limit
 
 

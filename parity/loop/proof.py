@@ -12,6 +12,7 @@ from parity.core.sides import Candidate, ShardedCandidate
 from parity.core.wording import listed
 from parity.judge import placement
 from parity.judge.constants import MOST_POISONED
+from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
 from parity.processes.parent import progress
 
@@ -96,9 +97,8 @@ class Proof:
 
         def has_gradient(key: Key) -> bool:
             found = observed.trace.get(key.gradient)
-            return (
-                found is not None and bool(found.any()) and not observed.floors[key.gradient].zero
-            )
+            moves = found is not None and bool(distance(found).largest)
+            return moves and not observed.floors[key.gradient].zero
 
         def changes(key: Key, training: bool) -> bool:
             # A rank's shard may rightly go unread, as when no id falls in it.

@@ -16,7 +16,7 @@ from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.pieces import Piece, join
-from parity.core.sides import Batch, Observation, Remarks, State, Trace
+from parity.core.sides import Batch, GivenState, Observation, Remarks, State, Trace
 from parity.frameworks import Function, Tensors
 from parity.frameworks.keras import lazy
 
@@ -121,7 +121,7 @@ class FunctionReference(FunctionSide):
     def probe(self, batch: Batch) -> Observation[np.ndarray | None]:
         return self.observe(batch)
 
-    def load(self, state: State) -> None:
+    def load(self, state: GivenState) -> None:
         """It has no variables, so this and the next two have nothing to do."""
 
     def unload(self) -> None: ...

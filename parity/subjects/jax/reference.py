@@ -10,7 +10,7 @@ import numpy as np
 from parity.core.arrays import is_float, widened
 from parity.core.errors import CaseError, in_reference
 from parity.core.keys import Key
-from parity.core.sides import Batch, Observation, State, Trace
+from parity.core.sides import Batch, GivenState, Observation, State, Trace
 from parity.core.spill import stored
 from parity.frameworks.jax import rounding
 from parity.subjects.jax.optimizers import Optimizer, PlainSgd
@@ -35,7 +35,7 @@ def running_on(mesh: jax.sharding.Mesh | None, float64: bool = False) -> Iterato
             ) from None
 
 
-def _in_float64(state: State) -> State:
+def _in_float64(state: GivenState) -> State:
     """Without the slots, which the optimizer makes anew."""
     return {k: widened(v) if is_float(v) else v for k, v in state.items() if k.role != "slot"}
 
@@ -82,7 +82,7 @@ class JaxReference:
                 self._slots = fetched(self._init(self._variables))
         return self._variables | self._slots
 
-    def load(self, state: State) -> None:
+    def load(self, state: GivenState) -> None:
         """Without any slot, the optimizer starts afresh."""
         state = _in_float64(state) if self._float64 else state
         self._variables = {key: each for key, each in state.items() if key.role != "slot"}

@@ -22,7 +22,7 @@ from parity.core.spill import stored
 from parity.core.wording import listed
 from parity.frameworks.keras import backends, hub, private
 from parity.frameworks.keras.names import variable_keys
-from parity.judge.constants import TARGET_SCALES
+from parity.judge.constants import NARROW_EPS, TARGET_SCALES
 from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
 from parity.loop.memory import refuse_if_too_large
@@ -93,6 +93,9 @@ class KerasExperiment(Experiment):
             rate = sgd_rate(weights, reference.observe(inputs.draw(rng)).trace, job.steps)
             reference.model.optimizer.learning_rate = rate
             self._recipe = replace(self._recipe, rate=rate)
+            # Where modes or backends are compared, so are their training steps.
+            if self.eps < NARROW_EPS and not (engine.mode or engine.other_backend):
+                self.steps_on_gradients = reference.steps_on_gradients = reference.has_plain_step()
         self._twin: Callable[[Recipe], sides.Twin] = functools.partial(Twin, mode=engine.mode)
         if engine.other_backend:
             self.reference = other_backend.reference(self._recipe)

@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.core import axes
 from parity.core.errors import Skip
-from parity.core.sides import Batch, Observation, State, Trace
+from parity.core.sides import Batch, GivenState, Observation, State, Trace
 from parity.launch.remote import Remote
 from parity.processes import hygiene
 from parity.processes.parent import clock_stopped
@@ -86,7 +86,7 @@ class _Elsewhere:
     def step(self, batch: Batch) -> Trace:
         return self._ask("step", batch)
 
-    def load(self, state: State) -> None:
+    def load(self, state: GivenState) -> None:
         self._ask("load", state)
 
     def unload(self) -> None:

@@ -14,7 +14,7 @@ from parity.core import spill
 from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import Key
-from parity.core.sides import State
+from parity.core.sides import GivenState, State
 from parity.frameworks.keras import backends, hub, private
 from parity.frameworks.keras.names import variable_keys
 from parity.frameworks.keras.nest import Nest
@@ -109,7 +109,7 @@ def loss_of(subject: KerasModel) -> Any:
     return getattr(subject.model, "loss", None) or "mean_squared_error"
 
 
-def assign(variables: Mapping[Key, keras.Variable], values: State) -> None:
+def assign(variables: Mapping[Key, keras.Variable], values: GivenState) -> None:
     for key, variable in variables.items():
         if key in values:
             # A copy, since a backend may keep the buffer and later write to it.

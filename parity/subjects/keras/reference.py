@@ -12,10 +12,12 @@ import numpy as np
 from parity.core import spill
 from parity.core.errors import in_reference
 from parity.core.keys import Key
-from parity.core.sides import Batch, Observation, State, Trace
+from parity.core.sides import Batch, GivenState, Observation, State, Trace
 from parity.frameworks.keras import backends, private
 from parity.subjects.keras.recipe import Recipe, assign, floats_as, large_ones
 from parity.subjects.keras.side import KerasSide
+
+_STEP = ("train_on_batch", "make_train_function", "train_step", "compute_metrics", "metrics")
 
 
 class _Loaded(KerasSide):
@@ -33,11 +35,11 @@ class _Loaded(KerasSide):
         private.forget_last_step(self.model)
         spill.trim_heap()
 
-    def _load(self, variables: Mapping[Key, keras.Variable], values: State) -> None:
+    def _load(self, variables: Mapping[Key, keras.Variable], values: GivenState) -> None:
         large = large_ones(self.variables)
         for key, variable in large.items():
-            if key in values or self._unloaded:
-                value = values[key] if key in values else np.zeros(tuple(variable.shape))
+            if (given := key in values and key in variables) or self._unloaded:
+                value = values[key] if given else np.zeros(tuple(variable.shape))
                 self._backend.refill(variable, np.asarray(value, variable.dtype))
                 spill.release()
         self._unloaded = False
@@ -47,6 +49,8 @@ class _Loaded(KerasSide):
 class KerasReference(_Loaded):
     _wants_cotangents = True
     _rounding_seed = 0
+    steps_on_gradients = False
+    """If so, Keras' training step is not compiled: it would add nothing to the pass."""
 
     def round_randomly(self, seed: int) -> None:
         self._rounding_seed = seed
@@ -73,9 +77,24 @@ class KerasReference(_Loaded):
 
     def step(self, batch: Batch) -> Trace:
         with in_reference(), self._backend.compiling_quickly():
-            return super().step(batch)
+            if not self.steps_on_gradients or self._assigned != frozenset():
+                return super().step(batch)
+            found = self.run_pass(batch)
+            loss = self.devices.fetch(found.loss)
+            self._optimizer_step(found.weights)
+            return self.reported({"loss": float(loss)})
 
-    def load(self, state: State) -> None:
+    def has_plain_step(self) -> bool:
+        """Whether it is Keras' own, and changes nothing but by its gradients."""
+        model = self.model
+        own = all(
+            name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name)
+            for name in _STEP
+        )
+        constrained = any(each.constraint or each.overwrite_with_gradient for each in model.weights)
+        return own and not (self.buffers or constrained)
+
+    def load(self, state: GivenState) -> None:
         self._load(self.variables, state)
 
     def apply(self, gradients: Trace) -> None:
@@ -107,10 +126,8 @@ class Twin(_Loaded):
             recipe.compile(subject.model, replace(subject, optimizer="sgd"), self._mode)
             super().__init__(recipe, subject.model)
 
-    def load(self, state: State) -> None:
-        self._load(
-            self.weights | self.buffers, {k: v for k, v in state.items() if k.role != "slot"}
-        )
+    def load(self, state: GivenState) -> None:
+        self._load(self.weights | self.buffers, state)
 
     def run_pass(self, batch: Batch) -> backends.Pass:
         """What a layer casts to float32 would round here as in the reference, and so go unseen."""

@@ -11,7 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from parity.calibrate.starting import revealing, sgd_rate
-from parity.core.arrays import eps_of, identical, is_float
+from parity.core.arrays import eps_of, identical, is_float, widened
 from parity.core.blocks import Blocks
 from parity.core.errors import CaseError
 from parity.core.jobs import Job
@@ -81,7 +81,6 @@ class ModuleExperiment(Experiment):
         self._draw_targets()
         self._can_clip = self._make_it_clip()
         self._survey_step()
-        # Nothing but the optimizer then tells a step from a pass.
         self.steps_on_gradients = not (self.reference.survey.buffers or subject.step)
         self.resumes = not self._hooks.gather or bool(self._hooks.save)
         if not self.resumes:
@@ -99,7 +98,12 @@ class ModuleExperiment(Experiment):
             if settings.policy:
                 raise CaseError(f"FSDP's policy casts to {settings.policy} all the same")
             settings = self._in_float64()
-            start = replace(start, in_float64={key.name: each for key, each in float64.items()})
+            finer = {key.name: each for key, each in float64.items()}
+            rest = [
+                name for name in self._parked if name not in finer and is_float(self._values[name])
+            ]
+            finer |= stored((name, widened(self._values[name])) for name in rest)
+            start = replace(start, in_float64=finer)
         kind = OwnStepCandidate if self._hooks.train_step else ModuleCandidate
         facts = (settings, self.reference.survey, start, self.inputs.batch)
         with on_ranks(mesh.size, kind, self._job, mesh, *facts) as ranks:
@@ -159,7 +163,7 @@ class ModuleExperiment(Experiment):
         survey, rng = self.reference.survey, np.random.default_rng(self._job.seed_for("jitter"))
         weights = revealing({key: built[key.name] for key in survey.weights}, rng)
         values = built | {key.name: each for key, each in weights.items()}
-        assign(module, values)
+        assign(module, values.items())
         return values, park(self._subject.module, built)
 
     def _survey_forward(self) -> None:
@@ -262,7 +266,7 @@ class ModuleExperiment(Experiment):
             with buffers_kept(reference.module):
                 reference.apply(gradients)
             reference.forget_steps()
-            assign(reference.module, self._values)
+            assign(reference.module, self._values.items())
             clipped, reference.changed_gradients = reference.changed_gradients, False
             return clipped
 
@@ -310,7 +314,7 @@ class ModuleExperiment(Experiment):
                 reference.survey_schedule(trace, self._job.steps)
         reference.forget_steps()
         reference.changed_gradients = False
-        assign(reference.module, {key.name: each for key, each in weights.items()})
+        assign(reference.module, ((key.name, each) for key, each in weights.items()))
 
     def _note_if_micro_batches_differ(self, whole: np.ndarray) -> None:
         reference, count = self.reference, self._job.accumulate

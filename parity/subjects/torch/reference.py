@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from parity.core.arrays import checksum
 from parity.core.devices import device
 from parity.core.keys import LOSS, Key
-from parity.core.sides import Batch, Observation, State, Trace
+from parity.core.sides import Batch, GivenState, Observation, State, Trace
 from parity.core.spill import Store, release, stored, trim_heap, worth_freeing
 from parity.frameworks.torch import rounding
 from parity.frameworks.torch.storage import free, refill
@@ -109,21 +109,21 @@ class ModuleReference:
             self.optimizer.state.clear()
         trim_heap()
 
-    def load(self, state: State) -> None:
-        values = {key.name: each for key, each in state.items() if key.role != "slot"}
-        while self._unloaded:
-            key = self._unloaded.pop()
-            refill(self._parameters[key], values.pop(key.name))
+    def load(self, state: GivenState) -> None:
+        for key in self._unloaded:
+            refill(self._parameters[key], state[key])
             release()
-        assign(self.module, values)
+        others = [key for key in state if key.role != "slot" and key not in self._unloaded]
+        self._unloaded = set()
+        assign(self.module, ((key.name, state[key]) for key in others))
         if self.survey.schedule:
             self.forget_steps()
         if self.settings.dtype == "float64" or not hasattr(self.optimizer, "state"):
             return
         self.optimizer.state.clear()
-        for key, array in state.items():
+        for key in state:
             if key.role == "slot" and key.weight:
-                value = array.item() if key in self._numbers else from_numpy(array)
+                value = state[key].item() if key in self._numbers else from_numpy(state[key])
                 self.optimizer.state[self.module.get_parameter(key.weight)][key.part] = value
                 release()
 
@@ -204,7 +204,11 @@ class ModuleReference:
         def see(key: Key, tensor: torch.Tensor) -> None:
             found[key] = to_numpy(tensor)
 
-        with buffers_kept(self.module), watching(dict(self.module.named_modules()), see):
+        with (
+            buffers_kept(self.module),
+            rounding.scope(self._rounding_seed),
+            watching(dict(self.module.named_modules()), see),
+        ):
             outputs = Pass(self._subject, self.settings, batch).forward(self.module).outputs
         return found | {key: to_numpy(each) for key, each in outputs.items()}
 

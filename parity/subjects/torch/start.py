@@ -16,7 +16,8 @@ class Start:
     def copy_of(self, module: nn.Module, in_float64: bool) -> nn.Module:
         """The module gets the values too, since `parallelize` may read it."""
         parked = park(module, self.values)
-        assign(module, {name: each for name, each in self.values.items() if name not in parked})
-        copied = copy_of(module, parked, in_float64)
-        assign(copied, self.in_float64)
+        assign(module, ((n, each) for n, each in self.values.items() if n not in parked))
+        values = {name: self.in_float64.get(name, each) for name, each in parked.items()}
+        copied = copy_of(module, values, in_float64, in_files=True)
+        assign(copied, ((n, each) for n, each in self.in_float64.items() if n not in parked))
         return copied
