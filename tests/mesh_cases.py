@@ -226,13 +226,14 @@ def decayed(rate, decay):
     )
 
 
-def muon():
+def muon(factor=1.0):
     module = nn.Sequential(nn.Linear(16, 32, bias=False), nn.GELU(), nn.Linear(32, 16, bias=False))
     return parity.TorchModule(
         module,
         lambda copy, mesh: fully_shard(copy, mesh=mesh),
         (torch.randn(8, 16),),
         optimizer=lambda parameters: torch.optim.Muon(parameters, lr=0.02),
+        hooks={"optimizer": lambda parameters: torch.optim.Muon(parameters, lr=0.02 * factor)},
     )
 
 

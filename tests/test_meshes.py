@@ -173,10 +173,10 @@ def test_missing_weight_decay_at_a_small_rate_fails(judge):
     assert "in float64" in result.message
 
 
-def test_an_optimizer_that_rounds_in_16_bits_is_inconclusive_and_no_bug(judge):
-    result = judge("muon")
-    assert (result.status, result.checks["gradient"]) == ("inconclusive", "pass")
-    assert "have the optimizer compute in float32" in result.message
+def test_an_optimizer_that_rounds_in_16_bits_is_judged_in_exact_float64(judge):
+    assert "judged in float64" in " ".join(passed(judge("muon")).notes)
+    result = judge("muon", factor=1.001)
+    assert (first(result)[0], "it is a bug" in result.diagnosis[-1]) == ("update", True)
 
 
 def test_paths_that_never_ran_are_listed(judge):

@@ -116,7 +116,7 @@ def test_random_rounding_leaves_equal_values_equal_and_whole_numbers_whole(backe
 
 @on_torch
 @pytest.mark.parametrize(
-    ("lead", "statuses"), [(18, {"pass", "inconclusive"}), (24, {"inconclusive"})]
+    ("lead", "statuses"), [(18, {"pass", "inconclusive"}), (26, {"inconclusive"})]
 )
 def test_a_confident_loss_is_no_false_alarm_and_keeps_its_twin(backend, lead, statuses):
     import torch

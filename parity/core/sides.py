@@ -189,6 +189,10 @@ class Experiment(ABC):
         Given `float64`, it computes in float64, and those variables start with those values.
         """
 
+    def exactly(self) -> "Experiment | None":
+        """The same, but its float64 sides widen the code's own casts too, or else raise."""
+        return None
+
     def begin_step(self, step: int) -> None:  # noqa: B027
         """The states that the reference is given from now on are those before this step."""
 

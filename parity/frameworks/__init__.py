@@ -23,6 +23,8 @@ class Framework(Protocol):
     A_PROCESS_PER_RANK: bool
     RUNS_AS_WRITTEN: bool
     """Whether its operations can be rounded at random without tracing the function."""
+    WIDENS_CASTS: bool
+    """Whether `in_exact_float64` works on it."""
 
     def owns(self, value: Any) -> bool: ...
 
@@ -91,6 +93,11 @@ def load(name: str) -> Framework:
 def randomly_rounded(name: str, function: Function) -> Callable[[Tensors, int], Tensors]:
     """The function with a second argument: a seed for rounding each operation's results."""
     return importlib.import_module(f"{__name__}.{name}.rounding").function(function)
+
+
+def in_exact_float64(name: str, function: Function) -> Function:
+    """With its own casts to narrower floats widened. It raises if something rounds all the same."""
+    return importlib.import_module(f"{__name__}.{name}.exact").function(function)
 
 
 def this_process() -> Process:

@@ -85,6 +85,12 @@ SUSPECT = 1.25
 STEPS_CONFIRMED = 2
 REAL_GAP = 1e-4
 """Of the tensor, or of an entry's scale. In float64 a larger gap counts, whatever the floor."""
+SHOWS_AS_WRITTEN = 0.5
+"""Widening the code's casts may itself part the sides, as where one asks `finfo` for an epsilon. So
+a gap counts only if this share of it is there with the casts too, which seldom shrink a fault."""
+ROUNDS_ALIKE = 2.0
+"""Two sides that are each as far from the true value as the reference is are at most this many
+times that apart. A larger gap may be a fault that only the job's dtype has."""
 CONSTANTS = 16
 """In float32 floors: what constants that stay in float32 may do to a float64 run."""
 FINE_NUDGE, FINE_CHANGE = 5e-5, 0.02

@@ -36,6 +36,8 @@ class Compared:
     floor: Floor
     as_a_whole: TensorResult | None = None
     """If it fails only entry by entry: the row that stands should float64 show that as rounding."""
+    unproven: tuple[np.ndarray, float] | None = None
+    """If it is inconclusive: the reference's value, and the gap in the 2-norm."""
     forms: list[str] = field(default_factory=list)
     factor: float | None = None
     """If it is the reference times a factor."""
@@ -202,6 +204,8 @@ class Verdict:
 
         self.rows.append(row := max(rows := rows_under(floor), key=badness))
         self.compared.append(compared := Compared(key, row, floor))
+        if row.status == "inconclusive":
+            compared.unproven = expected, max(distance(c, expected).two for c in found.copies)
         if row.status != "fail":
             if key.check == "checkpoint":
                 # What a reload keeps is compared exactly, however little the next step can see.

@@ -9,7 +9,7 @@ import numpy as np
 from parity.calibrate.nudges import nudged
 from parity.calibrate.twin import in_float64
 from parity.calibrate.updates import change
-from parity.core.arrays import is_float, widened
+from parity.core.arrays import eps_of, is_float, widened
 from parity.core.keys import REPORTED_LOSS, Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import Joined, join, stored_joins
@@ -17,10 +17,15 @@ from parity.core.sides import Batch, Experiment, Side, State
 from parity.judge import constants
 from parity.judge.floors import Floor, distance
 from parity.judge.scales import Scales
+from parity.judge.verdict import Compared
 from parity.processes.parent import progress
 
 Tensor = tuple[int, Key]
 """A step, and which tensor of it."""
+
+
+def tensor_of(compared: Compared) -> Tensor:
+    return compared.row.step, compared.key
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Rerun:
 
     expected: np.ndarray
     found: Joined
+    exact: bool = False
+    """Whether the code's own casts to narrower types were widened too, on both sides."""
 
     @cached_property
     def scales(self) -> Scales:
@@ -40,6 +47,26 @@ class Rerun:
         for each in self.found.copies:
             gap |= self.scales.distance(self.expected, each)
         return gap
+
+    @cached_property
+    def share(self) -> float:
+        """The largest error of an entry, as a share of that entry's scale."""
+        if not self.gap.largest:
+            return 0.0
+        return float(np.max(np.abs(self.errors()) / self.entry_scales()))
+
+    def exceeds(self, share: float) -> bool:
+        return self.gap.largest > share * self.scales.least and self.share > share
+
+    @cached_property
+    def least_scale(self) -> float:
+        """An entry that float32 would lose beside the largest is judged at this scale."""
+        sizes = np.abs(widened(self.expected))
+        unmasked = sizes[sizes < self.scales.masks_above]
+        return eps_of("float32") * float(unmasked.max(initial=0.0))
+
+    def entry_scales(self) -> np.ndarray:
+        return np.maximum(widened(self.scales.each(self.expected)), self.least_scale)
 
     def errors(self) -> np.ndarray:
         """Of the worst copy."""
@@ -53,12 +80,16 @@ class Reruns:
         self, experiment: Experiment, mesh: Mesh, start: State, batches: Sequence[Batch]
     ) -> None:
         self._experiment, self._mesh, self._start, self._batches = experiment, mesh, start, batches
+        self._exactly = experiment.exactly()
+        self.can_be_exact = self._exactly is not None
 
     def run(
-        self, wanted: Collection[Tensor], nudge: float = 0.0, seed: int = 0
+        self, wanted: Collection[Tensor], nudge: float = 0.0, seed: int = 0, exact: bool = False
     ) -> dict[Tensor, Rerun]:
         """Both sides run free from the start. A tensor that either lacks is absent."""
-        experiment, last = self._experiment, max(step for step, _ in wanted)
+        experiment = self._exactly if exact else self._experiment
+        assert experiment
+        last = max(step for step, _ in wanted)
         batches, weights = list(map(in_float64, self._batches[:last])), {}
         if nudge:
             weights = {key: each for key, each in self._start.items() if key.role == "weight"}
@@ -73,7 +104,7 @@ class Reruns:
         with experiment.candidate(self._mesh, float64=weights) as candidate:
             theirs = _collected(candidate, batches, wanted)
         return {
-            tensor: Rerun(expected, found)
+            tensor: Rerun(expected, found, exact)
             for tensor, joined in ours.items()
             if (expected := joined.first) is not None
             and is_float(expected)
@@ -85,16 +116,12 @@ class Reruns:
         """Those whose gap stays as it is when weights and inputs are nudged.
 
         A mistake is a smooth function of them. What a cast to a narrower type does is not, and such
-        a cast survives a run in float64.
+        a cast survives a run in float64 that is not exact.
         """
         if not (self._start or self._experiment.inputs.nudged):
             return set()
-        weights = {
-            tensor: 1 / each.scales.each(each.expected)
-            if each.gap.by_entry or each.gap.by_slice
-            else 1.0
-            for tensor, each in suspects.items()
-        }
+        exact = any(each.exact for each in suspects.values())
+        weights = {tensor: _weights(each) for tensor, each in suspects.items()}
         errors = {tensor: each.errors() * weights[tensor] for tensor, each in suspects.items()}
         sizes = {tensor: distance(each) for tensor, each in errors.items()}
         few = {
@@ -109,7 +136,7 @@ class Reruns:
         for seed, (nudge, share) in enumerate(tests):
             if not (wanted := steady & few if seed > 1 else set(steady)):
                 break
-            again = self.run(wanted, nudge, 2 * seed)
+            again = self.run(wanted, nudge, 2 * seed, exact)
             for tensor in wanted:
                 other = again.get(tensor)
                 if (
@@ -120,6 +147,14 @@ class Reruns:
                 ):
                     steady.remove(tensor)
         return steady
+
+
+def _weights(rerun: Rerun) -> np.ndarray | float:
+    """Of each entry's error."""
+    if rerun.exact:
+        return 1 / rerun.entry_scales()
+    uneven = rerun.gap.by_entry or rerun.gap.by_slice
+    return 1 / rerun.scales.each(rerun.expected) if uneven else 1.0
 
 
 def _collected(

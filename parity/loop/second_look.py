@@ -1,4 +1,8 @@
-"""A run in float64 tells rounding from a bug, on either side of the limit."""
+"""A run in float64 tells rounding from a bug, on either side of the limit.
+
+A *plain* rerun leaves the code's own casts as they are. Where that leaves a doubt, an *exact* one
+widens them too.
+"""
 
 from dataclasses import replace
 
@@ -11,16 +15,25 @@ from parity.judge.constants import K
 from parity.judge.floors import Floor, distance
 from parity.judge.tensors import closest
 from parity.judge.verdict import Compared, Verdict
-from parity.loop.float64 import Rerun, Reruns, Tensor
+from parity.loop import causes
+from parity.loop.float64 import Rerun, Reruns, Tensor, tensor_of
+
+Found = dict[Tensor, Rerun]
 
 _EPS = eps_of("float32")
+_JUDGED_IN_FLOAT64 = (
+    "Rounding could have hidden a large error in some tensors, so they were judged in float64, "
+    "with the code's own casts widened. Their sensitivity holds for a fault that float64 has too."
+)
 
 
 class SecondLook:
-    def __init__(self, verdict: Verdict, reruns: Reruns) -> None:
+    def __init__(self, verdict: Verdict, reruns: Reruns, compiled: bool = False) -> None:
         self._verdict, self._reruns = verdict, reruns
         self._eps = verdict.tolerance.eps
         self._narrow = self._eps > constants.NARROW_EPS
+        # A rerun says nothing of what only a compiler, or a kernel for 16 bits, gets wrong.
+        self._may_settle = reruns.can_be_exact and not (compiled or self._narrow)
 
     def take(self, small: bool, cheap: bool) -> None:
         """All of a `small` subject is rerun, and if that is `cheap` even with no suspect."""
@@ -41,68 +54,146 @@ class SecondLook:
         ]
         if verdict.tolerance.fixed or (verdict.failed() and not self._narrow):
             open_to_doubt = [each for each in open_to_doubt if each.as_a_whole]
-        suspects = [each for each in open_to_doubt if _is_suspect(each.row)]
+        suspects = [each for each in open_to_doubt if self._is_suspect(each.row)]
         if small and (suspects or cheap or self._narrow):
             suspects = open_to_doubt
-        if not (wanted := {_tensor(each) for each in (*suspects, *explained)}):
+        if not (wanted := {tensor_of(each) for each in (*suspects, *explained)}):
             return
         # If a doubtful failure is cleared, the first of the others is the one to explain.
         firm = [each for each in rows if each.row.status == "fail" and not each.as_a_whole]
         wanted |= {
-            _tensor(each) for each in firm[:1] if each.row.step <= constants.MOST_STEPS_RERUN
+            tensor_of(each) for each in firm[:1] if each.row.step <= constants.MOST_STEPS_RERUN
         }
-        try:
-            reruns = self._reruns.run(wanted)
-            self._revise(suspects, reruns)
-            if (first := verdict.first_failure()) and (rerun := reruns.get(_tensor(first))):
-                self._explain(first, rerun)
-        except Exception as error:
-            if verdict.first_failure():
-                verdict.diagnosis.append(
-                    f"It could not be run again in float64: {in_a_sentence(error)}."
-                )
+        if (problem := self._look(suspects, wanted)) and verdict.first_failure():
+            verdict.diagnosis.append(f"It could not be run again in float64: {problem}.")
 
-    def _revise(self, suspects: list[Compared], reruns: dict[Tensor, Rerun]) -> None:
-        real: dict[Tensor, Compared] = {}
-        trusted = True
-        for each in suspects:
-            row, tensor = each.row, _tensor(each)
-            # A twin that skips inference has the same arithmetic in its output in training.
-            stand_in = (row.step, Key.of_output(each.key.part, training=True))
-            if not (
-                rerun := reruns.get(tensor)
-                or (reruns.get(stand_in) if each.key.role == "output" else None)
-            ):
-                continue
-            ratio, native = closest(rerun.gap, each.floor)[1], row.ratio or 0.0
-            if each.as_a_whole:
-                if ratio <= constants.SHRUNK * native:
-                    _overwrite(
-                        row, each.as_a_whole, "its smallest entries differ, by rounding only"
-                    )
-                    each.as_a_whole = None
-            elif ratio > 2 * K and not each.key.is_variable:
-                trusted = False  # in float64 the sides compute something that they did not before
-            elif closest(rerun.gap, self._floor(each, rerun))[1] > K:
-                if tensor in reruns and (
-                    self._narrow or each.key.is_variable or ratio <= 2 * native
-                ):
-                    real[tensor] = each
-            elif row.status == "inconclusive" and each.key.is_variable and not self._narrow:
-                size = distance(rerun.expected).two
-                if size > 0 and rerun.gap.two <= constants.REAL_GAP * size:
-                    row.status, row.note = (
-                        "pass",
-                        "too small a step for float32, so judged in float64",
-                    )
-                    row.sensitivity = constants.REAL_GAP * size / rerun.scales.typical
-        if not (real and trusted):
-            return
-        for tensor in self._reruns.steady({tensor: reruns[tensor] for tensor in real}):
-            row, floor = real[tensor].row, self._floor(real[tensor], reruns[tensor])
-            _, row.ratio, row.gap, row.floor = closest(reruns[tensor].gap, floor)
-            row.status, row.norm = "fail", "float64"
-            row.note = "rounding hides it in the job's own dtype"
+    def _is_suspect(self, row: TensorResult) -> bool:
+        settles = self._may_settle or row.check in ("update", "state")
+        return (row.status == "inconclusive" and settles) or (row.ratio or 0.0) > constants.SUSPECT
+
+    def _look(self, suspects: list[Compared], wanted: set[Tensor]) -> str:
+        """Returns why there was no rerun, if there was none."""
+        verdict, plain, problem = self._verdict, {}, ""
+        try:
+            plain = self._reruns.run(wanted)
+        except Exception as error:
+            problem = in_a_sentence(error)
+        doubtful = [each for each in suspects if each.as_a_whole]
+        suspects = [each for each in suspects if not each.as_a_whole]
+        for each, rerun in _paired(doubtful, plain):
+            _clear_if_rounding(each, rerun)
+        exact = self._exact(suspects, wanted, plain, problem)
+        try:
+            self._revise(suspects, plain, exact)
+            first = verdict.first_failure()
+            if first and (tensor := tensor_of(first)) in plain | exact:
+                best = (plain | exact)[tensor]
+                causes.explain(verdict, first, best, plain.get(tensor), self._reruns)
+        except Exception as error:
+            return in_a_sentence(error)
+        return "" if exact else problem
+
+    def _exact(
+        self, suspects: list[Compared], wanted: set[Tensor], plain: Found, problem: str
+    ) -> Found:
+        """Empty if it could change nothing, or can't be had."""
+        if not self._reruns.can_be_exact or not (problem or self._in_doubt(suspects, plain)):
+            return {}
+        try:
+            exact = self._reruns.run(wanted, exact=True)
+            if self._same_computation(suspects, exact):
+                return exact
+            obstacle = "the two sides then differ as they did not before"
+        except Exception as error:
+            obstacle = in_a_sentence(error)
+        if obstacle != problem:
+            self._verdict.note(f"The code's own casts could not be widened to float64: {obstacle}.")
+        return {}
+
+    def _in_doubt(self, suspects: list[Compared], plain: Found) -> bool:
+        first = self._verdict.first_failure()
+        if first and (rerun := plain.get(tensor_of(first))):
+            return causes.may_be_a_cast(first, rerun, self._eps)
+        least = constants.SHOWS_AS_WRITTEN * constants.REAL_GAP
+        return any(
+            self._is_over(each, rerun)
+            or (rerun.exceeds(least) and not each.floor.zero)
+            or (self._may_settle and each.unproven and not _is_a_like_step(each, rerun))
+            for each, rerun in _paired(suspects, plain)
+        )
+
+    def _revise(self, suspects: list[Compared], plain: Found, exact: Found) -> None:
+        best = plain | exact
+        real = {
+            tensor: each
+            for each in suspects
+            if (rerun := best.get(tensor := tensor_of(each)))
+            and self._is_over(each, rerun)
+            and self._shows_as_written(each, rerun, plain.get(tensor))
+        }
+        if real and self._same_computation(suspects, best):
+            for tensor in self._reruns.steady({tensor: best[tensor] for tensor in real}):
+                row = real[tensor].row
+                row.ratio, row.gap, row.floor = self._measured(real[tensor], best[tensor])
+                row.status, row.norm = "fail", "float64"
+                row.note = "rounding hides it in the job's own dtype"
+        for each, rerun in (*_paired(suspects, plain), *_paired(suspects, exact)):
+            blind = each.row.status == "inconclusive" and not self._narrow
+            if blind and not self._is_over(each, rerun):
+                self._settle(each, rerun)
+
+    def _settle(self, blind: Compared, rerun: Rerun) -> None:
+        """An inconclusive tensor on which the two sides agree in float64."""
+        row, size = blind.row, distance(rerun.expected).two
+        if not rerun.exact and _is_a_like_step(blind, rerun):
+            row.status, row.note = "pass", "too small a step for float32, so judged in float64"
+            row.sensitivity = constants.REAL_GAP * size / rerun.scales.typical
+        elif rerun.exact and self._may_settle and blind.unproven:
+            native, gap = blind.unproven
+            if native.shape != rerun.expected.shape:
+                return
+            rounding = distance(native, rerun.expected).two
+            alike = gap <= max(constants.MUST_SEE * size, constants.ROUNDS_ALIKE * rounding)
+            if alike and size > constants.SIGNAL * rounding:
+                row.status = "pass"
+                row.note = f"judged in float64: {rounding / size:.1e} of the reference is rounding"
+                coarser = max(1.0, rerun.least_scale / rerun.scales.typical)
+                row.sensitivity = constants.REAL_GAP * coarser
+                self._verdict.note(_JUDGED_IN_FLOAT64)
+
+    def _same_computation(self, suspects: list[Compared], reruns: Found) -> bool:
+        """If a gap has grown far over the limit, the sides compute something they did not before.
+
+        Unless an earlier step has parted their variables, since in a rerun both run free.
+        """
+        pairs = _paired(suspects, reruns)
+        parted = [c.row.step for c, rerun in pairs if c.key.is_variable and self._is_over(c, rerun)]
+        last = min(parted, default=constants.MOST_STEPS_RERUN)
+        return not any(
+            closest(rerun.gap, each.floor)[1] > 2 * K
+            for each, rerun in pairs
+            if each.row.step <= last and not each.key.is_variable
+        )
+
+    def _shows_as_written(self, compared: Compared, rerun: Rerun, plain: Rerun | None) -> bool:
+        """Whether the gap is there without the widening that the rerun does."""
+        least = constants.SHOWS_AS_WRITTEN
+        if plain and plain.gap.two < least * rerun.gap.two and plain.share < least * rerun.share:
+            return False
+        if plain and (self._narrow or compared.key.is_variable):
+            return True
+        return least * closest(rerun.gap, compared.floor)[1] <= (compared.row.ratio or 0.0)
+
+    def _is_over(self, compared: Compared, rerun: Rerun) -> bool:
+        return self._measured(compared, rerun)[0] > K
+
+    def _measured(self, compared: Compared, rerun: Rerun) -> tuple[float, float, float]:
+        """The ratio, gap and floor in float64."""
+        found = closest(rerun.gap, self._floor(compared, rerun))[1:]
+        if found[0] > K or not rerun.exact or compared.floor.zero:
+            return found
+        floor = constants.REAL_GAP / K
+        return max(found, (rerun.share / floor, rerun.share, floor))
 
     def _floor(self, compared: Compared, rerun: Rerun) -> Floor:
         """For a gap in float64, which only constants that stay in float32 can rightly cause."""
@@ -123,63 +214,27 @@ class SecondLook:
             limit.two / K, limit.largest / K, limit.zero, limit.by_entry / K, limit.by_slice / K
         )
 
-    def _explain(self, first: Compared, rerun: Rerun) -> None:
-        """The gap is in the first failure's own norm."""
-        verdict, row, floor = self._verdict, first.row, first.floor
-        if not row.gap:
-            return
-        gaps = {
-            "2-norm": rerun.gap.two,
-            "entrywise": max(rerun.gap.by_entry, rerun.gap.by_slice),
-            "float64": row.gap,
-        }
-        gap = gaps.get(row.norm or "", rerun.gap.largest)
-        if gap <= constants.SHRUNK * row.gap:
-            verdict.diagnosis.append(
-                f"The gap shrinks in float64, to {gap:.3g}, so it depends on precision: look for "
-                "a sum or a cast in too narrow a type. It is still more than the reference's own "
-                "rounding."
-            )
-            return
-        # No cast to 16 bits could have made a gap of so many floors.
-        gross = closest(rerun.gap, floor)[1] > K * max(1.0, eps_of("bfloat16") / self._eps)
-        steady = (
-            gross or row.norm == "float64" or bool(self._reruns.steady({_tensor(first): rerun}))
-        )
-        if steady and (
-            self._narrow or row.norm == "float64"
-        ):  # here a form stands out from rounding
-            verdict.diagnose(first, rerun.expected, rerun.found, self._floor_of_forms(rerun))
-        survives = f"The gap survives in float64 ({gap:.3g})"
-        if not steady:
-            verdict.diagnosis.append(
-                f"{survives}, but changes as rounding does when the inputs are nudged: look for a "
-                "cast to a narrower type, which stays in a float64 run."
-            )
-        elif (
-            row.norm != "entrywise"
-            and rerun.gap.two <= constants.STAYS_IN_FLOAT32 * _EPS * distance(rerun.expected).two
-        ):
-            verdict.diagnosis.append(
-                f"{survives}, but is no more than float32's rounding: it is a very small bug, or a "
-                "part of the model computes in float32 whatever its policy."
-            )
-        else:
-            verdict.diagnosis.append(f"{survives}: it is a bug, not rounding.")
 
-    def _floor_of_forms(self, rerun: Rerun) -> Floor:
-        return distance(rerun.expected) * _EPS | rerun.scales.at_least(constants.CONSTANTS * _EPS)
+def _paired(suspects: list[Compared], reruns: Found) -> list[tuple[Compared, Rerun]]:
+    """A twin that skips inference has the same arithmetic in its output in training."""
+
+    def rerun_of(each: Compared) -> Rerun | None:
+        stand_in = (each.row.step, Key.of_output(each.key.part, training=True))
+        own = reruns.get(tensor_of(each))
+        return own or (reruns.get(stand_in) if each.key.role == "output" else None)
+
+    return [(each, rerun) for each in suspects if (rerun := rerun_of(each))]
 
 
-def _is_suspect(row: TensorResult) -> bool:
-    blind_step = row.status == "inconclusive" and row.check in ("update", "state")
-    return blind_step or (row.ratio or 0.0) > constants.SUSPECT
+def _is_a_like_step(compared: Compared, rerun: Rerun) -> bool:
+    size = distance(rerun.expected).two
+    return compared.key.is_variable and size > 0 and rerun.gap.two <= constants.REAL_GAP * size
 
 
-def _tensor(compared: Compared) -> Tensor:
-    return compared.row.step, compared.key
-
-
-def _overwrite(row: TensorResult, other: TensorResult, note: str) -> None:
-    for name, value in other.model_copy(update={"note": note}):
-        setattr(row, name, value)
+def _clear_if_rounding(doubtful: Compared, rerun: Rerun) -> None:
+    row, whole = doubtful.row, doubtful.as_a_whole
+    if whole and closest(rerun.gap, doubtful.floor)[1] <= constants.SHRUNK * (row.ratio or 0.0):
+        note = "its smallest entries differ, by rounding only"
+        for name, value in whole.model_copy(update={"note": note}):
+            setattr(row, name, value)
+        doubtful.as_a_whole = None

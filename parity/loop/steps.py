@@ -95,7 +95,7 @@ class _Run:
         verdict.lookalikes = partial(
             lookalikes, experiment, job.mesh, self._start, self._batches[0], {}
         )
-        SecondLook(verdict, reruns).take(small, experiment.reruns_cheaply)
+        SecondLook(verdict, reruns, job.mode == "compiled").take(small, experiment.reruns_cheaply)
         if self._coverage.never_trained:
             problem = "no weight gets a gradient even in the reference, as with a detached loss"
             for check in ("gradient", "update"):

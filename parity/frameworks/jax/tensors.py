@@ -13,6 +13,7 @@ from parity.frameworks import Function, Tensors
 NAME = "jax"
 A_PROCESS_PER_RANK = False
 RUNS_AS_WRITTEN = False
+WIDENS_CASTS = True
 
 
 def owns(value: Any) -> bool:

@@ -14,6 +14,7 @@ from parity.frameworks import Function, Tensors
 NAME = "tensorflow"
 A_PROCESS_PER_RANK = False
 RUNS_AS_WRITTEN = False
+WIDENS_CASTS = False
 
 
 def owns(value: Any) -> bool:

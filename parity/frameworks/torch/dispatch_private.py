@@ -1,11 +1,12 @@
 """torch's private dispatch mode, apart from `private`, which takes seconds to import DTensor."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 
 class AfterEachOperation(TorchDispatchMode):
@@ -34,6 +35,72 @@ class AfterEachOperation(TorchDispatchMode):
             if _address(each) not in given:
                 self._see(name, args, each)
         return result
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One call of one of torch's operations, which has not run yet."""
+
+    _op: Any
+    arguments: Sequence[Any]
+    _keywords: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self._op.overloadpacket.__name__)
+
+    @property
+    def is_view(self) -> bool:
+        """`torch.tensor` ends in an operation that only claims to be one."""
+        views = self._op.is_view or torch.Tag.inplace_view in self._op.tags
+        return views and self.name != "lift_fresh"
+
+    def run(self, **keywords: Any) -> Any:
+        return self._op(*self.arguments, **self._keywords | keywords)
+
+    def on(self, first: Any) -> "Operation":
+        return replace(self, arguments=(first, *self.arguments[1:]))
+
+    def reading(self, change: Callable[[Any], Any]) -> "Operation":
+        """With every argument changed that it does not write to."""
+        written = self._written()
+
+        def changed(where: int | str, value: Any) -> Any:
+            if where in written:
+                return value
+            return tree_map(change, value) if isinstance(value, list | tuple) else change(value)
+
+        arguments = [changed(at, each) for at, each in enumerate(self.arguments)]
+        return Operation(self._op, arguments, {k: changed(k, v) for k, v in self._keywords.items()})
+
+    def tensors_made(self, result: Any) -> list[torch.Tensor]:
+        """With those that it has written to."""
+        given = {**dict(enumerate(self.arguments)), **self._keywords}
+        found = tree_leaves([result, *(given.get(where) for where in self._written())])
+        return [each for each in found if isinstance(each, torch.Tensor)]
+
+    def _written(self) -> list[int | str]:
+        schema = self._op._schema
+        return [
+            each.name if each.kwarg_only else at
+            for at, each in enumerate(schema.arguments if schema.is_mutable else ())
+            if each.alias_info and each.alias_info.is_write
+        ]
+
+
+class InPlaceOfEachOperation(TorchDispatchMode):
+    """Has a function give each operation's result. It sees DTensors, and not their local parts."""
+
+    def __init__(self, run: Callable[[Operation], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(Operation(op, args, kwargs or {}))
 
 
 def _dense(nest: Any) -> list[torch.Tensor]:

@@ -19,6 +19,7 @@ from parity.frameworks import Function, Tensors
 NAME = "torch"
 A_PROCESS_PER_RANK = True
 RUNS_AS_WRITTEN = True
+WIDENS_CASTS = True
 
 
 def owns(value: Any) -> bool:

@@ -37,6 +37,7 @@ class FunctionSide:
         key_of: Callable[[str], Key],
         float64: bool = False,
         traceable: bool = False,
+        exact: bool = False,
     ) -> None:
         self._framework = frameworks.load(job.backend)
         self._what, self._key_of, self._float64 = what, key_of, float64
@@ -48,7 +49,9 @@ class FunctionSide:
         self._as_written: Function = checked
         self._function: Function = checked
         # The float64 run stands for the true value, so it needs no compiling of its own.
-        if job.mode == "compiled" and not float64:
+        if exact:
+            self._function = frameworks.in_exact_float64(job.backend, checked)
+        elif job.mode == "compiled" and not float64:
             self._function = self._framework.compiled(checked)
         elif traceable and job.mode != "eager":
             self._function = self._framework.as_keras_runs(checked)

@@ -60,7 +60,13 @@ class DerivativesExperiment(FunctionExperiment):
 
     def _reference(self, float64: bool) -> FunctionReference:
         return FunctionReference(
-            self.job, self._sides.autodiff, "autodiff", _key_of, float64, traceable=True
+            self.job,
+            self._sides.autodiff,
+            "autodiff",
+            _key_of,
+            float64,
+            traceable=True,
+            exact=self._exact,
         )
 
     def candidate(
@@ -68,7 +74,13 @@ class DerivativesExperiment(FunctionExperiment):
     ) -> AbstractContextManager[Candidate]:
         what = "the hand-written derivative"
         side = FunctionSide(
-            self.job, self._sides.by_hand, what, _key_of, float64 is not None, traceable=True
+            self.job,
+            self._sides.by_hand,
+            what,
+            _key_of,
+            float64 is not None,
+            traceable=True,
+            exact=self._exact,
         )
         return contextlib.nullcontext(side)
 

@@ -1,10 +1,12 @@
 """What the experiments of `Pair` and `Derivatives` share."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from parity import frameworks
 from parity.calibrate.expectation import Expectation
 from parity.core.arrays import eps_of, identical, is_float, is_whole
 from parity.core.errors import CaseError, in_a_sentence
@@ -25,6 +27,7 @@ class FunctionExperiment(Experiment):
     checks = ()
     has_samples = False
     reference: FunctionReference
+    _exact = False
 
     def __init__(self, job: Job, given: Batch, batch: Batch, nudged: Collection[str]) -> None:
         """`given` are the subject's tensors, and `batch` is what both sides are called with."""
@@ -51,6 +54,13 @@ class FunctionExperiment(Experiment):
 
     def twin(self) -> FunctionReference | None:
         return self._reference(float64=True) if self.calibrated else None
+
+    def exactly(self) -> "FunctionExperiment | None":
+        if not frameworks.load(self.job.backend).WIDENS_CASTS:
+            return None
+        exact = copy.copy(self)
+        exact._exact = True
+        return exact
 
     def check_pass(
         self,

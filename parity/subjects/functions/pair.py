@@ -49,25 +49,26 @@ class PairExperiment(FunctionExperiment):
 
     def _reference(self, float64: bool) -> FunctionReference:
         return FunctionReference(
-            self.job, self._subject.reference, "the reference", _key_of, float64
+            self.job, self._subject.reference, "the reference", _key_of, float64, exact=self._exact
         )
 
     def candidate(
         self, mesh: Mesh, float64: State | None = None
     ) -> AbstractContextManager[Candidate]:
+        how = float64 is not None, self._exact
         if frameworks.load(self.job.backend).A_PROCESS_PER_RANK:
-            return on_ranks(mesh.size, _on_a_rank, self.job, float64 is not None)
-        return contextlib.nullcontext(_side(self.job, self._subject, 0, float64 is not None))
+            return on_ranks(mesh.size, _on_a_rank, self.job, *how)
+        return contextlib.nullcontext(_side(self.job, self._subject, 0, *how))
 
 
-def _on_a_rank(job: Job, float64: bool) -> FunctionSide:
+def _on_a_rank(job: Job, float64: bool, exact: bool) -> FunctionSide:
     subject, place = build_subject(job), frameworks.load(job.backend).process()
     assert isinstance(subject, Pair) and place is not None
-    return _side(job, subject, place[0], float64)
+    return _side(job, subject, place[0], float64, exact)
 
 
-def _side(job: Job, subject: Pair, rank: int, float64: bool) -> FunctionSide:
+def _side(job: Job, subject: Pair, rank: int, float64: bool, exact: bool) -> FunctionSide:
     world = World(job.world_size, rank, job.mesh.sizes)
     return FunctionSide(
-        job, lambda t: subject.candidate(t, world), "the candidate", _key_of, float64
+        job, lambda t: subject.candidate(t, world), "the candidate", _key_of, float64, exact=exact
     )

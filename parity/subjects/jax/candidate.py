@@ -16,6 +16,7 @@ from parity.core.keys import Key
 from parity.core.pieces import Piece, Value, stored_pieces
 from parity.core.sides import Batch, Observation, Remarks, State, Trace
 from parity.core.wording import listed
+from parity.frameworks.jax import exact as widening
 from parity.frameworks.jax import hlo
 from parity.frameworks.jax.tensors import pieces
 from parity.subjects.jax.layout import Layout
@@ -40,6 +41,7 @@ class JaxCandidate:
         batch: Batch,
         eager: bool,
         float64: bool,
+        exact: bool = False,
     ) -> None:
         self._step, self._layout, self._asked = step, layout, shardings
         self._eager, self._float64, self._own = eager, float64, isinstance(step, OwnStep)
@@ -49,7 +51,8 @@ class JaxCandidate:
             values = dict(zip(self._keys, variables, strict=True))
             return step(values, dict(zip(self._inputs, inputs, strict=True)))
 
-        self._program, self._jitted = program, jax.jit(program)
+        self._program = widening.of_pytrees(program) if exact else program
+        self._jitted = jax.jit(self._program)
         self._values = self._placed(start, shardings)
         self._left_out: list[str] = []
         self._as_written = self._why_not_jitted() if self._own else ""

@@ -1,6 +1,7 @@
 """Makes a `JaxModel` ready for one job."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -40,7 +41,7 @@ class JaxExperiment(Experiment):
     checks = ("loss", "gradient", "update")
     inputs: GivenInputs
     reference: JaxReference
-    _said_unproven = False
+    _said_unproven = _exact = False
 
     def __init__(self, job: Job, subject: JaxModel) -> None:
         _refuse_if_unfit(subject)
@@ -71,6 +72,12 @@ class JaxExperiment(Experiment):
     def twin(self) -> JaxReference:
         return self._twin
 
+    def exactly(self) -> "JaxExperiment":
+        exact = copy.copy(self)
+        exact._exact = True
+        vars(exact).pop("_twin", None)
+        return exact
+
     def candidate(
         self, mesh: Mesh, float64: State | None = None
     ) -> AbstractContextManager[JaxCandidate]:
@@ -84,7 +91,7 @@ class JaxExperiment(Experiment):
         else:
             parts = self._micro_batches, layout.blocks.get(0, 1)
             step = ShardedStep(passes, self._optimizer, self._shardings, *parts)
-        how = self._job.mode == "eager", float64 is not None
+        how = self._job.mode == "eager", float64 is not None, self._exact
         return contextlib.nullcontext(
             JaxCandidate(step, layout, self._shardings, start, batch, *how)
         )
@@ -120,7 +127,7 @@ class JaxExperiment(Experiment):
 
     def _reference(self, passes: Passes, float64: bool = False) -> JaxReference:
         mesh = self._layout.one_device
-        return JaxReference(passes, self._optimizer, self._survey.order, mesh, float64)
+        return JaxReference(passes, self._optimizer, self._survey.order, mesh, float64, self._exact)
 
     def _in_the_jobs_dtype(self, weights: State) -> Passes:
         """Sets `eps`, which a model that has 16 bits of its own accord raises."""

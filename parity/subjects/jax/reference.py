@@ -12,6 +12,7 @@ from parity.core.errors import CaseError, in_reference
 from parity.core.keys import Key
 from parity.core.sides import Batch, Observation, State, Trace
 from parity.core.spill import stored
+from parity.frameworks.jax import exact as widening
 from parity.frameworks.jax import rounding
 from parity.subjects.jax.optimizers import Optimizer, PlainSgd
 from parity.subjects.jax.passes import LOSS, Passes
@@ -45,7 +46,8 @@ def fetched(values: Values) -> State:
 
 
 class _Program(Generic[Result]):
-    def __init__(self, function: Callable[..., Result]) -> None:
+    def __init__(self, function: Callable[..., Result], exact: bool) -> None:
+        function = widening.of_pytrees(function) if exact else function
         self._plain, self._rounded = jax.jit(function), rounding.of_pytrees(function)
 
     def __call__(self, seed: int, *arguments: object) -> Result:
@@ -64,10 +66,12 @@ class JaxReference:
         order: Sequence[Key],
         mesh: jax.sharding.Mesh,
         float64: bool = False,
+        exact: bool = False,
     ) -> None:
         self._order, self._mesh, self._float64 = order, mesh, float64
-        self._pass = _Program(passes.plain if float64 else passes.with_cotangents)
-        self._apply, self._init = _Program(optimizer.apply), jax.jit(optimizer.first_slots)
+        self._pass = _Program(passes.plain if float64 else passes.with_cotangents, exact)
+        self._apply = _Program(optimizer.apply, exact)
+        self._init = jax.jit(optimizer.first_slots)
         self.adaptive = not isinstance(optimizer.rule, PlainSgd)
         self._variables: State = {}
         self._slots: State | None = None

@@ -1,6 +1,7 @@
 """Makes a `TorchModule` ready for one job."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -30,6 +31,7 @@ from parity.loop.memory import refuse_if_too_large
 from parity.processes.worker import RaisedError
 from parity.subjects.torch import TorchModule, resuming, splitting
 from parity.subjects.torch.candidate import ModuleCandidate
+from parity.subjects.torch.exact import ExactCandidate, ExactOwnStepCandidate, ExactReference
 from parity.subjects.torch.hooks import asks_for, read_hooks
 from parity.subjects.torch.inputs import argument_names, arguments_in, given_inputs
 from parity.subjects.torch.own_step import OwnStepCandidate
@@ -44,6 +46,7 @@ _SAMPLED = 256
 class ModuleExperiment(Experiment):
     inputs: GivenInputs
     reference: ModuleReference
+    _exact = False
 
     def __init__(self, job: Job, subject: TorchModule, policy: str = "") -> None:
         """`policy` is the 16-bit dtype that the sharded module has turned out to cast to."""
@@ -86,7 +89,15 @@ class ModuleExperiment(Experiment):
             self.notes.append("Shards that are not DTensors need save and load hooks to be saved.")
 
     def twin(self) -> ModuleReference:
-        return ModuleReference(self._subject, self._in_float64(), self.reference.survey)
+        kind = ExactReference if self._exact else ModuleReference
+        return kind(self._subject, self._in_float64(), self.reference.survey)
+
+    def exactly(self) -> "ModuleExperiment | None":
+        if self.reference.settings.policy:
+            return None
+        exact = copy.copy(self)
+        exact._exact = True
+        return exact
 
     @contextlib.contextmanager
     def candidate(self, mesh: Mesh, float64: State | None = None) -> Iterator[Remote]:
@@ -97,6 +108,8 @@ class ModuleExperiment(Experiment):
             settings = self._in_float64()
             start = replace(start, in_float64={key.name: each for key, each in float64.items()})
         kind = OwnStepCandidate if self._hooks.train_step else ModuleCandidate
+        if self._exact:
+            kind = ExactOwnStepCandidate if self._hooks.train_step else ExactCandidate
         facts = (settings, self.reference.survey, start, self.inputs.batch)
         with on_ranks(mesh.size, kind, self._job, mesh, *facts) as ranks:
             if (policy := ranks.first("policy")) == settings.policy:

@@ -15,7 +15,7 @@ from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import Value
-from parity.core.sides import Batch, Remarks
+from parity.core.sides import Batch, Observation, Remarks
 from parity.frameworks.torch import fsdp_private
 from parity.frameworks.torch.groups import from_every_rank
 from parity.subjects.torch import checkpoints
@@ -50,6 +50,12 @@ class OnRank:
 
     def state(self) -> Mapping[Key, Value]:
         return self._fresh().state()
+
+    def observe(self, batch: Batch) -> Observation[Value]:
+        raise NotImplementedError
+
+    def step(self, batch: Batch) -> Mapping[Key, Value]:
+        raise NotImplementedError
 
     def holdings(self) -> list[Held]:
         return self._sharded.holdings()
