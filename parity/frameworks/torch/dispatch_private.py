@@ -75,7 +75,7 @@ class Operation:
 
     def tensors_made(self, result: Any) -> list[torch.Tensor]:
         """With those that it has written to."""
-        given = {**dict(enumerate(self.arguments)), **self._keywords}
+        given: dict[int | str, Any] = dict([*enumerate(self.arguments), *self._keywords.items()])
         found = tree_leaves([result, *(given.get(where) for where in self._written())])
         return [each for each in found if isinstance(each, torch.Tensor)]
 
