@@ -201,3 +201,23 @@ def test_a_jax_model_with_a_part_in_bfloat16_is_judged_exactly(backend):
     assert first(result) in ("loss", "gradient")
     assert "it is a bug" in said(result)
     assert "could not be widened" not in said(result)
+
+
+@on_torch
+def test_forms_are_named_beside_a_part_in_bfloat16(backend):
+    from functions_support import normal, said
+
+    def gradient(t, rows=slice(None)):
+        return in_bfloat16({"x": t["x"][rows].T, "w": t["u"][rows]})
+
+    tensors = normal(x=(8, 5), u=(8, 3))
+    result = run(backend, tensors, gradient, lambda t: gradient(t, slice(4)))
+    assert "only part of the batch, block 1 of 2" in said(result)
+
+    def one_row(t):
+        y = in_bfloat16(t)
+        y[2, 1] *= 1.01
+        return y
+
+    result = run(backend, normal(x=(4, 3, 16), w=(16, 12)), in_bfloat16, one_row)
+    assert "Only 12 of its 144 entries are wrong, all in the row [2, 1]." in result.diagnosis

@@ -98,6 +98,9 @@ FINE_NUDGE, FINE_CHANGE = 5e-5, 0.02
 rounds it anew."""
 COARSE_NUDGE, COARSE_CHANGE = 2**-8, 0.5
 """This one makes even 16 bits round anew, which changes a gap of rounding by 1.4 times its size."""
+EXACT_NUDGE, EXACT_CHANGE = 2**-11, 0.2
+"""In place of that where no cast is left. It crosses fewer ties, and still changes a rounding to 16
+bits that the code writes out by about its own size."""
 COARSE_NUDGES_IF_FEW, FEW_IN_GAP = 4, 16
 """A gap in fewer entries comes back by chance about one time in five."""
 MOST_STEPS_RERUN = 10
@@ -133,7 +136,7 @@ NEAR_SIZE = 0.02
 """A factor this close to a number of ranks is taken for it."""
 FAR_ABOVE_LIMIT = 4
 """Which entries are wrong is said only of a gap that is this far over the limit."""
-FEW_WRONG, FEW_WRONG_SHARE = 8, 0.01
+FEW_WRONG, FEW_WRONG_SHARE = 8, 0.05
 """So few wrong entries are counted."""
 SORTED_BY_CHANCE = 0.2
 """Sorting n values shrinks any gap about √n times. A claim of order must be well inside that."""

@@ -40,17 +40,20 @@ class Difference:
         self._worst, self._gap = copies[self.worst_copy], gaps[self.worst_copy]
 
     def forms(
-        self, biases: Mapping[str, np.ndarray], lookalikes: Iterable[tuple[str, np.ndarray]]
+        self,
+        biases: Mapping[str, np.ndarray],
+        lookalikes: Iterable[tuple[str, np.ndarray]],
+        native: Floor,
     ) -> Iterator[str]:
-        """`lookalikes` are read only if no simpler form fits."""
+        """`lookalikes` are read only if no simpler form fits. They round by the `native` floor."""
         if not self._gap or self._right.dtype.kind == "c" or not np.isfinite(self._right).all():
             return
         if missing := self._missing_reduction():
             yield missing
             return
         form = self._zeros() or self._factor() or self._offset(biases) or self._shift()
-        form = form or self._order() or self._few() or self._one_slice()
-        matches = (text for text, each in lookalikes if self._looks_like(each))
+        form = form or self._order() or self._few() or self._one_row() or self._one_slice()
+        matches = (text for text, each in lookalikes if self._looks_like(each, native))
         where = "" if self._joined.summed else self._wrong_ranks()
         yield from filter(None, [form or next(matches, ""), where])
 
@@ -65,8 +68,9 @@ class Difference:
             wrong = [self._wrong(a) | b for a, b in zip(self._copies, broken, strict=True)]
         return Blame(mesh=self._mesh.sizes, holders=holders, wrong=ranks.holding(places, wrong))
 
-    def _looks_like(self, other: np.ndarray) -> bool:
-        return other.shape == self._worst.shape and self._same(self._worst, widened(other))
+    def _looks_like(self, other: np.ndarray, native: Floor) -> bool:
+        scale = max(1.0, native.two / self._floor.two) if self._floor.two else 1.0
+        return other.shape == self._worst.shape and self._same(self._worst, widened(other), scale)
 
     def _same(self, a: np.ndarray, b: np.ndarray, scale: float = 1.0) -> bool:
         """Whether a form accounts for the gap: what is left is rounding, or next to nothing."""
@@ -182,6 +186,16 @@ class Difference:
                 return f"It is wrong only at index {slices.argmax()} of axis {axis}."
         return ""
 
+    def _one_row(self) -> str:
+        wrong = self._wrong(self._worst)
+        if wrong.ndim < 3 or wrong.size <= 2 * wrong.shape[-1]:
+            return ""
+        rows = np.asarray(wrong.any(-1, keepdims=True))
+        if rows.sum() != 1 or not self._right_but_for(rows):
+            return ""
+        index = ", ".join(str(each) for each in np.argwhere(rows)[0][:-1])
+        return f"{_counted(wrong)}, all in the row [{index}]."
+
     def _shift(self) -> str:
         """The entries that come in at the edge may be anything."""
         for axis, size in enumerate(self._right.shape):
@@ -202,7 +216,7 @@ class Difference:
         if 0 < count <= min(
             constants.FEW_WRONG, size * constants.FEW_WRONG_SHARE
         ) and self._right_but_for(wrong):
-            return f"Only {count} of its {size} entries {'is' if count == 1 else 'are'} wrong."
+            return f"{_counted(wrong)}."
         return ""
 
 
@@ -216,6 +230,11 @@ def pure_factor(reference: np.ndarray, found: np.ndarray, floor: Floor) -> float
         constants.EXPLAINS * gap, max(constants.PURE_FACTOR * gap, K * factor * floor.two)
     )
     return factor if left <= allowed else None
+
+
+def _counted(wrong: np.ndarray) -> str:
+    count = int(wrong.sum())
+    return f"Only {count} of its {wrong.size} entries {'is' if count == 1 else 'are'} wrong"
 
 
 def _less_mean_row(a: np.ndarray) -> np.ndarray:

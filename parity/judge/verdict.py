@@ -191,7 +191,8 @@ class Verdict:
         floor = distance(expected) * self.tolerance.eps if floor == Floor() else floor
         difference = Difference(expected, found, floor, self.mesh)
         if with_forms and compared.row.ratio is not None:
-            compared.forms = list(difference.forms(self.biases, self.lookalikes(compared.key)))
+            lookalikes = self.lookalikes(compared.key)
+            compared.forms = list(difference.forms(self.biases, lookalikes, compared.floor))
         compared.blame = difference.blame()
         compared.row.heat_map = heat_map(expected, found, difference.worst_copy, self.mesh)
 

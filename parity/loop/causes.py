@@ -43,7 +43,7 @@ def explain(
     survives = f"The gap survives in float64 ({gap:.3g})"
     if not steady:
         cause = (
-            "values that are quantised on one side only, or for a tie"
+            "a tie, an epsilon that acts on entries near zero, or quantisation on one side only"
             if rerun.exact
             else "a cast to a narrower type, which stays in a float64 run"
         )

@@ -128,6 +128,8 @@ class Reruns:
             t for t, size in sizes.items() if size.two**2 < constants.FEW_IN_GAP * size.largest**2
         }
         coarse = (constants.COARSE_NUDGE, constants.COARSE_CHANGE)
+        if exact:
+            coarse = (constants.EXACT_NUDGE, constants.EXACT_CHANGE)
         tests = [
             (constants.FINE_NUDGE, constants.FINE_CHANGE),
             *[coarse] * constants.COARSE_NUDGES_IF_FEW,
