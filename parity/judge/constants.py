@@ -85,6 +85,12 @@ SUSPECT = 1.25
 STEPS_CONFIRMED = 2
 REAL_GAP = 1e-4
 """Of the tensor, or of an entry's scale. In float64 a larger gap counts, whatever the floor."""
+SHOWS_AS_WRITTEN = 0.5
+"""Widening the code's casts may itself part the sides, as where one asks `finfo` for an epsilon. So
+a gap counts only if this share of it is there with the casts too, which seldom shrink a fault."""
+ROUNDS_ALIKE = 2.0
+"""Two sides that are each as far from the true value as the reference is are at most this many
+times that apart. A larger gap may be a fault that only the job's dtype has."""
 CONSTANTS = 16
 """In float32 floors: what constants that stay in float32 may do to a float64 run."""
 FINE_NUDGE, FINE_CHANGE = 5e-5, 0.02
@@ -92,6 +98,9 @@ FINE_NUDGE, FINE_CHANGE = 5e-5, 0.02
 rounds it anew."""
 COARSE_NUDGE, COARSE_CHANGE = 2**-8, 0.5
 """This one makes even 16 bits round anew, which changes a gap of rounding by 1.4 times its size."""
+EXACT_NUDGE, EXACT_CHANGE = 2**-11, 0.2
+"""In place of that where no cast is left. It crosses fewer ties, and still changes a rounding to 16
+bits that the code writes out by about its own size."""
 COARSE_NUDGES_IF_FEW, FEW_IN_GAP = 4, 16
 """A gap in fewer entries comes back by chance about one time in five."""
 MOST_STEPS_RERUN = 10
@@ -127,7 +136,7 @@ NEAR_SIZE = 0.02
 """A factor this close to a number of ranks is taken for it."""
 FAR_ABOVE_LIMIT = 4
 """Which entries are wrong is said only of a gap that is this far over the limit."""
-FEW_WRONG, FEW_WRONG_SHARE = 8, 0.01
+FEW_WRONG, FEW_WRONG_SHARE = 8, 0.05
 """So few wrong entries are counted."""
 SORTED_BY_CHANCE = 0.2
 """Sorting n values shrinks any gap about √n times. A claim of order must be well inside that."""

@@ -3,10 +3,12 @@
 That takes milliseconds where a new interpreter takes seconds, and the copies share its memory.
 """
 
+import gc
 import importlib
 import os
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
@@ -89,6 +91,8 @@ def _make_copies(requests: Connection, serve: Callable[[int, int], NoReturn]) ->
 
 def _import(names: Sequence[str], environment: Mapping[str, str]) -> None:
     """A library may read variables as it is imported, and a case may have set them first."""
+    if sys.modules.keys() >= set(names):
+        return
     own = dict(os.environ)
     os.environ.update(environment)
     for name in names:
@@ -96,3 +100,4 @@ def _import(names: Sequence[str], environment: Mapping[str, str]) -> None:
     for name in environment.keys() - own.keys():
         os.environ.pop(name, None)
     os.environ.update({name: own[name] for name in own.keys() & environment.keys()})
+    gc.freeze()  # a collection in a copy would write to every object, and so share none
