@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
-import numpy as np
 
 from tensor_parallel_keras import keras_private, tf_function_private
 from tensor_parallel_keras.naming import named_layers
@@ -21,7 +20,8 @@ _OPAQUE = (type, types.ModuleType, keras.Optimizer, keras.callbacks.Callback)
 _PLAIN = (list, dict, set, tuple, functools.partial, types.FunctionType, types.MethodType)
 
 Pairs = list[tuple[Any, Any]]
-Read = Callable[[keras.Variable], np.ndarray]
+Read = Callable[[keras.Variable], Any]
+"""Gives an array, which is copied, or a tensor, whose memory the new variable may share."""
 
 
 def copy_model(

@@ -18,7 +18,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tensor_parallel_keras import keras_private, saving, watching_private
+from tensor_parallel_keras import keras_private, saving, spill, watching_private
 from tensor_parallel_keras.twins import Changes, Side, Snapshot, carry, pair
 
 _RUNS = frozenset(
@@ -234,4 +234,6 @@ def _variable_assigned(variable: keras.Variable, value: Any) -> None:
 
 
 def _digest(value: Any) -> int:
-    return zlib.crc32(np.asarray(keras.ops.convert_to_numpy(value)).tobytes())
+    array = value if isinstance(value, np.ndarray) else keras.ops.convert_to_numpy(value)
+    spill.release()
+    return zlib.crc32(array.tobytes() if array.dtype.hasobject else np.ravel(array).view("B").data)

@@ -17,6 +17,7 @@ from keras.src.backend.common import set_keras_mask as set_mask
 from keras.src.layers.rnn.conv_lstm import ConvLSTMCell
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
+from keras.src.saving import saving_lib
 from keras.src.utils.tracking import Tracker
 
 __all__ = ["ConvLSTMCell", "get_mask", "run_abstractly", "set_mask"]
@@ -130,9 +131,9 @@ def renumber(copy: Any, ids: dict[int, int]) -> None:
         vars(copy)["_nodes"] = {f"{ids.get(int(old), old)}_{rest}" for old, _, rest in keys}
 
 
-def copy_variable(variable: keras.Variable, value: np.ndarray) -> keras.Variable:
-    """A new variable with the same path, regulariser and so on."""
-    value = np.array(value)
+def copy_variable(variable: keras.Variable, value: Any) -> keras.Variable:
+    """A new variable with the same path, regulariser and so on. It may share a tensor's memory."""
+    value = value if keras.ops.is_tensor(value) else np.array(value)
     name = variable.name.partition(":")[0]  # those from a SavedModel end in ":0"; TF adds another
     # TensorFlow's own flag is fixed when a variable is made, and a tape goes by that one.
     trainable = getattr(variable._value, "trainable", variable.trainable)
@@ -141,6 +142,34 @@ def copy_variable(variable: keras.Variable, value: np.ndarray) -> keras.Variable
     del attributes["_value"], attributes["_layout"]
     vars(copy).update(attributes)
     return copy
+
+
+@contextmanager
+def reading_through(
+    variables: Sequence[keras.Variable], read: Callable[[int], Any]
+) -> Iterator[None]:
+    """For a while, the value of `variables[i]` is `read(i)`."""
+    indices = {id(variable): index for index, variable in enumerate(variables)}
+    value = property(lambda variable: read(indices[id(variable)]))
+    before = [type(variable) for variable in variables]
+    classes = {cls: type(cls.__name__, (cls,), {"value": value}) for cls in set(before)}
+    try:
+        for variable, cls in zip(variables, before, strict=True):
+            variable.__class__ = classes[cls]
+        yield
+    finally:
+        for variable, cls in zip(variables, before, strict=True):
+            variable.__class__ = cls
+
+
+def ignoring_assignments(variable: keras.Variable) -> AbstractContextManager[None]:
+    """They are still checked."""
+    return attribute(variable, "_direct_assign", lambda value: None)
+
+
+def archives_through_disk() -> AbstractContextManager[None]:
+    """Keras would hold all of a .keras file's weights in memory, if the machine has that much."""
+    return attribute(saving_lib, "is_memory_sufficient", lambda model: False)
 
 
 def pass_arguments_through(wrapper: keras.Layer, inner: keras.Layer) -> None:

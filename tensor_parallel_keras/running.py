@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import keras
 import numpy as np
 
-from tensor_parallel_keras import keras_private, saving, watching_private
+from tensor_parallel_keras import keras_private, saving, streaming, watching_private
 from tensor_parallel_keras.following import AfterOtherCallbacks
 from tensor_parallel_keras.forwarding import RUNS, Forwarding
 
@@ -140,7 +140,8 @@ class Running(Forwarding):
         if name in RUNS:
             return self._run(name, *args, **kwargs)
         if name in ("save", "save_weights", "export"):
-            return self._write(lambda model: getattr(keras.Model, name)(model, *args, **kwargs))
+            write = self._write if name == "export" else functools.partial(streaming.write, self)
+            return write(lambda model: getattr(keras.Model, name)(model, *args, **kwargs))
         methods: dict[str, Callable[..., Any]] = {
             "compile": self._compile,
             "get_metrics_result": super().get_metrics_result,
@@ -207,12 +208,7 @@ class Running(Forwarding):
         if self.compiled and self.optimizer is not None and not self.optimizer.built:
             with self.runtime.scope():
                 self.optimizer.build(self.trainable_variables)
-        model = saving.unsplit(self)
-        with self.runtime.host():
-            keras.Model.load_weights(model, filepath, *args, **kwargs)
-        saving.push(self.runtime, model.variables, self.variables)
-        if saving.has_state(self):
-            saving.push(self.runtime, model.optimizer.variables, self.optimizer.variables)
+        streaming.read(self, lambda it: keras.Model.load_weights(it, filepath, *args, **kwargs))
 
     def _write(self, write: Callable[[keras.Model], Any]) -> None:
         """An ordinary file of the wrapped model. Every process must call it."""

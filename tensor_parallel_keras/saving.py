@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from tensor_parallel_keras import keras_private
+from tensor_parallel_keras import keras_private, spill
 from tensor_parallel_keras.copying import copy_model
 from tensor_parallel_keras.runtimes.base import Runtime
 
@@ -18,6 +18,7 @@ def pull(
         value = runtime.fetch(source.value)
         with runtime.host():
             target.assign(value)
+        spill.release()
 
 
 def push(
@@ -28,6 +29,7 @@ def push(
         value = keras.ops.convert_to_numpy(source)
         with runtime.scope():
             target.assign(value)
+        spill.release()
 
 
 def on_host(runtime: Runtime, model: keras.Model) -> keras.Model:
@@ -47,6 +49,16 @@ def unsplit(tp: Any) -> keras.Model:
                 model.optimizer.build(_counterparts(tp, model))
         if has_state(tp):
             pull(tp.runtime, tp.optimizer.variables, model.optimizer.variables)
+    return model
+
+
+def sharing(tp: Any) -> keras.Model:
+    """As `unsplit`, but with the wrapper's very variables and optimizer, so it takes no memory."""
+    with tp.runtime.host():
+        model = copy_model(tp.sharded_model, share_variables=True)
+        if tp.compiled:
+            arguments = {"optimizer": tp.optimizer, "auto_scale_loss": False}
+            keras.Model.compile(model, **keras_private.compile_arguments(tp) | arguments)
     return model
 
 

@@ -1,7 +1,9 @@
 """The model wrapper."""
 
+import functools
+import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -25,7 +27,8 @@ class TensorParallelKeras(Running):
 
     Args:
         model: Any built Keras model. Only reading `original_model` ever changes it, and what
-            you change in it later holds for the wrapper too.
+            you change in it later holds for the wrapper too. Or a function that builds and
+            returns one: on torch its weights then need not fit in a rank's memory.
         world_size: The number of ranks. The default is one for each of `device_ids`, or else 2.
         device_ids: The devices to use, such as `["gpu:0", "gpu:1"]`. The default is the first ones.
         distributed_backend: "auto", or the name of the backend that Keras is expected to be on.
@@ -38,7 +41,7 @@ class TensorParallelKeras(Running):
 
     def __init__(
         self,
-        model: keras.Model,
+        model: keras.Model | Callable[[], keras.Model],
         world_size: int | None = None,
         device_ids: Sequence[Any] | None = None,
         distributed_backend: str = "auto",
@@ -51,13 +54,14 @@ class TensorParallelKeras(Running):
             world_size = grid.model
         elif world_size is None:
             world_size = 2 if device_ids is None else len(device_ids)
-        if isinstance(model, TensorParallelKeras):
-            raise TypeError("The model is already split. Wrap its `original_model` instead.")
         if keras.distribution.distribution() is not None:
             raise ValueError(
                 "A Keras distribution is active and would place the weights in its own way. Call "
                 "keras.distribution.set_distribution(None), or give it plan.to_layout_map(mesh)."
             )
+        model = _built(model)
+        if isinstance(model, TensorParallelKeras):
+            raise TypeError("The model is already split. Wrap its `original_model` instead.")
         plan = plan_model(model, world_size, layout)
         if not isinstance(model, keras.Model):
             raise TypeError(f"{model.name} is a layer. Put it in a keras.Sequential to wrap it.")
@@ -66,8 +70,15 @@ class TensorParallelKeras(Running):
                 f"Some layers of {model.name} were not built. Call it on one batch before wrapping."
             )
         runtime = runtimes.current().Runtime(grid or plan.world_size, device_ids)
+        weights = set(map(id, model.weights))
+
+        def read(variable: keras.Variable) -> Any:
+            """Every runtime's `distribute` gives the weights memory of their own."""
+            borrowed = id(variable) in weights
+            return runtime.borrow(variable) if borrowed else keras.ops.convert_to_numpy(variable)
+
         with runtime.host():
-            copy, pairs = copy_with_pairs(model)
+            copy, pairs = copy_with_pairs(model, read=read)
         runtime.distribute(copy, plan)
 
         super().__init__(
@@ -166,6 +177,16 @@ class TensorParallelKeras(Running):
         self._plan = replace(plan, placements=placements)
         self.runtime.distribute(copy, self._plan)
         keras_private.forget_functions(copy)
+
+
+def _built(model: Any) -> keras.Model:
+    if not (inspect.isroutine(model) or isinstance(model, functools.partial)):
+        return model
+    with runtimes.current().Runtime.building():
+        built = model()
+    if not isinstance(built, keras.Layer):
+        raise TypeError(f"The function must return a Keras 3 model, not {type(built).__name__}.")
+    return built
 
 
 def _check_backend(name: str) -> None:

@@ -94,9 +94,23 @@ class Runtime(ABC):
         """Step out of the function that is being traced, if any."""
         return nullcontext()
 
-    def host(self) -> AbstractContextManager[Any]:
+    @classmethod
+    def host(cls) -> AbstractContextManager[Any]:
         """Where whole copies of variables are made, so that they need not fit an accelerator."""
         return keras.device("cpu")
+
+    @classmethod
+    def building(cls) -> AbstractContextManager[Any]:
+        """Where a model is built that is only there to be split."""
+        return cls.host()
+
+    def borrow(self, weight: keras.Variable) -> Any:
+        """An unsplit weight's value, not copied. `distribute` ends the sharing of its memory."""
+        return keras.ops.convert_to_tensor(weight.value, weight.dtype)
+
+    def agree(self, number: int) -> int:
+        """The number that the process of rank 0 gives. Every process must call it."""
+        return number
 
     def barrier(self) -> None:  # noqa: B027  (one process has nobody to wait for)
         """Return once every process has got here."""

@@ -151,8 +151,15 @@ class Runtime(base.Runtime):
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         return jax.core.eval_context()
 
-    def host(self) -> contextlib.AbstractContextManager[Any]:
+    @classmethod
+    def host(cls) -> contextlib.AbstractContextManager[Any]:
         return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+    def agree(self, number: int) -> int:
+        if not self.spans_processes:
+            return number
+        mine = np.int32(number)
+        return int(multihost_utils.broadcast_one_to_all(mine, is_source=0 in self.ranks))
 
     def barrier(self) -> None:
         if self.spans_processes:

@@ -12,7 +12,7 @@ import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
-from keras.src.backend.torch.ops.core import get_device
+from keras.src.backend.torch.ops.core import Variable, get_device
 from keras.src.trainers.trainer import BaseTrainer
 from torch.distributed._local_tensor import LocalTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -51,6 +51,29 @@ def shard_spec(mesh: DeviceMesh, axis: int, whole: torch.Tensor) -> DTensorSpec:
 def replace_value(variable: keras.Variable, value: torch.Tensor) -> None:
     value._is_param = True  # how a tensor subclass passes for a torch.nn.Parameter
     variable._value = value
+
+
+@contextmanager
+def watching_variables(
+    made: Callable[[torch.Tensor], None], assigned: Callable[[], None]
+) -> Iterator[None]:
+    """Call `made` with each new variable's parameter, and `assigned` after each assignment."""
+    initialize, assign = Variable._initialize, Variable._direct_assign
+
+    def initialize_watched(variable: keras.Variable, value: Any) -> None:
+        initialize(variable, value)
+        if variable._value is not value:  # a torch module's parameter stays as it is
+            made(variable._value)
+
+    def assign_watched(variable: keras.Variable, value: Any) -> None:
+        assign(variable, value)
+        assigned()
+
+    Variable._initialize, Variable._direct_assign = initialize_watched, assign_watched
+    try:
+        yield
+    finally:
+        Variable._initialize, Variable._direct_assign = initialize, assign
 
 
 def refresh_parameters(model: keras.Layer) -> None:

@@ -1,7 +1,7 @@
 """Puts a model's variables on the mesh, and reads them back."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from keras import layers
 
+from tensor_parallel_keras import spill
 from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.planning.layer_rules import cuts_into_gates
 from tensor_parallel_keras.runtimes import base
 from tensor_parallel_keras.runtimes.torch import private
 from tensor_parallel_keras.runtimes.torch.batches import Batches
+from tensor_parallel_keras.runtimes.torch.building import variables_in_files
 from tensor_parallel_keras.runtimes.torch.mesh import open_mesh, own_group
 from tensor_parallel_keras.runtimes.torch.moves import whole
 from tensor_parallel_keras.runtimes.torch.replicas import Replicas
@@ -60,16 +62,33 @@ class Runtime(base.Runtime):
             return replace(placement, state="gathered", reason=reason)
         return placement
 
+    @classmethod
+    @contextmanager
+    def building(cls) -> Iterator[None]:
+        with cls.host(), variables_in_files():
+            yield
+
+    def borrow(self, weight: keras.Variable) -> Any:
+        value = weight.value.detach()  # or the two variables would be one parameter
+        return value if type(value) is torch.Tensor else keras.ops.convert_to_numpy(value)
+
     def distribute(self, model: keras.Layer, plan: Plan) -> None:
         placements = dict(zip(map(id, model.weights), plan.placements, strict=True))
-        for variable in (*model.variables, *model.metrics_variables):
-            if isinstance(variable.value, SplitTensor):
-                continue
+        variables = (*model.variables, *model.metrics_variables)
+        unsplit = [each for each in variables if not isinstance(each.value, SplitTensor)]
+        # All pass through one buffer: their memory may be borrowed, and the heap would keep a hole
+        # for each temporary copy.
+        largest = max((each.value.nbytes for each in unsplit), default=0)
+        buffer = torch.empty(largest, dtype=torch.uint8, device=self.mesh.device)
+        for variable in unsplit:
+            own = variable.value.detach()
+            value = buffer[: own.nbytes].view(own.dtype).view(own.shape).copy_(own)
+            spill.release()
             # Ranks that were not seeded alike have built different weights.
-            value = self.mesh.from_first_rank(variable.value)
+            value = self.mesh.from_first_rank(value)
             placement = placements.get(id(variable))
             if placement is None or placement.axis is None:
-                variable.value.data = value
+                variable.value.data = value.clone()
             else:
                 cut = Cut.even(self.mesh, placement.axis, value.shape[placement.axis])
                 split_variable(variable, value, cut, placement.state == "gathered")
@@ -90,6 +109,9 @@ class Runtime(base.Runtime):
         if self.batches is None:
             return call(*args, **kwargs)
         return self.batches.run(model, call, (tuple(args), kwargs))
+
+    def agree(self, number: int) -> int:
+        return int(self.mesh.from_first_rank(torch.tensor(number)))
 
     def barrier(self) -> None:
         self.mesh.barrier()

@@ -37,14 +37,22 @@ class Trainer(private.SingleReplicaModel):
         return super().train_on_batch(*args, **kwargs)
 
 
+def _zeros_without_memory(shape: Any, dtype: Any = None) -> Any:
+    return keras.ops.zeros((), dtype).expand(shape)
+
+
 def _split_slots(optimizer: keras.Optimizer) -> None:
     """Make the optimizer, and any inside it, split each slot as it splits that slot's weight."""
     add_whole = type(optimizer).add_variable_from_reference
+    inherited = add_whole is keras.Optimizer.add_variable_from_reference
 
     def add_slot(reference_variable: Any, *args: Any, **kwargs: Any) -> keras.Variable:
+        if not isinstance(weight := getattr(reference_variable, "value", None), SplitTensor):
+            return add_whole(optimizer, reference_variable, *args, **kwargs)
+        if len(args) < 2 and kwargs.get("initializer", "zeros") == "zeros" and inherited:
+            kwargs["initializer"] = _zeros_without_memory
         slot = add_whole(optimizer, reference_variable, *args, **kwargs)
-        if isinstance(weight := getattr(reference_variable, "value", None), SplitTensor):
-            split_variable(slot, slot.value, weight.cut)
+        split_variable(slot, slot.value, weight.cut)
         return slot
 
     optimizer.add_variable_from_reference = add_slot
