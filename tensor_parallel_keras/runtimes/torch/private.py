@@ -13,6 +13,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.backend.torch.ops.core import Variable, get_device
+from keras.src.backend.torch.optimizers.torch_adam import Adam
 from keras.src.trainers.trainer import BaseTrainer
 from torch.distributed._local_tensor import LocalTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -23,6 +24,7 @@ __all__ = ["get_device", "get_keras_mask", "in_stateless_scope", "set_keras_mask
 
 without_rules = torch._C.DisableTorchFunctionSubclass
 inside_vmap = torch._C._are_functorch_transforms_active
+_ADAM_STEP = Adam._parallel_update_step
 
 
 def hollow_tensor(cls: type, shape: Sequence[int], like: torch.Tensor) -> Any:
@@ -80,6 +82,23 @@ def refresh_parameters(model: keras.Layer) -> None:
     """Make each layer's `parameters()` list its variables' present values."""
     for layer in model._flatten_layers():
         layer._track_variables()
+
+
+def offer_adam_steps(optimizer: keras.Optimizer, take: Callable[..., bool]) -> None:
+    """If its step is Keras' own for Adam, first see whether `take(optimizer, ...)` takes it."""
+
+    def step(*args: Any) -> None:
+        own = type(optimizer)._parallel_update_step
+        if own is not _ADAM_STEP or not take(optimizer, *args):
+            own(optimizer, *args)
+
+    if isinstance(optimizer, Adam):
+        vars(optimizer).setdefault("_parallel_update_step", step)
+
+
+def adam_slots(adam: keras.Optimizer, variable: keras.Variable) -> list[keras.Variable]:
+    kinds = [adam._momentums, adam._velocities, *([adam._velocity_hats] if adam.amsgrad else [])]
+    return [kind[adam._get_variable_index(variable)] for kind in kinds]
 
 
 def global_seed_generator() -> keras.random.SeedGenerator | None:

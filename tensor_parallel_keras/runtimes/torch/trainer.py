@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from tensor_parallel_keras.runtimes.torch import private
+from tensor_parallel_keras.runtimes.torch.adam import step_in_blocks
 from tensor_parallel_keras.runtimes.torch.moves import forward_pass
 from tensor_parallel_keras.runtimes.torch.runtime import Runtime, split_variable, whole_output
 from tensor_parallel_keras.runtimes.torch.tensor import SplitTensor
@@ -26,7 +27,7 @@ class Trainer(private.SingleReplicaModel):
                 stacklevel=3,
             )
         if self.optimizer is not None:
-            _split_slots(self.optimizer)
+            _adapt(self.optimizer)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         self.runtime.mesh.share_random_state()
@@ -41,8 +42,8 @@ def _zeros_without_memory(shape: Any, dtype: Any = None) -> Any:
     return keras.ops.zeros((), dtype).expand(shape)
 
 
-def _split_slots(optimizer: keras.Optimizer) -> None:
-    """Make the optimizer, and any inside it, split each slot as it splits that slot's weight."""
+def _adapt(optimizer: keras.Optimizer) -> None:
+    """Make the optimizer, and any inside it, split each slot like its weight, and step on shards."""
     add_whole = type(optimizer).add_variable_from_reference
     inherited = add_whole is keras.Optimizer.add_variable_from_reference
 
@@ -56,9 +57,10 @@ def _split_slots(optimizer: keras.Optimizer) -> None:
         return slot
 
     optimizer.add_variable_from_reference = add_slot
+    private.offer_adam_steps(optimizer, step_in_blocks)
     for inner in [
         getattr(optimizer, "inner_optimizer", None),
         *getattr(optimizer, "optimizers", ()),
     ]:
         if inner is not None:
-            _split_slots(inner)
+            _adapt(inner)
