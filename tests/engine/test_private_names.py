@@ -27,6 +27,8 @@ def test_keras_still_has_the_names_that_are_set_or_dropped():
         *("_convert_input_args", "_allow_non_tensor_positional_args"),
     } <= set(vars(model))
     assert {"_value", "_layout"} <= set(vars(model.weights[0]))
+    assert callable(private.saving_lib.is_memory_sufficient)
+    assert callable(model.weights[0]._direct_assign)
 
 
 @pytest.mark.on_backends("jax")

@@ -25,8 +25,8 @@ def torchrun(processes, script, *arguments):
 
 
 @pytest.mark.needs("torch")
-def test_two_processes_under_torchrun():
-    torchrun(2, "torch_rank.py")
+def test_two_processes_under_torchrun(tmp_path):
+    torchrun(2, "torch_rank.py", tmp_path)
 
 
 @pytest.mark.needs("torch")

@@ -1,6 +1,8 @@
 """What each process of the torchrun test does."""
 
+import contextlib
 import os
+import sys
 
 from parity.processes.startup import start
 
@@ -51,6 +53,32 @@ def check_cost_of_a_block():
     assert log.counts == {"all_reduce": 4}, log.counts
 
 
+def check_files(rank, folder):
+    """The first rank asks the other for each variable, and lets it go if it fails."""
+    import keras
+    import numpy as np
+    import pytest
+    from keras import layers
+    from torch_models import stack, wrap
+
+    def build():
+        model = stack((40,), layers.Dense(33), layers.Dense(3))
+        model.compile("adam", "mse")
+        return model
+
+    keras.utils.set_random_seed(rank)
+    tp, resumed = wrap(build, 2), wrap(build, 2)
+    x, y = np.linspace(-1, 1, 80).reshape(2, 40), np.ones((2, 3))
+    tp.train_on_batch(x, y)
+    with contextlib.nullcontext() if rank else pytest.raises(OSError):
+        tp.save_weights(os.path.join(folder, "missing", "m.weights.h5"))
+    tp.save_weights(path := os.path.join(folder, "m.weights.h5"))
+    resumed.load_weights(path)
+    for each in (tp, resumed):
+        each.train_on_batch(x, y)
+    np.testing.assert_equal(resumed.get_weights(), tp.get_weights())
+
+
 def main():
     import pytest
     import torch
@@ -59,6 +87,7 @@ def main():
 
     rank = int(os.environ["RANK"])
     runtime = check_ranks_that_start_apart(rank)
+    check_files(rank, sys.argv[1])
     check_cost_of_a_block()
     check_operations(runtime.mesh, [(0, 0), (1, None), (None, 2), (2, 1)])
     for build in MODELS:

@@ -14,6 +14,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.backend.torch.ops.core import Variable, get_device
 from keras.src.backend.torch.optimizers.torch_adam import Adam
+from keras.src.backend.torch.optimizers.torch_sgd import SGD
 from keras.src.trainers.trainer import BaseTrainer
 from torch.distributed._local_tensor import LocalTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -24,7 +25,7 @@ __all__ = ["get_device", "get_keras_mask", "in_stateless_scope", "set_keras_mask
 
 without_rules = torch._C.DisableTorchFunctionSubclass
 inside_vmap = torch._C._are_functorch_transforms_active
-_ADAM_STEP = Adam._parallel_update_step
+_KNOWN_STEPS = (Adam._parallel_update_step, SGD._parallel_update_step)
 
 
 def hollow_tensor(cls: type, shape: Sequence[int], like: torch.Tensor) -> Any:
@@ -84,21 +85,26 @@ def refresh_parameters(model: keras.Layer) -> None:
         layer._track_variables()
 
 
-def offer_adam_steps(optimizer: keras.Optimizer, take: Callable[..., bool]) -> None:
-    """If its step is Keras' own for Adam, first see whether `take(optimizer, ...)` takes it."""
+def offer_steps(optimizer: keras.Optimizer, take: Callable[..., bool]) -> None:
+    """If its step is Keras' own for Adam or SGD, `take(optimizer, ...)` may take it instead."""
 
     def step(*args: Any) -> None:
         own = type(optimizer)._parallel_update_step
-        if own is not _ADAM_STEP or not take(optimizer, *args):
+        if own not in _KNOWN_STEPS or not take(optimizer, *args):
             own(optimizer, *args)
 
-    if isinstance(optimizer, Adam):
+    if isinstance(optimizer, Adam | SGD):
         vars(optimizer).setdefault("_parallel_update_step", step)
 
 
-def adam_slots(adam: keras.Optimizer, variable: keras.Variable) -> list[keras.Variable]:
-    kinds = [adam._momentums, adam._velocities, *([adam._velocity_hats] if adam.amsgrad else [])]
-    return [kind[adam._get_variable_index(variable)] for kind in kinds]
+def slots_of(optimizer: keras.Optimizer, variable: keras.Variable) -> list[keras.Variable]:
+    """Those that a step of Adam or SGD uses."""
+    if isinstance(optimizer, SGD):
+        kinds = [optimizer.momentums] if optimizer.momentum != 0 else []
+    else:
+        kinds = [optimizer._momentums, optimizer._velocities]
+        kinds += [optimizer._velocity_hats] if optimizer.amsgrad else []
+    return [kind[optimizer._get_variable_index(variable)] for kind in kinds]
 
 
 def global_seed_generator() -> keras.random.SeedGenerator | None:

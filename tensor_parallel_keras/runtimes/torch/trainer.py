@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from tensor_parallel_keras.runtimes.torch import private
-from tensor_parallel_keras.runtimes.torch.adam import step_in_blocks
 from tensor_parallel_keras.runtimes.torch.moves import forward_pass
+from tensor_parallel_keras.runtimes.torch.optimizers import step_in_blocks
 from tensor_parallel_keras.runtimes.torch.runtime import Runtime, split_variable, whole_output
 from tensor_parallel_keras.runtimes.torch.tensor import SplitTensor
 
@@ -43,7 +43,7 @@ def _zeros_without_memory(shape: Any, dtype: Any = None) -> Any:
 
 
 def _adapt(optimizer: keras.Optimizer) -> None:
-    """Make the optimizer, and any inside it, split each slot like its weight, and step on shards."""
+    """Make the optimizer, and any inside it, split each slot like its weight and step in blocks."""
     add_whole = type(optimizer).add_variable_from_reference
     inherited = add_whole is keras.Optimizer.add_variable_from_reference
 
@@ -57,7 +57,7 @@ def _adapt(optimizer: keras.Optimizer) -> None:
         return slot
 
     optimizer.add_variable_from_reference = add_slot
-    private.offer_adam_steps(optimizer, step_in_blocks)
+    private.offer_steps(optimizer, step_in_blocks)
     for inner in [
         getattr(optimizer, "inner_optimizer", None),
         *getattr(optimizer, "optimizers", ()),
