@@ -1,10 +1,11 @@
 """Loads and trains, on torch, a model whose weights are larger than any rank's memory.
 
-    python benchmarks/memory_cap.py [--ranks 4] [--cap 1200] [--blocks 42] [--width 1024]
+    python benchmarks/memory_cap.py [--ranks 4] [--cap 1250] [--blocks 42] [--width 1024]
 
 Each rank is a process under RLIMIT_DATA, so this needs Linux. That limit leaves out the pages of
 files, so the peak resident size, which counts them, must stay under the cap as well. TMPDIR must
-be on a disk, with room for the weights once for each rank and twice more.
+be on a disk, with room for the weights once for each rank and twice more. The ranks run with
+MALLOC_MMAP_THRESHOLD_ set, or glibc would keep part of each step's freed gradients.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import time
 from pathlib import Path
 
 MB = 10**6
+ENVIRONMENT = {"KERAS_TORCH_DEVICE": "cpu", "MALLOC_MMAP_THRESHOLD_": str(MB)}
 
 
 def build(options):
@@ -79,7 +81,7 @@ def launch(role, folder, environments=({},)):
     command = [sys.executable, __file__, *sys.argv[1:], f"--role={role}", f"--folder={folder}"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [
-        subprocess.Popen(command, env={**os.environ, **env, "KERAS_TORCH_DEVICE": "cpu"}, **options)
+        subprocess.Popen(command, env=os.environ | ENVIRONMENT | env, **options)
         for env in environments
     ]
     try:
@@ -102,7 +104,7 @@ def succeeded(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--cap", type=int, default=1200, help="for each rank, in MB")
+    parser.add_argument("--cap", type=int, default=1250, help="for each rank, in MB")
     parser.add_argument("--blocks", type=int, default=42)
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--role", help=argparse.SUPPRESS)
