@@ -107,15 +107,16 @@ class Runtime(base.Runtime):
 
 
 def _with_ellipsis(equation: str) -> str:
-    """The same equation, with `...` for the batch axis if the kernel has three axes or more.
+    """The same equation, with a `...` that stands for no axis if the kernel has three axes or more.
 
     Keras computes the usual spellings by merging two axes of the kernel, which would gather a
-    kernel that is split along the second of them. It gives this spelling to `tf.einsum`.
+    kernel that is split along the second of them. It gives this spelling to `tf.einsum`. If
+    `...` stood for the batch, the kernel's gradient would be made for each row and then summed.
     """
     inputs, kernel, output = equation.replace("->", ",").split(",")
     if "." in equation or len(kernel) < 3 or inputs[0] in kernel or inputs[0] != output[:1]:
         return equation
-    return equation.replace(inputs[0], "...")
+    return f"...{inputs},{kernel}->...{output}"
 
 
 def _gathered(placement: Placement, why: str) -> Placement:
