@@ -12,7 +12,9 @@ import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
-from keras.src.backend.torch.ops.core import get_device
+from keras.src.backend.torch.ops.core import Variable, get_device
+from keras.src.backend.torch.optimizers.torch_adam import Adam
+from keras.src.backend.torch.optimizers.torch_sgd import SGD
 from keras.src.trainers.trainer import BaseTrainer
 from torch.distributed._local_tensor import LocalTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -23,6 +25,7 @@ __all__ = ["get_device", "get_keras_mask", "in_stateless_scope", "set_keras_mask
 
 without_rules = torch._C.DisableTorchFunctionSubclass
 inside_vmap = torch._C._are_functorch_transforms_active
+_KNOWN_STEPS = (Adam._parallel_update_step, SGD._parallel_update_step)
 
 
 def hollow_tensor(cls: type, shape: Sequence[int], like: torch.Tensor) -> Any:
@@ -53,10 +56,55 @@ def replace_value(variable: keras.Variable, value: torch.Tensor) -> None:
     variable._value = value
 
 
+@contextmanager
+def watching_variables(
+    made: Callable[[torch.Tensor], None], assigned: Callable[[], None]
+) -> Iterator[None]:
+    """Call `made` with each new variable's parameter, and `assigned` after each assignment."""
+    initialize, assign = Variable._initialize, Variable._direct_assign
+
+    def initialize_watched(variable: keras.Variable, value: Any) -> None:
+        initialize(variable, value)
+        if variable._value is not value:  # a torch module's parameter stays as it is
+            made(variable._value)
+
+    def assign_watched(variable: keras.Variable, value: Any) -> None:
+        assign(variable, value)
+        assigned()
+
+    Variable._initialize, Variable._direct_assign = initialize_watched, assign_watched
+    try:
+        yield
+    finally:
+        Variable._initialize, Variable._direct_assign = initialize, assign
+
+
 def refresh_parameters(model: keras.Layer) -> None:
     """Make each layer's `parameters()` list its variables' present values."""
     for layer in model._flatten_layers():
         layer._track_variables()
+
+
+def offer_steps(optimizer: keras.Optimizer, take: Callable[..., bool]) -> None:
+    """If its step is Keras' own for Adam or SGD, `take(optimizer, ...)` may take it instead."""
+
+    def step(*args: Any) -> None:
+        own = type(optimizer)._parallel_update_step
+        if own not in _KNOWN_STEPS or not take(optimizer, *args):
+            own(optimizer, *args)
+
+    if isinstance(optimizer, Adam | SGD):
+        vars(optimizer).setdefault("_parallel_update_step", step)
+
+
+def slots_of(optimizer: keras.Optimizer, variable: keras.Variable) -> list[keras.Variable]:
+    """Those that a step of Adam or SGD uses."""
+    if isinstance(optimizer, SGD):
+        kinds = [optimizer.momentums] if optimizer.momentum != 0 else []
+    else:
+        kinds = [optimizer._momentums, optimizer._velocities]
+        kinds += [optimizer._velocity_hats] if optimizer.amsgrad else []
+    return [kind[optimizer._get_variable_index(variable)] for kind in kinds]
 
 
 def global_seed_generator() -> keras.random.SeedGenerator | None:
