@@ -177,3 +177,15 @@ def test_a_large_result_is_rounded_as_a_small_one_is():
             found = given * 2
         assert torch.equal(found, rounding.rounded(given * 2, 3))
         assert 0.3 < (found != given * 2).float().mean() < 0.7
+
+
+@pytest.mark.on_backends("torch")
+def test_a_keras_variable_that_was_made_from_an_array_can_be_freed():
+    import keras
+    import numpy as np
+
+    from parity.frameworks.keras import backends
+
+    variable = keras.Variable(np.ones((64, 64), "float32"))
+    backends.current().free(variable)
+    assert variable.value.untyped_storage().nbytes() == 0

@@ -27,7 +27,9 @@ calibrating = compiling_quickly = rebuilding = contextlib.nullcontext
 
 
 def free(variable: Any) -> None:
-    storage.free(variable.value)
+    if not (value := variable.value).untyped_storage().resizable():  # Keras got it from NumPy
+        value.data = torch.empty_like(value)
+    storage.free(value)
 
 
 def refill(variable: Any, array: np.ndarray) -> None:
