@@ -8,16 +8,19 @@ from typing import Any
 import jax
 from jax._src import compiler
 
-_OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False}
+# At LLVM's higher levels this generator is the slower one on dropout's random numbers.
+_OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
 
 @contextlib.contextmanager
 def compiling_quickly() -> Iterator[None]:
     """With XLA's older generator of CPU code, which takes under half the time.
 
-    The program is partitioned and optimised as ever, so its sums round no worse.
+    The program is partitioned and fused as ever, and its sums round no worse.
     """
     real, ours = compiler.get_compile_options, _quick_options()
+    if ours and jax.config.values["jax_disable_most_optimizations"]:
+        ours = ours | {"xla_backend_optimization_level": 0}
 
     def options(*args: Any, env_options_overrides: Any = None, **kwargs: Any) -> Any:
         return real(*args, env_options_overrides=ours | (env_options_overrides or {}), **kwargs)
@@ -30,7 +33,9 @@ def compiling_quickly() -> Iterator[None]:
 
 
 @functools.cache
-def _quick_options() -> dict[str, bool]:
+def _quick_options() -> dict[str, int]:
+    if jax.default_backend() != "cpu":
+        return {}
     try:
         jax.jit(lambda: 0).lower().compile(_OLDER_GENERATOR)
     except jax.errors.JaxRuntimeError:  # an XLA that has only the newer one
