@@ -17,7 +17,7 @@ def revealing(weights: State, rng: np.random.Generator) -> State:
     A zero bias gets less where the layer's other weights make little of a unit input: one that
     drowned the signal would leave the layers before it with no gradient.
     """
-    flat = [key for key, each in weights.items() if each.size and np.all(each == each.flat[0])]
+    flat = [key for key, each in weights.items() if each.size and _all_equal(each)]
     norms: dict[str, float] = {}
     for key in weights.keys() - flat:
         norms[key.layer] = max(norms.get(key.layer, 0.0), distance(weights[key]).two)
@@ -28,6 +28,11 @@ def revealing(weights: State, rng: np.random.Generator) -> State:
         noise = constants.JITTER * gain * rng.standard_normal(value.shape)
         jittered[key] = np.asarray(value + noise, value.dtype)
     return jittered
+
+
+def _all_equal(array: np.ndarray) -> bool:
+    """The first few entries spare it reading most weights."""
+    return all(np.all(part == array.flat[0]) for part in (array.flat[:64], array))
 
 
 def sgd_rate(weights: State, trace: Trace, steps: int) -> float:
