@@ -6,6 +6,7 @@
 What follows the commit is given to Python, in the root of each tree.
 """
 
+import compileall
 import os
 import subprocess
 import sys
@@ -18,6 +19,8 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def measured(tree, arguments):
+    for package in ("parity", "tensor_parallel_keras"):
+        compileall.compile_dir(Path(tree, package), quiet=1)
     with tempfile.TemporaryDirectory() as cache, Usage() as usage:
         models = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         env = {**os.environ, "PYTHONPATH": str(tree), "XDG_CACHE_HOME": cache, "HF_HOME": models}
