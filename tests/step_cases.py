@@ -149,3 +149,22 @@ def state_by_hand():
 
 def renamed_alike():
     return subject(ddp, hooks={"rename": lambda name: name.replace("down", "up")})
+
+
+class NarrowAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        narrow = (each(x).bfloat16() for each in (self.q, self.k, self.v))
+        return nn.functional.scaled_dot_product_attention(*narrow).to(x.dtype)
+
+
+def narrow_attention():
+    return parity.TorchModule(
+        NarrowAttention(),
+        lambda copy, mesh: fully_shard(copy, mesh=mesh),
+        (torch.randn(4, 6, 8),),
+        optimizer="adam",
+    )

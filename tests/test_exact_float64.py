@@ -94,6 +94,29 @@ def test_it_stays_inconclusive_where_the_result_is_rounding_or_the_sides_are_far
     assert apart.status == "inconclusive", str(apart)
 
 
+def centred_sums(t):
+    narrow = to(t["x"], "bfloat16")
+    return to((narrow - narrow.sum(0) / 7).sum(0), t["x"].dtype)
+
+
+def test_a_true_zero_behind_the_codes_own_cast_passes_only_if_it_is_zero_on_both_sides(backend):
+    from functions_support import normal
+
+    tensors = normal(x=(7, 16))
+    result = run(backend, tensors, centred_sums, centred_sums)
+    assert (result.status, result.tensors[0].note) == ("pass", "truly zero"), str(result)
+    wrong = run(backend, tensors, centred_sums, lambda t: centred_sums(t) + 1e-3 * t["x"][0])
+    assert wrong.status == "fail", str(wrong)
+
+
+def test_what_a_cast_takes_away_is_no_true_zero(backend):
+    def residual(t):
+        return t["x"] - to(to(t["x"], "bfloat16"), t["x"].dtype)
+
+    result = run(backend, matrices(), residual, lambda t: 1.5 * residual(t))
+    assert result.status != "pass", str(result)
+
+
 @pytest.mark.on_backends("jax")
 def test_a_compiled_run_is_not_settled_by_one_that_is_not(backend):
     assert (

@@ -123,3 +123,9 @@ def test_a_job_that_trains_nothing_is_no_pass(judge):
 
 def test_two_parameters_cannot_take_one_name(judge):
     assert "two parameters of one rank the name up.weight" in judge("renamed_alike").message
+
+
+def test_a_key_bias_behind_a_cast_to_bfloat16_has_a_true_zero_for_a_gradient(judge):
+    result = passed(judge("narrow_attention", axes=DATA))
+    zeros = {t.name for t in result.tensors if (t.check, t.note) == ("gradient", "truly zero")}
+    assert zeros == {"k.bias"}

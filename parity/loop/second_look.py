@@ -124,6 +124,8 @@ class SecondLook:
 
     def _revise(self, suspects: list[Compared], plain: Found, exact: Found) -> None:
         best = plain | exact
+        if self._may_settle:
+            suspects = _without_true_zeros(suspects, exact)
         real = {
             tensor: each
             for each in suspects
@@ -224,6 +226,33 @@ def _paired(suspects: list[Compared], reruns: Found) -> list[tuple[Compared, Rer
         return own or (reruns.get(stand_in) if each.key.role == "output" else None)
 
     return [(each, rerun) for each in suspects if (rerun := rerun_of(each))]
+
+
+def _without_true_zeros(suspects: list[Compared], exact: Found) -> list[Compared]:
+    """Passes what was inconclusive for holding nothing but the rounding of the code's own casts."""
+    blind = [pair for pair in _paired(suspects, exact) if pair[0].row.status == "inconclusive"]
+    zeros = {tensor_of(each) for each, rerun in blind if _vanishes(each, rerun)}
+    zeros |= {
+        tensor_of(each)
+        for each, rerun in blind
+        if each.key.is_variable
+        and (each.row.step, each.key.gradient) in zeros
+        and rerun.gap.two <= constants.REAL_GAP * each.floor.two
+    }
+    for each, _ in blind:
+        if tensor_of(each) in zeros:
+            each.row.status, each.row.note, each.row.sensitivity = "pass", "truly zero", None
+    return [each for each in suspects if tensor_of(each) not in zeros]
+
+
+def _vanishes(compared: Compared, rerun: Rerun) -> bool:
+    """On both sides, down to the rounding of float64.
+
+    With not even that left, the casts are what the code computes, as in `x - x.bfloat16()`.
+    """
+    key, least = compared.key, constants.ZERO_IN_TWIN * compared.floor.two
+    may_be_zero = key.check == "gradient" or key.role == "named"
+    return may_be_zero and 0 < distance(rerun.expected).two <= least and rerun.gap.two <= least
 
 
 def _is_a_like_step(compared: Compared, rerun: Rerun) -> bool:
