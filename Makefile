@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: report test lint setup browser
+.PHONY: report test test-all lint setup browser
 
 report: $(INSTALLED)  ## The catalogue on jax, tensorflow and torch; writes reports/index.html
 	$(BIN)/parity run $(ARGS)
 
-test: $(INSTALLED) browser  ## The unit tests and the catalogue
+test: $(INSTALLED) browser  ## The unit tests and the catalogue, but for those marked slow
+	$(BIN)/pytest -n auto -m "not slow" $(ARGS)
+
+test-all: $(INSTALLED) browser
 	$(BIN)/pytest -n auto $(ARGS)
 
 lint: $(INSTALLED)
@@ -23,7 +26,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[all,hub,transformers,dev]'
 	@# pip would compile on one core. A few packages ship files that are for a newer Python.
-	@$(BIN)/python -m compileall -qq -j 0 .venv/lib parity tensor_parallel_keras || true
+	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/(?!auto)' \
+	  .venv/lib parity tensor_parallel_keras || true
 	@touch $@
 
 # The report page's tests need Chromium. Without it they are skipped, except in CI.

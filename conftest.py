@@ -15,12 +15,22 @@ from parity.core.axes import BACKENDS, installed_backends
 from parity.processes.worker import Worker, WorkerError
 
 pytest_plugins = ["pytester"]
+_SLOW_ON_MANY_RANKS = ("blocks.py", "founding.py")
 _workers = {}
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "on_backends(*names): run in each backend's worker")
     config.addinivalue_line("markers", "needs(*names): only where these packages are installed")
+    config.addinivalue_line("markers", "slow: left to `make test-all` and `tox -e slow`")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        job = getattr(item, "parity_job", None)
+        if job and job.world_size > 2 and item.path.name in _SLOW_ON_MANY_RANKS:
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -265,6 +265,7 @@ def test_a_layers_output_is_read_before_it_is_changed_in_place(run):
 
 
 @torch
+@pytest.mark.slow
 def test_torch_compile_has_to_compile(run):
     result = run("jit:dense", "torch")
     if result.status == "skip":

@@ -42,6 +42,7 @@ def passed():
         yield run
 
 
+@pytest.mark.slow
 def test_a_user_of_the_engine_saves_a_task_and_the_harness_loads_it(passed, tmp_path):
     path = str(tmp_path / "task.keras")
     environment = os.environ | {"KERAS_BACKEND": "torch"}

@@ -24,7 +24,10 @@ def judge():
         ("data_parallel", "fsdp1", "data=2", "update", "0.weight"),
         ("data_parallel", "zero1", "data=2", "update", "2.weight"),
         ("pipeline", "pipeline", "stage=2", "gradient", "3.down.bias"),
-        ("pipeline", "three_axes", "stage=2,data=2,model=2", "gradient", "3.down.bias"),
+        pytest.param(
+            *("pipeline", "three_axes", "stage=2,data=2,model=2", "gradient", "3.down.bias"),
+            marks=pytest.mark.slow,
+        ),
         ("experts", "experts", "expert=2", "gradient", "experts.3.bias"),
         ("sequence", "sequence_parallel", "model=2", "gradient", "1.weight"),
         ("sequence", "context_parallel", "context=2", "forward", "attend"),

@@ -99,6 +99,7 @@ def test_the_search_shrinks_a_fault_of_uneven_widths_to_its_smallest_case(tmp_pa
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_a_small_seeded_search_finds_nothing_wrong_with_our_engine(tmp_path):
     flags = ["--backend", "torch", "--world-size", "2", "--examples", "10", "--seconds", "600"]
     search = command(tmp_path, "search", ROOT / "cases" / "compositions.py", *flags)

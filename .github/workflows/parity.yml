@@ -36,6 +36,18 @@ jobs:
           path: reports/*/results.json
           if-no-files-found: error
 
+  slow:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: pip install tox
+      - run: tox run -e slow
+
   report:
     needs: backend
     if: ${{ !cancelled() }}

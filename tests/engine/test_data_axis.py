@@ -8,6 +8,7 @@ MESH = {"data": 2, "model": 2}
 
 
 @pytest.mark.on_backends("jax")
+@pytest.mark.slow
 def test_fit_on_uneven_batches_is_that_of_one_device():
     import numpy as np
     from engine_models import assert_close, keras, layers, normal, stack, wrap

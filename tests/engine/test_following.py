@@ -146,6 +146,7 @@ def test_the_models_own_attributes_and_methods():
 
 
 @pytest.mark.needs("keras_hub")
+@pytest.mark.slow
 def test_a_hub_model_is_fine_tuned_and_generates(tmp_path):
     import numpy as np
     from engine_models import assert_close, keras, numpy_weights, wrap

@@ -30,5 +30,6 @@ def test_two_processes_under_torchrun(tmp_path):
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_two_replicas_of_two_ranks_under_torchrun(tmp_path):
     torchrun(4, "torch_replicas.py", tmp_path)

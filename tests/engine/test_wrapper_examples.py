@@ -35,6 +35,7 @@ def python(*arguments):
     ],
     ids=["basic", "jax_devices", "tensorflow"],
 )
+@pytest.mark.slow
 def test_example_agrees_with_one_device(name, says):
     run = python(EXAMPLES / f"wrapper_{name}.py")
     assert run.returncode == 0, run.stderr
