@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from parity.core.arrays import eps_of, identical, is_float, is_whole
 from parity.core.errors import in_a_sentence
 from parity.core.keys import LOSS, Key
 from parity.core.pieces import Value
-from parity.core.sides import Batch, CanStopEarly, Experiment, GivenState, State, Trace
-from parity.core.spill import stored, worth_freeing
+from parity.core.sides import Batch, Experiment, GivenState, State, Trace
+from parity.core.spill import stored
 from parity.judge import constants
 from parity.judge.floors import Floor
 from parity.processes.parent import progress
@@ -83,12 +82,9 @@ class Calibrator:
         # The floors of w − rate · g follow from the gradients' alone.
         linear = not (reference.adaptive or any(key.role == "slot" for key in stepped))
         steps = not (linear and experiment.steps_on_gradients) or bool(assigned)
-        whole, forward_only = self._draws(observed, state) if experiment.calibrated else ([], [])
-        for draw in whole:
+        for draw in self._draws(observed) if experiment.calibrated else []:
             run = partial(self._add_run, skipped, of_pass, of_step if steps else None)
             self._perturbed(state, batch, *draw, run)
-        for draw in forward_only:
-            self._perturbed(state, batch, *draw, partial(self._add_forward, of_pass))
         reference.unload()
         progress()
         self.twin.calibrate(of_pass, state, batch, observed)
@@ -145,9 +141,6 @@ class Calibrator:
         for key, value in changes(start, reference.state()):
             of_step.add({key: value})
 
-    def _add_forward(self, of_pass: Calibration, _: GivenState, batch: Batch) -> None:
-        of_pass.add(cast(CanStopEarly, self._reference).forward(batch))
-
     def _perturbed(
         self,
         state: State,
@@ -187,27 +180,18 @@ class Calibrator:
         progress()
         return moved, batch
 
-    def _draws(self, observed: Trace, state: State) -> tuple[list[Draw], list[Draw]]:
-        """Those for whole runs, and those that a large model needs only for a few small outputs."""
+    def _draws(self, observed: Trace) -> list[Draw]:
         c = constants
         usual, more, few = c.FUNCTION_DRAWS, c.FUNCTION_DRAWS_IF_FEW, c.FUNCTION_FEW_ENTRIES
         if self._experiment.has_samples:
             usual, more, few = c.DRAWS, c.DRAWS_IF_FEW, c.FEW_ENTRIES
-        small = [
-            k for k, v in observed.items() if k.role != "loss" and v is not None and v.size < few
-        ]
+        small = any(
+            k.role != "loss" and v is not None and v.size < few for k, v in observed.items()
+        )
         seeds = self._rng.integers(2**31, size=more if small else usual)
         # In 16 bits ties stay in, and one of two opposite nudges crosses each near one.
         signs = (1, -1) if self._eps > c.NARROW_EPS else (1,)
-        draws = [(sign * self._eps, int(seed)) for seed in seeds for sign in signs]
-        stops_early = (
-            isinstance(self._reference, CanStopEarly)
-            and all(key.check == "forward" for key in small)
-            and not any(key.role == "buffer" for key in state)
-            and worth_freeing({key: each.nbytes for key, each in state.items()})
-        )
-        whole = usual * len(signs) if stops_early else len(draws)
-        return draws[:whole], draws[whole:]
+        return [(sign * self._eps, int(seed)) for seed in seeds for sign in signs]
 
     def _overflows(self, trace: Trace) -> bool:
         gradients = [v for key, v in trace.items() if key.role == "weight" and v is not None]
