@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from keras import ops
 
 import parity
-from parity.functions import backends
+from parity import frameworks
 
-BACKEND = backends.load(keras.backend.backend())
+BACKEND = frameworks.load(keras.backend.backend())
 EPSILON = 1e-5
 rows_of = st.integers(1, 12)
 widths = st.integers(3, 48)

@@ -4,7 +4,7 @@ from _catalogue_parts import WIDTH, sizes
 from hypothesis import strategies as st
 
 import parity
-from parity.keras_models.hub import import_keras_hub
+from parity.frameworks.keras.hub import import_keras_hub
 
 common = {
     "needs": "keras_hub",

@@ -50,7 +50,7 @@ def test_an_entry_point_names_an_engine_and_no_framework_is_imported(folder):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-engine\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[parity.engines]\nmine = my_engine:ENGINE\n")
     script = (
-        "import sys; from parity.engines import engine_named, engine_names\n"
+        "import sys; from parity.subjects.keras.registry import engine_named, engine_names\n"
         "print(*[engine_named(name).name for name in engine_names()])\n"
         "assert not {'keras', 'jax', 'torch', 'tensorflow'} & set(sys.modules)"
     )
