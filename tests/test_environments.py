@@ -106,13 +106,36 @@ def test_a_gpu_is_never_preallocated_and_tf32_needs_one():
         parity.check(doubling, tf32=True)
 
 
-def test_a_containers_limits_count(monkeypatch):
-    monkeypatch.setattr("dask.system.cpu_count", lambda: 64)
-    monkeypatch.setattr("distributed.system.memory_limit", lambda: 8 * 2**30)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=2**40))
-    assert capacity.affordable_executors() == 3
-    monkeypatch.setattr("dask.system.cpu_count", lambda: 2)
-    assert capacity.affordable_executors() == 2
+GIB = 2**30
+V1_CPU = {"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cpus", "gib", "executors"),
+    [
+        (None, {}, 16, 100, 16),
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 16, 100, 16),
+        ("0::/", {"cpu.max": "250000 100000", "memory.high": 50 * GIB}, 3, 50, 3),
+        ("0::/", {"cpu.max": "6400000 100000", "memory.max": GIB}, 16, 1, 1),
+        ("0::/job/step", {"job/memory.max": 8 * GIB, "job/step/memory.max": "max"}, 16, 8, 3),
+        ("0::/job/step", {"job/step/cpu.max": "50000 100000"}, 1, 100, 1),
+        ("3:cpu,cpuacct:/docker/unseen\n0::/", V1_CPU, 2, 100, 2),
+        ("3:cpu:/", V1_CPU | {"cpu/cpu.cfs_quota_us": "-1"}, 16, 100, 16),
+        ("4:memory:/job\n3:cpu:/", {"memory/job/memory.limit_in_bytes": 8 * GIB}, 16, 8, 3),
+        ("4:memory:/\n3:pids:/job", {"memory/job/memory.limit_in_bytes": 8 * GIB}, 16, 100, 16),
+    ],
+)
+def test_a_containers_limits_count(tmp_path, monkeypatch, own, files, cpus, gib, executors):
+    for name, text in (files | ({"own": own} if own else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(capacity, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)), raising=False)
+    memory = types.SimpleNamespace(total=100 * GIB, available=90 * GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+    assert (capacity.cpu_limit(), capacity.memory_limit()) == (cpus, gib * GIB)
+    assert capacity.affordable_executors() == executors
 
 
 @pytest.mark.parametrize(
