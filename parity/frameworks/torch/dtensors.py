@@ -47,5 +47,11 @@ def index_of(tensor: DTensor) -> Index | None:
     return tuple(index)
 
 
+def has_its_shape(tensor: DTensor) -> bool:
+    """False if `from_local` was given uneven shards: it takes them to be even, and so guesses."""
+    index = index_of(tensor)
+    return index is None or tuple(map(len, index)) == tensor.detach().to_local().shape
+
+
 def _is_term(placement: Placement) -> bool:
     return type(placement) is Partial and placement.reduce_op in ("sum", "avg")

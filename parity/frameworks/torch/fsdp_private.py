@@ -16,34 +16,47 @@ class FlatRun:
 
     parameter: torch.Tensor
     """What an optimizer is given. It may hold runs of other weights too."""
-    offset: int
-    """In the parameter."""
+    span: slice | None
+    """The run's entries in the parameter; None if that is the weight's own."""
     start: int
     """In the weight."""
     count: int
+    shape: tuple[int, ...]
+    """Of the whole weight."""
+    owners: list[tuple[nn.Module, str]]
+    """Each module that has the weight, and its name there."""
     sharded: bool
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of this run in the parameter, in its gradient or in one of its slots."""
-        return tensor.detach().view(-1)[self.offset : self.offset + self.count]
+        return tensor.detach().view(-1)[self.span or slice(self.count)]
 
 
 def flat_runs(module: nn.Module) -> Iterator[tuple[str, FlatRun]]:
     """Each weight that FSDP1 has flattened, by its path from the module."""
-    for path, handle in _handles(module):
-        flat = handle.flat_param
-        for number, (name, info) in enumerate(
-            zip(flat._fqns, flat._shard_param_infos, strict=True)
-        ):
-            own = handle._use_orig_params
-            run = FlatRun(
-                flat._params[number] if own else flat,
-                0 if own else info.offset_in_shard or 0,
-                info.intra_param_start_idx or 0,
-                info.numel_in_shard or 0,
-                handle.uses_sharded_strategy,
-            )
+    for path, each in module.named_modules():
+        for name, run in own_flat_runs(each):
             yield f"{path}.{name}".removeprefix("."), run
+
+
+def own_flat_runs(module: nn.Module) -> Iterator[tuple[str, FlatRun]]:
+    """Those of one FSDP1 wrapper, without the wrappers inside it."""
+    if not (isinstance(module, FullyShardedDataParallel) and vars(module).get("_handle")):
+        return
+    flat, sharded = module._handle.flat_param, module._handle.uses_sharded_strategy
+    for number, (own, shard) in enumerate(
+        zip(flat._param_infos, flat._shard_param_infos, strict=True)
+    ):
+        owners = [(own.module, own.param_name)] + [
+            (each.module, each.param_name)
+            for each in flat._shared_param_infos
+            if each.prim_module is own.module and each.prim_param_name == own.param_name
+        ]
+        offset, count = shard.offset_in_shard or 0, shard.numel_in_shard or 0
+        parameter = flat if flat._params is None else flat._params[number]
+        span = slice(offset, offset + count) if flat._params is None else None
+        start, shape = shard.intra_param_start_idx or 0, tuple(flat._shapes[number])
+        yield flat._fqns[number], FlatRun(parameter, span, start, count, shape, owners, sharded)
 
 
 def reshard(module: nn.Module) -> None:
@@ -68,9 +81,3 @@ def policy_dtypes(module: nn.Module) -> Iterator[torch.dtype | None]:
             is_second = isinstance(each, FSDPModule)
             policy: Any = each._get_fsdp_state()._mp_policy if is_second else each.mixed_precision
             yield from (policy.param_dtype, policy.reduce_dtype)
-
-
-def _handles(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    for path, each in module.named_modules():
-        if isinstance(each, FullyShardedDataParallel) and each._handle:
-            yield path, each._handle

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from parity.core.holdings import CollectiveLog
+from parity.frameworks.torch.tensors import local
 
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _KINDS = {
@@ -40,10 +41,9 @@ class Recorder(TorchDispatchMode):
         self._made_from: dict[int, tuple[str, Any]] = {}
         self._sizes: dict[str, int] = {}
         for name, weight in weights.items():
-            local = weight._local_tensor if isinstance(weight, DTensor) else weight
-            if local.numel():
-                self._made_from[_address(local)] = name, local
-                self._sizes[name] = local.numel()
+            if (part := local(weight)).numel():
+                self._made_from[_address(part)] = name, part
+                self._sizes[name] = part.numel()
 
     def log(self) -> CollectiveLog:
         return CollectiveLog(dict(self._counts), frozenset(self._gathered))

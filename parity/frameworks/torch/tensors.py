@@ -48,7 +48,7 @@ def zeros_like(tensor: Any) -> Any:
 
 def like(tensor: Any, array: np.ndarray) -> Any:
     new = from_numpy(array).to(tensor.device)
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         from torch.distributed.tensor import distribute_tensor
 
         new = distribute_tensor(new, tensor.device_mesh, tensor.placements, src_data_rank=None)
@@ -68,20 +68,28 @@ def to_numpy(tensor: Any, copy: bool = True) -> np.ndarray:
 
 
 def pieces(tensor: Any) -> list[Piece]:
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         from parity.frameworks.torch import dtensors
 
         placed = dtensors.placed(tensor.detach())
-        return [replace(piece, array=to_numpy(local)) for piece, local in placed]
+        return [replace(piece, array=to_numpy(part)) for piece, part in placed]
     rank, _ = process() or (0, 1)
     return [Piece(rank, to_numpy(tensor))]
 
 
 def gathered(tensor: Any) -> Any:
-    return tensor.full_tensor() if _is_dtensor(tensor) else tensor
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
-def _is_dtensor(tensor: Any) -> bool:
+def local(tensor: Any) -> Any:
+    """This rank's part, sharing its memory."""
+    if not is_dtensor(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def is_dtensor(tensor: Any) -> bool:
     # The module is slow to import, and without it there is no DTensor.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

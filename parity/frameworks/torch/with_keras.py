@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from parity.core.holdings import CollectiveLog
 from parity.core.keys import Key
@@ -18,6 +17,7 @@ from parity.frameworks.keras.nest import Nest
 from parity.frameworks.torch import private as torch_private
 from parity.frameworks.torch import rounding, storage
 from parity.frameworks.torch.tensors import from_numpy as from_numpy
+from parity.frameworks.torch.tensors import local
 from parity.frameworks.torch.tensors import to_numpy as to_numpy
 
 RANKS_ARE_PROCESSES = True
@@ -66,13 +66,12 @@ def local_ranks(world_size: int) -> tuple[int, ...]:
 
 
 def local_shards(tensor: Any) -> list[Any]:
-    with torch.no_grad():
-        return [tensor.to_local() if isinstance(tensor, DTensor) else tensor]
+    return [local(tensor)]
 
 
 def set_shards(variable: Any, shards: Sequence[np.ndarray]) -> None:
     with torch.no_grad():
-        local_shards(variable.value)[0].copy_(from_numpy(shards[0]))
+        local(variable.value).copy_(from_numpy(shards[0]))
 
 
 def compiler() -> str:

@@ -20,7 +20,7 @@ from parity.core.results import Result
 from parity.core.sides import Candidate, Experiment, State, Trace
 from parity.core.spill import stored
 from parity.core.wording import listed
-from parity.frameworks.keras import backends, hub, private
+from parity.frameworks.keras import backends, dropout, hub, private
 from parity.frameworks.keras.names import variable_keys
 from parity.judge.constants import NARROW_EPS, TARGET_SCALES
 from parity.judge.floors import distance
@@ -29,7 +29,7 @@ from parity.loop.memory import refuse_if_too_large
 from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend
 from parity.subjects.keras.inputs import KerasInputs
 from parity.subjects.keras.one_pass import OnePass
-from parity.subjects.keras.recipe import Recipe, floats_as, random_layers, size_in_bytes
+from parity.subjects.keras.recipe import Recipe, floats_as, size_in_bytes
 from parity.subjects.keras.reference import KerasReference, Twin
 from parity.subjects.keras.registry import engine_named
 from parity.subjects.keras.signature import inputs_for
@@ -61,7 +61,7 @@ class KerasExperiment(Experiment):
         keys = variable_keys(model)
         start = stored((keys[id(v)], backends.current().to_numpy(v.value)) for v in model.variables)
         start |= revealing({keys[id(v)]: start[keys[id(v)]] for v in model.trainable_weights}, rng)
-        layers = random_layers(model)
+        layers = dropout.random_layers(model)
         draws = engine.reproduces_draws and job.accumulate == 1
         self.random = bool(layers) and draws
         if layers and not self.random:

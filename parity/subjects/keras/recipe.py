@@ -1,7 +1,6 @@
 """How to build one side's model, so that every side, in any process, starts as the same model."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.sides import GivenState, State
-from parity.frameworks.keras import backends, hub, private
+from parity.frameworks.keras import backends, dropout, hub, private
 from parity.frameworks.keras.names import variable_keys
 from parity.frameworks.keras.nest import Nest
 from parity.judge.constants import FALLBACK_RATE
@@ -62,7 +61,7 @@ class Recipe:
         if self.float64:
             _to_float64(model)
         if not self.random:
-            _silence_random_layers(model)
+            dropout.silence_random_layers(model)
         keys = variable_keys(model)
         variables = {keys[id(each)]: each for each in model.variables}
         if variables.keys() != self.start.keys():
@@ -149,28 +148,3 @@ def _to_float64(model: keras.Model) -> None:
     for variable in model.weights:
         if keras.backend.is_float_dtype(variable.dtype) and variable.dtype != "float64":
             private.recast(variable, "float64")
-
-
-def random_layers(model: keras.Model) -> list[keras.Layer]:
-    def draws(layer: keras.Layer) -> bool:
-        amounts = [getattr(layer, name) for name in _amounts(layer)]
-        return any(amounts) or not amounts
-
-    return [each for each in private.all_layers(model) if private.own_seeds(each) and draws(each)]
-
-
-def _amounts(layer: keras.Layer) -> list[str]:
-    names = ("rate", "stddev", "dropout", "recurrent_dropout")
-    return [name for name in names if isinstance(vars(layer).get(name), int | float)]
-
-
-def _silence_random_layers(model: keras.Model) -> None:
-    for layer in random_layers(model):
-        if amounts := _amounts(layer):
-            vars(layer).update(dict.fromkeys(amounts, 0.0))
-        elif private.takes_training(layer):
-            vars(layer)["call"] = functools.partial(_in_inference, layer.call)
-
-
-def _in_inference(call: Any, *args: Any, **kwargs: Any) -> Any:
-    return call(*args, **{**kwargs, "training": False})

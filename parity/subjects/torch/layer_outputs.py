@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial
 from parity.core.blocks import Blocks, Layout
 from parity.core.keys import Key
 from parity.core.pieces import Piece
-from parity.frameworks.torch.dtensors import index_of
+from parity.frameworks.torch.dtensors import has_its_shape, index_of
 from parity.frameworks.torch.groups import from_every_rank
 from parity.frameworks.torch.tensors import pieces
 from parity.subjects.torch.nesting import tensors_in
@@ -142,11 +142,7 @@ def as_in_reference(
 
 def fit(key: Key, tensor: torch.Tensor, survey: Survey, blocks: Blocks) -> Layout | None:
     """How this rank's tensor lies in the reference's; None if its shape fits nowhere."""
-    if key not in survey.shapes:
-        return None
-    # `DTensor.from_local` takes shards to be even, so a split one's shape may be a guess.
-    index = index_of(tensor) if isinstance(tensor, DTensor) else None
-    if index and tuple(map(len, index)) != tuple(tensor.to_local().shape):
+    if key not in survey.shapes or (isinstance(tensor, DTensor) and not has_its_shape(tensor)):
         return None
     return blocks.matching(tuple(tensor.shape), survey.shapes[key], survey.layouts.get(key, ()))
 

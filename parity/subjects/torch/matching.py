@@ -12,7 +12,7 @@ from parity.core.keys import Key
 from parity.core.wording import listed
 from parity.frameworks.torch.fsdp_private import flat_runs
 from parity.frameworks.torch.groups import from_every_rank
-from parity.subjects.torch.passes import local
+from parity.frameworks.torch.tensors import local
 from parity.subjects.torch.survey import Survey
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Matched:
     def own(self, key: Key, tensor: Tensor) -> Tensor:
         """This rank's part of a weight, gradient or slot, sharing its memory."""
         run = self.flat.get(key.weight or key.name)
-        return run.of(tensor) if run and tensor.ndim else local(tensor)
+        return run.of(tensor) if run and tensor.ndim else local(tensor.detach())
 
     def shares(self) -> dict[str, Literal["all", "some", "none"]]:
         """How much of each of the reference's submodules its namesake here has, by parameters."""

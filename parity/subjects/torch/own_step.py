@@ -17,10 +17,10 @@ from parity.core.pieces import Value
 from parity.core.sides import Batch, Observation
 from parity.frameworks.torch import private, process
 from parity.frameworks.torch.groups import from_every_rank
-from parity.frameworks.torch.tensors import gathered
+from parity.frameworks.torch.tensors import gathered, local
 from parity.subjects.torch import layer_outputs
 from parity.subjects.torch.hooks import call
-from parity.subjects.torch.passes import casting, input_key, local
+from parity.subjects.torch.passes import casting, input_key
 from parity.subjects.torch.ranks import OnRank
 from parity.subjects.torch.sharded import Sharded, dense
 from parity.subjects.torch.stepping import intercepted

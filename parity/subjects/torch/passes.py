@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from parity.core.devices import device
 from parity.core.errors import CaseError
@@ -18,7 +17,7 @@ from parity.core.keys import Key
 from parity.core.sides import Batch
 from parity.frameworks.torch import private, process
 from parity.frameworks.torch.autograd import OwnBackward
-from parity.frameworks.torch.tensors import from_numpy, gathered
+from parity.frameworks.torch.tensors import from_numpy, gathered, local
 from parity.subjects.torch import TorchModule
 from parity.subjects.torch.hooks import Hooks, call
 from parity.subjects.torch.inputs import by_name
@@ -172,12 +171,6 @@ def _backward(loss: torch.Tensor) -> None:
     loss.backward()
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part, sharing its memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 @contextlib.contextmanager
 def default_dtype(settings: Settings) -> Iterator[None]:
     """In a float64 run, the tensors that a module makes for itself are float64 too."""
@@ -191,10 +184,10 @@ def default_dtype(settings: Settings) -> Iterator[None]:
 
 @contextlib.contextmanager
 def buffers_kept(module: nn.Module) -> Iterator[None]:
-    before = {name: local(each).clone() for name, each in module.named_buffers()}
+    before = {name: local(each.detach()).clone() for name, each in module.named_buffers()}
     yield
     for name, buffer in module.named_buffers():
-        now, old = local(buffer), before.get(name)
+        now, old = local(buffer.detach()), before.get(name)
         if old is not None and now.shape == old.shape and not torch.equal(now, old):
             now.copy_(old)
 

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 import keras
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from parity.frameworks.keras import dropout
+from parity.frameworks.keras.private import all_layers
+
 Function = Callable[..., Any]
 
 
@@ -70,15 +73,9 @@ def completes_a_step(optimizer: Any) -> bool:
     return (int(keras.ops.convert_to_numpy(optimizer._iterations.value)) + 1) % every == 0
 
 
-def turn_dropout_off(model: Any) -> bool:
-    noisy = (keras.layers.Dropout, keras.layers.AlphaDropout, keras.layers.GaussianDropout)
-    found = False
-    for layer in model._flatten_layers():
-        names = ["dropout", "_dropout", "recurrent_dropout", *["rate"] * isinstance(layer, noisy)]
-        for name in names + ["stddev"] * isinstance(layer, keras.layers.GaussianNoise):
-            if isinstance(rate := vars(layer).get(name), float) and rate:
-                vars(layer)[name], found = 0.0, True
-    return found
+def turn_dropout_off(model: Any) -> dict[int, list[float]]:
+    """Returns the rates that it switched off, by the `id` of each layer that had any."""
+    return {id(layer): rates for layer in all_layers(model) if (rates := dropout.turn_off(layer))}
 
 
 def why_unsupported(model: Any) -> str:

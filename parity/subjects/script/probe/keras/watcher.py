@@ -94,7 +94,7 @@ class Watcher:
         self._is_open = True
         was_off = self._step.dropout
         self._step, self._losses = Step(step=self._step.step + 1, shrunk=False, uncompiled=True), 0
-        self._step.dropout = trainer_private.turn_dropout_off(model) or was_off
+        self._step.dropout = bool(trainer_private.turn_dropout_off(model)) or was_off
         values = _values(model, state)
         for number, (key, variable) in enumerate(self._tape.variables.items()):
             self._tape.write(self._line("value", number), values[id(variable)])

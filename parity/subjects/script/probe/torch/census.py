@@ -9,9 +9,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from parity.frameworks.torch.tensors import is_dtensor
 from parity.subjects.script import lines
 from parity.subjects.script.probe.torch import runtimes_private as runtimes
-from parity.subjects.script.probe.torch.held import Held, is_dtensor, local
+from parity.subjects.script.probe.torch.held import Held
 from parity.subjects.script.recording import Writer
 
 
@@ -95,11 +96,12 @@ class Census:
 
     def _register(self, held: Held, writer: Writer) -> None:
         if is_dtensor(held.tensor):
-            from parity.frameworks.torch.dtensors import index_of
+            from parity.frameworks.torch.dtensors import has_its_shape, index_of
 
-            held.whole, held.index = tuple(held.tensor.shape), index_of(held.tensor)
-            if held.index and tuple(map(len, held.index)) != local(held.tensor).shape:
-                held.whole = held.index = None  # `from_local` takes shards to be even
+            if has_its_shape(held.tensor):
+                held.whole, held.index = tuple(held.tensor.shape), index_of(held.tensor)
+            else:
+                held.whole = held.index = None
         held.id = len(self.variables)
         self.variables.append(held)
         self._by_tensor.setdefault(id(held.tensor), []).append(held)

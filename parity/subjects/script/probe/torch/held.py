@@ -1,16 +1,15 @@
 """A variable as this rank holds it."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import nn
 
 from parity.core.pieces import Index
-from parity.frameworks.torch.tensors import from_numpy
+from parity.frameworks.torch.tensors import from_numpy, local
 
 
 @dataclass(eq=False)
@@ -42,18 +41,6 @@ class Held:
 
     def gradient(self) -> torch.Tensor | None:
         return self.tensor.grad if self.tensor.is_leaf else None
-
-
-def is_dtensor(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    if not is_dtensor(tensor):
-        return tensor
-    with torch.no_grad():
-        return tensor.to_local()
 
 
 def overwrite(tensor: torch.Tensor, array: np.ndarray) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from parity.core.arrays import is_float
-from parity.frameworks.torch.tensors import to_numpy
+from parity.frameworks.torch.tensors import local, to_numpy
 from parity.subjects.script.lines import Tensor
-from parity.subjects.script.probe.torch.held import local, overwrite
+from parity.subjects.script.probe.torch.held import overwrite
 from parity.subjects.script.probe.torch.runtimes_private import is_real
 from parity.subjects.script.probe.torch.tape import Tape
 from parity.subjects.torch.nesting import tensors_in

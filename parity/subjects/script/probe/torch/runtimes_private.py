@@ -58,20 +58,13 @@ def _role(tensor: torch.Tensor) -> Any:
 
 
 def _of_fsdp1(module: nn.Module) -> Iterator[Held]:
-    if not (handle := vars(module).get("_handle")) or not hasattr(handle, "flat_param"):
+    if "torch.distributed.fsdp" not in sys.modules:  # it is slow to import
         return
-    flat = handle.flat_param
-    for number, (own, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos)):  # noqa: B905
-        homes = [(own.module, own.param_name)] + [
-            (each.module, each.param_name)
-            for each in flat._shared_param_infos
-            if each.prim_module is own.module and each.prim_param_name == own.param_name
-        ]
-        offset, count = shard.offset_in_shard or 0, shard.numel_in_shard or 0
-        tensor = flat if flat._params is None else flat._params[number]
-        span = slice(offset, offset + count) if flat._params is None else None
-        whole, start = tuple(flat._shapes[number]), shard.intra_param_start_idx or 0
-        yield Held(tensor, homes, _role(tensor), whole, start=start, span=span)
+    from parity.frameworks.torch.fsdp_private import own_flat_runs
+
+    for _, run in own_flat_runs(module):
+        role = _role(run.parameter)
+        yield Held(run.parameter, run.owners, role, run.shape, start=run.start, span=run.span)
 
 
 def _of_fsdp2(module: nn.Module) -> Iterator[Held]:

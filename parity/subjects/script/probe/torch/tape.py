@@ -8,9 +8,10 @@ import torch
 
 from parity.core.arrays import checksum, eps_of
 from parity.frameworks.torch import tensors
+from parity.frameworks.torch.tensors import is_dtensor, local
 from parity.subjects.script.lines import Tensor, runs_of
 from parity.subjects.script.probe.process import Process
-from parity.subjects.script.probe.torch.held import Held, is_dtensor, local, overwrite
+from parity.subjects.script.probe.torch.held import Held, overwrite
 from parity.subjects.script.recording import Writer
 
 

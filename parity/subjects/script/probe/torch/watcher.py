@@ -20,12 +20,13 @@ from torch.optim import Optimizer
 
 from parity.core.errors import summary_of
 from parity.frameworks.torch import rounding
+from parity.frameworks.torch.tensors import is_dtensor, local
 from parity.subjects.script.lines import Step, Tensor
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch.census import Census, has_parameters
-from parity.subjects.script.probe.torch.held import Held, is_dtensor, local
+from parity.subjects.script.probe.torch.held import Held
 from parity.subjects.script.probe.torch.passes import Passes
 from parity.subjects.script.probe.torch.tape import Tape
 from parity.subjects.script.probe.torch.widening_private import WideSums
