@@ -28,14 +28,14 @@ def not_installed(backend: str) -> str:
     return f"{backend} is not installed: install keras-parity[{backend}]"
 
 
-def one_of(axis: str, value: str, valid: Iterable[str]) -> str:
+def one_of(axis: str, value: str, valid: Iterable[str], error: type[Exception] = UsageError) -> str:
     """The value if it is valid, else an error that offers the nearest one."""
     valid = list(valid)
     if value in valid:
         return value
     nearest = difflib.get_close_matches(str(value).lower(), valid, n=1, cutoff=0.5)
     hint = f" did you mean {nearest[0]!r}?" if nearest else ""
-    raise UsageError(f"unknown {axis} {value!r}:{hint} Choose from {', '.join(valid)}.")
+    raise error(f"unknown {axis} {value!r}:{hint} Choose from {', '.join(valid)}.")
 
 
 def within(axis: str, value: object, lowest: int, highest: int) -> int:

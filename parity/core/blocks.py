@@ -2,11 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parity.core.errors import CaseError
+from parity.core.jobs import Job
 from parity.core.mesh import Mesh
 from parity.core.pieces import Index, Piece, positions, selection
 
@@ -26,18 +28,44 @@ class Split:
     """Into how many micro-batches each rank cuts its block."""
 
     def count(self, mesh: Mesh) -> int:
-        return math.prod(mesh.sizes[axis] for axis in self.axes)
-
-    def block(self, mesh: Mesh, rank: int) -> int:
-        place, number = mesh.coordinates(rank), 0
-        for axis in self.axes:
-            number = number * mesh.sizes[axis] + place[axis]
-        return number
+        return mesh.size_along(self.axes)
 
     def span(self, block: int, count: int) -> range:
         """As `numpy.array_split` cuts: the first blocks take what is left over."""
         size, rest = divmod(self.length, count)
         return range(block * size + min(block, rest), (block + 1) * size + min(block + 1, rest))
+
+
+def splits_of(
+    job: Job,
+    shard_inputs: object,
+    inputs: Mapping[str, np.ndarray],
+    other_axes: Collection[str] = (),
+    along_samples: bool = False,
+) -> list[Split]:
+    """From a subject's `shard_inputs=`. The first input that has a dimension gives its length.
+
+    It may name `other_axes`, and those of the case's other meshes, which split nothing here. With
+    `along_samples`, dimension 0 is among the splits even if no axis cuts it.
+    """
+    names = job.mesh.names
+    default = {"data": 0} if "data" in names else {}
+    given = default if shard_inputs is None else shard_inputs
+    if not isinstance(given, Mapping) or not all(type(d) is int and d >= 0 for d in given.values()):
+        raise CaseError('shard_inputs= maps mesh axes to dimensions from 0, such as {"data": 0}')
+    known = {*names, *other_axes, *(n for mesh in job.case.options.meshes for n in mesh.names)}
+    if unknown := [axis for axis in given if axis not in known]:
+        has = f"the mesh is {job.mesh}" if names else "a world size has no named axes: give mesh="
+        raise CaseError(f"shard_inputs= names the axis {unknown[0]!r}, but {has}")
+    dims = {given[axis] for axis in names if axis in given}
+    splits = []
+    for dim in sorted(dims | {0} if along_samples else dims):
+        axes = tuple(axis for axis in names if given.get(axis) == dim)
+        if not (shapes := [each.shape for each in inputs.values() if each.ndim > dim]):
+            raise CaseError(f"the axis {axes[0]!r} splits dimension {dim}, which no input has")
+        shape = next((each for each in shapes if each[dim] > 1), shapes[0])
+        splits.append(Split(dim, shape[dim], axes, math.prod(shape[:dim])))
+    return splits
 
 
 @dataclass(frozen=True)
@@ -67,7 +95,7 @@ class Blocks:
     """Which one is meant; None for all of the rank's block."""
 
     def span(self, split: Split) -> range:
-        span = split.span(split.block(self.mesh, self.rank), split.count(self.mesh))
+        span = split.span(self.mesh.position(self.rank, split.axes), split.count(self.mesh))
         if self.micro_batch is None or split.micro == 1:
             return span
         size = len(span) // split.micro

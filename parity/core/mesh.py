@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from parity.core.axes import MAX_WORLD_SIZE, within
@@ -54,6 +54,16 @@ class Mesh:
             name: rank // math.prod(self.shape[axis + 1 :]) % size
             for axis, (name, size) in enumerate(self.sizes.items())
         }
+
+    def size_along(self, axes: Iterable[str]) -> int:
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def position(self, rank: int, axes: Iterable[str]) -> int:
+        """The rank's number among those that differ from it only along these axes."""
+        place, number = self.coordinates(rank), 0
+        for axis in axes:
+            number = number * self.sizes[axis] + place[axis]
+        return number
 
     def axes_between(self, a: int, b: int) -> tuple[str, ...]:
         """The axes along which two ranks lie apart."""

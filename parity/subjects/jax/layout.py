@@ -2,12 +2,13 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from parity.core.blocks import splits_of
 from parity.core.errors import CaseError, Skip
 from parity.core.jobs import Job
 from parity.core.keys import Key
@@ -38,11 +39,9 @@ class Layout:
         self.mesh = jax.sharding.Mesh(np.reshape(devices[: job.world_size], job.mesh.shape), names)
         self.one_device = jax.sharding.Mesh(np.reshape(devices[:1], [1] * len(names)), names)
         """For the reference, whose loss may name the axes in sharding constraints."""
-        self._cuts = _cuts(job, subject.shard_inputs, known, batch)
-        self.blocks = {
-            dim: math.prod(job.mesh.sizes[axis] for axis in axes)
-            for (dim, _), axes in self._cuts.items()
-        }
+        splits = splits_of(job, subject.shard_inputs, batch, other_axes=names)
+        self._cuts = {(each.dim, each.length): each.axes for each in splits}
+        self.blocks = {each.dim: each.count(job.mesh) for each in splits}
         """Into how many each dimension of the inputs is cut."""
         self.a_block_each = math.prod(self.blocks.values()) == job.world_size > 1
 
@@ -104,27 +103,6 @@ class Layout:
                     f"{parts} equal blocks along {', '.join(axes)}"
                 )
         return NamedSharding(self.mesh, PartitionSpec(*(axes or None for axes in kept)))
-
-
-def _cuts(
-    job: Job, given: object, known: Collection[str], batch: Batch
-) -> dict[tuple[int, int], tuple[str, ...]]:
-    """The axes that cut the inputs, by dimension and its length in the first input that has it."""
-    names = job.mesh.names
-    if given is None:
-        given = {"data": 0} if "data" in names else {}
-    if not isinstance(given, Mapping) or not all(type(d) is int and d >= 0 for d in given.values()):
-        raise CaseError('shard_inputs= maps mesh axes to dimensions from 0, such as {"data": 0}')
-    if unknown := [axis for axis in given if axis not in known]:
-        has = f"the mesh is {job.mesh}" if names else "a world size has no named axes: give mesh="
-        raise CaseError(f"shard_inputs= names the axis {unknown[0]!r}, but {has}")
-    cuts = {}
-    for dim in {given[axis] for axis in names if axis in given}:
-        axes = tuple(axis for axis in names if given.get(axis) == dim)
-        if not (lengths := [each.shape[dim] for each in batch.values() if each.ndim > dim]):
-            raise CaseError(f"the axis {axes[0]!r} splits dimension {dim}, which no input has")
-        cuts[dim, next((each for each in lengths if each > 1), lengths[0])] = axes
-    return cuts
 
 
 def _own_specs(params: trees.Tree) -> dict[str, PartitionSpec]:

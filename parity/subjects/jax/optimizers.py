@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from parity.core.axes import OPTIMIZERS, one_of
-from parity.core.errors import CaseError, Skip, UsageError, in_reference
+from parity.core.errors import CaseError, Skip, in_reference
 from parity.core.keys import Key
 from parity.subjects.jax import trees
 from parity.subjects.jax.model import Model
@@ -58,10 +58,7 @@ def transformation(given: object) -> Transformation:
 
 
 def _named(name: str) -> Transformation:
-    try:
-        one_of("optimizer", name, OPTIMIZERS)
-    except UsageError as error:
-        raise CaseError(str(error)) from None
+    one_of("optimizer", name, OPTIMIZERS, CaseError)
     if name == "sgd":
         return PlainSgd()
     if not importlib.util.find_spec("optax"):

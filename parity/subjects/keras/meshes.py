@@ -25,11 +25,7 @@ def model_shares(mesh: Mesh) -> int:
 
 def model_share(mesh: Mesh, rank: int) -> int:
     """The rank's number among those that work on its part of the batch."""
-    number = 0
-    for name, place in mesh.coordinates(rank).items():
-        if name not in BATCH_AXES:
-            number = number * mesh.sizes[name] + place
-    return number
+    return mesh.position(rank, [name for name in mesh.sizes if name not in BATCH_AXES])
 
 
 def to_resume_on(mesh: Mesh) -> Mesh:

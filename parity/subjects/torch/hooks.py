@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from parity.core.axes import one_of
-from parity.core.errors import CaseError, UsageError
+from parity.core.errors import CaseError
 
 _SYNONYMS = {
     "model": "module",
@@ -54,11 +54,8 @@ def read_hooks(given: Any) -> Hooks:
         suspects = [name for name in public if get_close_matches(name, names, cutoff=0.85)]
         if not found and not suspects:
             raise CaseError(f"hooks= takes a dict or an object with any of {', '.join(names)}")
-    try:
-        for name in suspects:
-            one_of("hook", name, names)
-    except UsageError as error:
-        raise CaseError(str(error)) from None
+    for name in suspects:
+        one_of("hook", name, names, CaseError)
     for name, hook in found.items():
         if hook is not None and not callable(hook):
             raise CaseError(f"the hook {name!r} must be a function, not {type(hook).__name__}")

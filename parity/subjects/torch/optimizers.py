@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from parity.core.axes import OPTIMIZERS, one_of
-from parity.core.errors import CaseError, Skip, UsageError
+from parity.core.errors import CaseError, Skip
 from parity.core.keys import Key
 from parity.subjects.torch.hooks import call
 
@@ -18,10 +18,7 @@ def class_named(name: str) -> type[Optimizer]:
     found = classes.get(name.lower())
     if isinstance(found, type):
         return found
-    try:
-        one_of("optimizer", name.lower(), OPTIMIZERS)
-    except UsageError as error:
-        raise CaseError(str(error)) from None
+    one_of("optimizer", name.lower(), OPTIMIZERS, CaseError)
     raise Skip(f"torch.optim has no {name}: pass the subject an optimizer= of your own")
 
 

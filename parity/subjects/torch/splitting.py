@@ -1,12 +1,12 @@
 """Works out from the reference how a split batch lies in the inputs and in each layer's output."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from parity.core.arrays import is_float
-from parity.core.blocks import Fold, Layout, Split
+from parity.core.blocks import Fold, Layout, Split, splits_of
 from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import Key
@@ -17,44 +17,22 @@ NO_BATCH_DIMENSION = "it depends on the batch, and where each rank's block lies 
 
 
 def splits_for(job: Job, shard_inputs: object, inputs: Batch, own_step: bool) -> list[Split]:
-    """The first input that has a dimension gives its length.
-
-    Dimension 0 is among them if there are micro-batches, as in an `own_step` there may be.
-    """
-    names = job.mesh.names
-    given = {"data": 0} if shard_inputs is None and "data" in names else shard_inputs or {}
-    if not isinstance(given, Mapping) or not all(type(d) is int and d >= 0 for d in given.values()):
-        raise CaseError('shard_inputs= maps mesh axes to dimensions from 0, such as {"data": 0}')
-    known = {*names, *(name for mesh in job.case.options.meshes for name in mesh.names)}
-    if unknown := [axis for axis in given if axis not in known]:
-        has = (
-            f"the mesh is {job.mesh}"
-            if names
-            else "a plain world size has no named axes: give mesh="
-        )
-        raise CaseError(f"shard_inputs= names the axis {unknown[0]!r}, but {has}")
-    splits = []
+    """Dimension 0 is among them if there are micro-batches, as in an `own_step` there may be."""
     micro = 1 if own_step else job.accumulate
     has_samples = any(each.ndim and len(each) > 1 for each in inputs.values())
     if micro > 1 and not has_samples:
         raise CaseError(f"accumulate={micro} needs inputs with several samples along dimension 0")
-    samples = [0] if has_samples and (own_step or micro > 1) else []
-    for dim in sorted({*samples, *(given[axis] for axis in names if axis in given)}):
-        axes = tuple(axis for axis in names if given.get(axis) == dim)
-        shapes = [each.shape for each in inputs.values() if each.ndim > dim]
-        if not shapes:
-            raise CaseError(f"the axis {axes[0]!r} splits dimension {dim}, which no input has")
-        shape = next((each for each in shapes if each[dim] > 1), shapes[0])
-        split = Split(dim, shape[dim], axes, math.prod(shape[:dim]), 1 if dim else micro)
-        if split.length < split.count(job.mesh):
+    along_samples = has_samples and (own_step or micro > 1)
+    found = splits_of(job, shard_inputs, inputs, along_samples=along_samples)
+    splits = [each if each.dim else replace(each, micro=micro) for each in found]
+    for split in splits:
+        if split.length < (count := split.count(job.mesh)):
             raise CaseError(
-                f"dimension {dim} of the inputs has length {split.length}, which is too few for "
-                f"{split.count(job.mesh)} blocks along {', '.join(axes)}"
+                f"dimension {split.dim} of the inputs has length {split.length}, which is too few "
+                f"for {count} blocks along {', '.join(split.axes)}"
             )
-        count = split.count(job.mesh)
         if odd := [n for b in range(count) if (n := len(split.span(b, count))) % split.micro]:
             raise CaseError(f"a rank's {odd[0]} samples don't make {micro} equal micro-batches")
-        splits.append(split)
     return splits
 
 
