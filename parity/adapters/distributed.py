@@ -149,4 +149,4 @@ class ShardedDistributedSide(DistributedSide, ShardedSide):
                 with scope():
                     return super().__call__(batch)
 
-        return Scoped(self.model, Capture(self.inner), nest, nest.floats, False)
+        return Scoped(self.model, Capture(self.inner), nest)

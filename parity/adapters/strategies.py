@@ -3,27 +3,28 @@
 import contextlib
 import functools
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from parity.adapters.data_parallel import NO_BATCH_AXIS, batch_axis, batch_size
-from parity.adapters.distributed import Distributed
+from parity.adapters.distributed import Distributed, compiled_under
 from parity.core.errors import CaseError, Skip
 from parity.core.keys import LOSS, Key
 from parity.core.pieces import Piece, Value
 from parity.core.sides import Batch, Candidate, Observation, Remarks, Trace
 from parity.frameworks.keras import private
-from parity.frameworks.keras.capture import Capture, models_outputs, named_leaves, wrapped_calls
-from parity.frameworks.keras.names import named_layers
-from parity.loop.loading import build_subject
+from parity.frameworks.keras.capture import (
+    Capture,
+    LayerOutputs,
+    models_outputs,
+    wrapped_calls,
+)
 from parity.processes.parent import spoil
-from parity.subjects import KerasModel
 from parity.subjects.keras.recipe import Recipe
 from parity.subjects.keras.side import KerasSide
 
@@ -128,12 +129,8 @@ class StrategySide(KerasSide):
 
     def __init__(self, recipe: Recipe, strategy: Any, whole: Shapes) -> None:
         self._strategy, self._whole = strategy, whole
-        subject = build_subject(recipe.job, "float64" if recipe.float64 else None, strategy.scope)
-        assert isinstance(subject, KerasModel)
-        with strategy.scope():
-            subject = recipe.start_from(subject)
-            recipe.compile(subject.model, subject)
-        super().__init__(recipe, subject.model, devices=_Replicas(strategy))
+        replicas = _Replicas(strategy)
+        super().__init__(recipe, compiled_under(replicas, recipe), devices=replicas)
         self._uneven = bool(batch_size(recipe, recipe.sample) % strategy.num_replicas_in_sync)
         if self._uneven:
             pass_over_batches(strategy)
@@ -191,7 +188,7 @@ class StrategySide(KerasSide):
 
     def _run(self, shared: Any) -> Any:
         strategy = self._strategy
-        with wrapped_calls(list(named_layers(self.model, into_built_in=False)), _record):
+        with wrapped_calls(Capture(self.model).layers, _record):
             own, loss, weights = strategy.run(self._on_a_replica, args=(shared,))
 
         def total(each: Any) -> Any:
@@ -204,12 +201,12 @@ class StrategySide(KerasSide):
     def _on_a_replica(self, batch: Mapping[str, Any]) -> Any:
         model, nest = self.model, self.recipe.nest
         inputs = {name: batch[name] for name in nest.floats}
-        _replica.begin()
+        _replica.outputs = LayerOutputs(tf.compat.v1.get_default_graph)
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             loss, outputs = private.training_loss(model, *nest.unpack(batch))
             scaled = model.optimizer.scale_loss(loss)
-        forward = _replica.found | models_outputs(outputs, training=True)
+        forward = _replica.outputs.found | models_outputs(outputs, training=True)
         sources = ({key.gradient: each.value for key, each in self.weights.items()}, inputs)
         weights, inputs = tf.nest.map_structure(
             lambda each: None if each is None else tf.convert_to_tensor(each),
@@ -219,23 +216,9 @@ class StrategySide(KerasSide):
         return (forward, inputs, samples), loss, weights
 
 
-class _Replica(threading.local):
-    """The layer outputs of one replica. Each runs in a thread, and they take turns mid-pass."""
-
-    def begin(self) -> None:
-        self.found: dict[Key, Any] = {}
-        self.calls: Counter[str] = Counter()
-        self.graph = tf.compat.v1.get_default_graph()
+_replica = threading.local()
+"""Each replica runs in a thread, and they take turns mid-pass."""
 
 
-_replica = _Replica()
-
-
-def _record(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    result = call(*args, **kwargs)
-    if tf.compat.v1.get_default_graph() is _replica.graph:  # else in a loop's or a branch's body
-        _replica.calls[name] += 1
-        for part, leaf in named_leaves("", result):
-            if keras.ops.is_tensor(leaf):
-                _replica.found[Key.of_layer(name, _replica.calls[name], part)] = leaf
-    return result
+def _record(*args: Any, **kwargs: Any) -> Any:
+    return _replica.outputs.record(*args, **kwargs)

@@ -74,7 +74,7 @@ class CompiledSide(KerasSide):
         """Autograd runs the backward graphs that were compiled with the forward ones."""
         nest, nothing = self.recipe.nest, Capture(keras.Layer())
         with wrapped_calls([("", self.model)], lambda _, __, *a, **k: self._forward(*a, **k)):
-            return self._backend.Gradients(self.model, nothing, nest, nest.floats, False)(batch)
+            return self._backend.Gradients(self.model, nothing, nest)(batch)
 
     @contextlib.contextmanager
     def _watched(self, what: str) -> Iterator[list[set[int]]]:

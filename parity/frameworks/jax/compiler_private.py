@@ -1,9 +1,9 @@
 """Options for every program that jax compiles for a while, whoever has called `jax.jit`."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import jax
 from jax._src import compiler
@@ -12,8 +12,7 @@ from jax._src import compiler
 _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
 
-@contextlib.contextmanager
-def compiling_quickly() -> Iterator[None]:
+def compiling_quickly() -> AbstractContextManager[Any]:
     """With XLA's older generator of CPU code, which takes under half the time.
 
     The program is partitioned and fused as ever, and its sums round no worse.
@@ -25,11 +24,7 @@ def compiling_quickly() -> Iterator[None]:
     def options(*args: Any, env_options_overrides: Any = None, **kwargs: Any) -> Any:
         return real(*args, env_options_overrides=ours | (env_options_overrides or {}), **kwargs)
 
-    compiler.get_compile_options = options
-    try:
-        yield
-    finally:
-        compiler.get_compile_options = real
+    return patch.object(compiler, "get_compile_options", options)
 
 
 @functools.cache

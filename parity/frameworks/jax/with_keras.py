@@ -14,10 +14,8 @@ from parity.core.holdings import CollectiveLog
 from parity.core.keys import Key
 from parity.frameworks.jax import hlo, rounding
 from parity.frameworks.jax.compiler_private import compiling_quickly as compiling_quickly
-from parity.frameworks.keras import private
+from parity.frameworks.keras import backends, private
 from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
-from parity.frameworks.keras.capture import Capture
-from parity.frameworks.keras.nest import Nest
 
 RANKS_ARE_PROCESSES = False
 TWIN_MODE = "compiled"  # eager compiles each operation by itself
@@ -104,12 +102,9 @@ def compiler() -> str:
     return "jax.jit"
 
 
-class Gradients:
-    def __init__(
-        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
-    ) -> None:
-        self._model, self._capture, self._nest = model, capture, nest
-        self._watched, self._cotangents = watched, cotangents
+class Gradients(backends.Gradients):
+    def __init__(self, model: Any, *args: Any) -> None:
+        super().__init__(model, *args)
         self._order: list[Key] = []
         self._built = False
         self._compiled = model.jit_compile and not model.run_eagerly
@@ -126,7 +121,7 @@ class Gradients:
     def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
         if not self._compiled:
             return None
-        model = self._model
+        model = self.model
         named = {id(weight): name for weight, name in zip(model.weights, names, strict=True)}
         parameters = {
             f"{group}[{index}]": (named[id(variable)], int(np.prod(variable.shape)))
@@ -142,9 +137,9 @@ class Gradients:
         return hlo.collective_log(text, parameters)
 
     def _arguments(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
-        model = self._model
+        model = self.model
         if not self._built:
-            private.build_symbolically(model, self._nest.unpack(batch))
+            private.build_symbolically(model, self.nest.unpack(batch))
             self._built = True
         groups = [model.trainable_variables, model.non_trainable_variables]
         groups += [model.metrics_variables, model.optimizer.variables]
@@ -158,21 +153,21 @@ class Gradients:
                     output = rounding.in_a_graph(output, batch[ROUNDING_SEED])
                 return output + taps[name] if name in taps else output
 
-            with self._capture.outputs(jax.extend.core.get_opaque_trace_state, tap) as layers:
-                scaled, (loss, outputs, *_) = self._model.compute_loss_and_updates(
+            with self.capture.outputs(jax.extend.core.get_opaque_trace_state, tap) as layers:
+                scaled, (loss, outputs, *_) = self.model.compute_loss_and_updates(
                     trainable,
                     others,
                     metrics,
-                    *self._nest.unpack({**batch, **inputs}),
+                    *self.nest.unpack({**batch, **inputs}),
                     training=True,
                     optimizer_variables=slots,
                 )
             self._order = list(layers)
             return scaled, (loss, outputs, layers)
 
-        inputs = {name: batch[name] for name in self._watched}
+        inputs = {name: batch[name] for name in self.nest.floats}
         taps = {}
-        if self._cotangents:
+        if self.cotangents:
             _, (_, _, layers) = jax.eval_shape(forward, trainable, inputs, {})
             taps = {
                 name: jax.numpy.zeros(each.shape, each.dtype)

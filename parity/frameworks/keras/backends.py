@@ -1,6 +1,7 @@
 """What differs between Keras' backends. Each framework's `with_keras` is a `Backend`."""
 
 import importlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -30,17 +31,21 @@ class Pass:
     cotangents: Mapping[Key, Any]
 
 
-class Gradients(Protocol):
+@dataclass(eq=False)
+class Gradients(ABC):
     """A compiled model's forward and backward pass, in the mode that it was compiled for."""
 
-    def __init__(
-        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
-    ) -> None: ...
+    model: Any
+    capture: Capture
+    nest: Nest
+    cotangents: bool = False
 
+    @abstractmethod
     def __call__(self, batch: Mapping[str, Any]) -> Pass: ...
 
     def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
-        """`names` are those of `model.weights`."""
+        """`names` are those of `model.weights`. None where the backend keeps no log."""
+        return None
 
 
 class Backend(Protocol):

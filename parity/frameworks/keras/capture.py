@@ -12,44 +12,50 @@ from parity.core.keys import Key
 from parity.frameworks.keras import private
 from parity.frameworks.keras.names import named_layers
 
+Tap = Callable[[Key, Any], Any]
+
 
 class Capture:
     """Keras' own layers count as one step each: an engine may run their insides on local shards."""
 
     def __init__(self, model: keras.Layer) -> None:
-        self._layers = list(named_layers(model, into_built_in=False))
+        self.layers = list(named_layers(model, into_built_in=False))
 
     @contextlib.contextmanager
     def outputs(
-        self,
-        trace_scope: Callable[[], object] = tuple,
-        tap: Callable[[Key, Any], Any] | None = None,
+        self, trace_scope: Callable[[], object] = tuple, tap: Tap | None = None
     ) -> Iterator[dict[Key, Any]]:
-        """Yields a dict that fills in execution order. What `tap` returns replaces an output.
+        """Yields a dict that fills in execution order."""
+        outputs = LayerOutputs(trace_scope, tap)
+        with wrapped_calls(self.layers, outputs.record):
+            yield outputs.found
 
-        `trace_scope` differs inside a loop's or a branch's body, from which no tensor may be taken.
-        """
-        found: dict[Key, Any] = {}
-        calls: Counter[str] = Counter()
-        ours = trace_scope()
 
-        def record(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = call(*args, **kwargs)
-            if trace_scope() != ours:
-                return result
-            calls[name] += 1
-            leaves = keras.tree.flatten(result)
-            changed = False
-            for index, (part, leaf) in enumerate(named_leaves("", result)):
-                if keras.ops.is_tensor(leaf):
-                    found[key := Key.of_layer(name, calls[name], part)] = leaf
-                    if tap and (tapped := tap(key, leaf)) is not leaf:
-                        private.keep_mask(leaf, tapped)
-                        found[key], leaves[index], changed = tapped, tapped, True
-            return keras.tree.pack_sequence_as(result, leaves) if changed else result
+class LayerOutputs:
+    """Those of one pass. What `tap` returns replaces an output.
 
-        with wrapped_calls(self._layers, record):
-            yield found
+    `trace_scope` differs inside a loop's or a branch's body, from which no tensor may be taken.
+    """
+
+    def __init__(self, trace_scope: Callable[[], object], tap: Tap | None = None) -> None:
+        self.found: dict[Key, Any] = {}
+        self._calls: Counter[str] = Counter()
+        self._trace_scope, self._ours, self._tap = trace_scope, trace_scope(), tap
+
+    def record(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        if self._trace_scope() != self._ours:
+            return result
+        self._calls[name] += 1
+        leaves = keras.tree.flatten(result)
+        changed = False
+        for index, (part, leaf) in enumerate(named_leaves("", result)):
+            if keras.ops.is_tensor(leaf):
+                self.found[key := Key.of_layer(name, self._calls[name], part)] = leaf
+                if self._tap and (tapped := self._tap(key, leaf)) is not leaf:
+                    private.keep_mask(leaf, tapped)
+                    self.found[key], leaves[index], changed = tapped, tapped, True
+        return keras.tree.pack_sequence_as(result, leaves) if changed else result
 
 
 @contextlib.contextmanager

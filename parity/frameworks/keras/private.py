@@ -1,9 +1,9 @@
 """Every use of Keras' private names by the harness."""
 
-import contextlib
 import random
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -103,8 +103,7 @@ def recast(variable: keras.Variable, dtype: str) -> None:
     variable._initialize(value)
 
 
-@contextlib.contextmanager
-def float64_kept() -> Iterator[None]:
+def float64_kept() -> AbstractContextManager[Any]:
     """`ops.cast(x, "float32")` leaves a float64 tensor as it is: its authors meant to widen."""
     real, name = backend.ops.core.cast, keras.backend.standardize_dtype
 
@@ -113,11 +112,7 @@ def float64_kept() -> Iterator[None]:
         narrows = is_tensor and (name(x.dtype), name(dtype)) == ("float64", "float32")
         return real(x, "float64" if narrows else dtype)
 
-    backend.ops.core.cast = cast
-    try:
-        yield
-    finally:
-        backend.ops.core.cast = real
+    return patch.object(backend.ops.core, "cast", cast)
 
 
 def assign_unchecked(variable: keras.Variable, tensor: Any) -> None:
@@ -182,15 +177,10 @@ def _tensor(values: Any, dtype: Any) -> Any:
     return keras.ops.convert_to_tensor(np.asarray(values).astype(dtype), dtype)
 
 
-@contextlib.contextmanager
-def numpy_initialisers(blank: bool = False) -> Iterator[None]:
+def numpy_initialisers(blank: bool = False) -> AbstractContextManager[Any]:
     """Draw new weights in NumPy: they are the same on every backend, and jax compiles nothing.
 
     `blank` is for weights that will all be overwritten.
     """
-    real = random_initializers.random
-    random_initializers.random = (_NoDraws if blank else _NumpyDraws)(real)
-    try:
-        yield
-    finally:
-        random_initializers.random = real
+    draws = (_NoDraws if blank else _NumpyDraws)(random_initializers.random)
+    return patch.object(random_initializers, "random", draws)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
@@ -24,11 +25,11 @@ def keeping_kernels() -> Iterator[None]:
             clear(owed.pop())
         return get_seed(*args, **kwargs)
 
-    pywrap_tfe.TFE_ContextClearCaches, random_seed.get_seed = owed.add, clear_and_get_seed
-    try:
+    with (
+        patch.object(pywrap_tfe, "TFE_ContextClearCaches", owed.add),
+        patch.object(random_seed, "get_seed", clear_and_get_seed),
+    ):
         yield
-    finally:
-        pywrap_tfe.TFE_ContextClearCaches, random_seed.get_seed = clear, get_seed
 
 
 def keep_strategies_apart() -> None:

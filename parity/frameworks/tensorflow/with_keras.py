@@ -10,10 +10,8 @@ from tensorflow.experimental import dtensor
 
 from parity.core.errors import CaseError
 from parity.core.keys import Key
-from parity.frameworks.keras import private
+from parity.frameworks.keras import backends, private
 from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
-from parity.frameworks.keras.capture import Capture
-from parity.frameworks.keras.nest import Nest
 from parity.frameworks.tensorflow import private as tensorflow_private
 from parity.frameworks.tensorflow import rounding
 
@@ -96,12 +94,9 @@ def compiler() -> str:
     return "tf.function with XLA"
 
 
-class Gradients:
-    def __init__(
-        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
-    ) -> None:
-        self._model, self._capture, self._nest = model, capture, nest
-        self._watched, self._cotangents = watched, cotangents
+class Gradients(backends.Gradients):
+    def __init__(self, model: Any, *args: Any) -> None:
+        super().__init__(model, *args)
         self._order: list[Key] = []
         self._program = (
             self._run
@@ -114,27 +109,22 @@ class Gradients:
         layers = {name: layers[name] for name in self._order}
         return Pass(loss, outputs, layers, weights, inputs, cotangents)
 
-    def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> None:
-        """TensorFlow has no log that works for any model; an adapter may know of one."""
-
     def _run(self, batch: Mapping[str, Any]) -> Any:
-        model = self._model
-        inputs = {name: batch[name] for name in self._watched}
+        model = self.model
+        inputs = {name: batch[name] for name in self.nest.floats}
 
         def tap(key: Key, output: Any) -> Any:
             return rounding.in_a_graph(output, batch[ROUNDING_SEED])
 
-        capturing = self._capture.outputs(
+        capturing = self.capture.outputs(
             tf.compat.v1.get_default_graph, tap if ROUNDING_SEED in batch else None
         )
         with tf.GradientTape() as tape, capturing as layers:
             tape.watch(inputs)
-            loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
+            loss, outputs = private.training_loss(model, *self.nest.unpack(batch))
             scaled = model.optimizer.scale_loss(loss)
         self._order = list(layers)
-        taps = {
-            n: each for n, each in layers.items() if self._cotangents and each.dtype.is_floating
-        }
+        taps = {n: each for n, each in layers.items() if self.cotangents and each.dtype.is_floating}
         sources = ([variable.value for variable in model.trainable_variables], inputs, taps)
         return loss, outputs, layers, tf.nest.map_structure(_dense, tape.gradient(scaled, sources))
 

@@ -10,10 +10,8 @@ import torch.distributed as dist
 
 from parity.core.holdings import CollectiveLog
 from parity.core.keys import Key
-from parity.frameworks.keras import private
+from parity.frameworks.keras import backends, private
 from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
-from parity.frameworks.keras.capture import Capture
-from parity.frameworks.keras.nest import Nest
 from parity.frameworks.torch import private as torch_private
 from parity.frameworks.torch import rounding, storage
 from parity.frameworks.torch.tensors import from_numpy as from_numpy
@@ -78,19 +76,14 @@ def compiler() -> str:
     return "torch.compile"
 
 
-class Gradients:
+class Gradients(backends.Gradients):
     """Always eager: capturing layer outputs would break up a compiled graph anyway."""
 
-    def __init__(
-        self, model: Any, capture: Capture, nest: Nest, watched: Sequence[str], cotangents: bool
-    ) -> None:
-        self._model, self._capture, self._nest = model, capture, nest
-        self._watched, self._cotangents = watched, cotangents
-        self._logging = False
+    _logging = False
 
     def __call__(self, batch: Mapping[str, Any]) -> Pass:
-        model = self._model
-        inputs = {name: batch[name].requires_grad_() for name in self._watched}
+        model = self.model
+        inputs = {name: batch[name].requires_grad_() for name in self.nest.floats}
         copies: dict[Key, Any] = {}
 
         def tap(key: Key, output: Any) -> Any:
@@ -99,11 +92,11 @@ class Gradients:
             copies[key] = output.detach().clone()  # a later `*=` would write to the tensor itself
             return output
 
-        with self._capture.outputs(tap=None if self._logging else tap) as layers:
-            loss, outputs = private.training_loss(model, *self._nest.unpack(batch))
+        with self.capture.outputs(tap=None if self._logging else tap) as layers:
+            loss, outputs = private.training_loss(model, *self.nest.unpack(batch))
         scaled = model.optimizer.scale_loss(loss)
         weights = [variable.value for variable in model.trainable_variables]
-        taps = layers if self._cotangents else {}
+        taps = layers if self.cotangents else {}
         sources = [
             each for each in [*weights, *inputs.values(), *taps.values()] if each.requires_grad
         ]
@@ -123,7 +116,7 @@ class Gradients:
     def collectives(self, batch: Mapping[str, Any], names: Sequence[str]) -> CollectiveLog | None:
         if not torch_private.ranks_are_real():
             return None
-        weights = {name: each.value for name, each in zip(names, self._model.weights, strict=True)}
+        weights = {name: each.value for name, each in zip(names, self.model.weights, strict=True)}
         self._logging = True  # copying a partial sum might add a collective of our own
         try:
             with torch_private.Recorder(weights) as recorder:

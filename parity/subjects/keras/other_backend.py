@@ -1,5 +1,7 @@
 """A reference, and its twin, in a worker of another backend."""
 
+import functools
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 
 from parity.core import axes
 from parity.core.errors import Skip
-from parity.core.sides import Batch, GivenState, Observation, State, Trace
+from parity.core.sides import Batch, Observation, State
 from parity.launch.remote import Remote
 from parity.processes import hygiene
 from parity.processes.parent import clock_stopped
@@ -67,39 +69,17 @@ class _Sides:
 
 
 class _Elsewhere:
-    """One of `_Sides`, seen from the job's worker."""
+    """One of `_Sides`, seen from the job's worker. Each call of a method is sent there."""
 
     def __init__(self, remote: Remote, side: str) -> None:
         self._remote, self._side = remote, side
         self.adaptive: bool = remote.first("ask", "reference", "adaptive")
         self.scales_loss: bool = remote.first("ask", "reference", "scales_loss")
 
-    def state(self) -> State:
-        return self._ask("state")
-
-    def observe(self, batch: Batch) -> Observation[np.ndarray | None]:
-        return self._ask("observe", batch)
-
-    def probe(self, batch: Batch) -> Observation[np.ndarray | None]:
-        return self._ask("probe", batch)
-
-    def step(self, batch: Batch) -> Trace:
-        return self._ask("step", batch)
-
-    def load(self, state: GivenState) -> None:
-        self._ask("load", state)
-
-    def unload(self) -> None:
-        self._ask("unload")
-
-    def round_randomly(self, seed: int) -> None:
-        self._ask("round_randomly", seed)
-
-    def apply(self, gradients: Trace) -> None:
-        self._ask("apply", gradients)
-
-    def _ask(self, name: str, *args: Any) -> Any:
-        return self._remote.first("ask", self._side, name, *args)
+    def __getattr__(self, name: str) -> Any:
+        if not inspect.isfunction(getattr(_Reference, name, None)):
+            raise AttributeError(name)
+        return functools.partial(self._remote.first, "ask", self._side, name)
 
 
 class _Host:

@@ -167,11 +167,8 @@ class KerasSide:
 
     @functools.cached_property
     def _gradients(self) -> backends.Gradients:
-        nest = self.recipe.nest
-        capture = Capture(self.inner)
-        return self._backend.Gradients(
-            self.model, capture, nest, nest.floats, self._wants_cotangents
-        )
+        capture, nest = Capture(self.inner), self.recipe.nest
+        return self._backend.Gradients(self.model, capture, nest, self._wants_cotangents)
 
     def _read(self, variables: Mapping[Key, keras.Variable]) -> State:
         return stored((key, self.devices.fetch(each.value)) for key, each in variables.items())
