@@ -76,7 +76,7 @@ def test_a_step_that_loss_scaling_skips_is_judged_by_the_skip():
     result = judged(overflowing, dtype="mixed_float16")
     assert result.status == "pass", str(result)
     assert (result.checks["gradient"], result.checks["state"]) == ("not-run", "pass")
-    assert "Loss scaling skips step 1" in " ".join(result.notes)
+    assert [each.name for each in result.waivers] == ["skipped step"]
 
 
 def test_nadams_untracked_variable_is_put_back_between_the_references_runs():

@@ -19,16 +19,11 @@ from parity.core.sides import Batch, Experiment, GivenState, State, Trace
 from parity.core.spill import stored
 from parity.judge import constants
 from parity.judge.floors import Floor
+from parity.judge.step import Expected
 from parity.processes.parent import progress
 
 Draw = tuple[float, int]
 """The size of a nudge, and a seed."""
-
-
-@dataclass(frozen=True)
-class Expected:
-    trace: Trace
-    floors: dict[Key, Floor]
 
 
 @dataclass(frozen=True)

@@ -85,14 +85,17 @@ class Calibration:
         for key, noise in self.noise.items():
             self.raise_to(key, self._scales[key].at_least(noise.eps))
 
-    def add(self, other: Trace) -> None:
-        """Take in a nudged run."""
+    def add(self, other: Trace, share: float = 1.0) -> None:
+        """Take in a nudged run, at this share of how far it is."""
         for key, value in other.items():
-            self.add_pair(key, self._reference.get(key), value)
+            self.add_pair(key, self._reference.get(key), value, share)
 
-    def add_pair(self, key: Key, a: np.ndarray | None, b: np.ndarray | None) -> None:
+    def add_pair(
+        self, key: Key, a: np.ndarray | None, b: np.ndarray | None, share: float = 1.0
+    ) -> None:
         if key in self.noise and a is not None and b is not None and a.shape == b.shape:
-            self.raise_to(key, self._scales[key].distance(a, b))
+            gap = self._scales[key].distance(a, b)
+            self.raise_to(key, replace(gap, two=gap.two * share, largest=gap.largest * share))
 
     def add_twin(self, twin: Trace) -> None:
         for key, value in self._reference.items():

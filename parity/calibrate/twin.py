@@ -48,7 +48,7 @@ class TwinRuns:
                 return None
             twin.load(state)
             exact = twin.observe(batch).trace
-            trace = {key: _with_masks_of(observed.get(key), v) for key, v in exact.items()}
+            trace = {key: with_masks_of(observed.get(key), v) for key, v in exact.items()}
             if not (objection := self._objection(observed, trace, floors, nudges.orders)):
                 if first:
                     self._judge_precision(twin, state, batch, exact, floors)
@@ -132,7 +132,7 @@ class TwinRuns:
             )
 
 
-def _with_masks_of(ours: np.ndarray | None, twin: np.ndarray | None) -> np.ndarray | None:
+def with_masks_of(ours: np.ndarray | None, twin: np.ndarray | None) -> np.ndarray | None:
     """A mask of `finfo.min` is another number in float64, and that is no rounding."""
     if ours is None or twin is None or ours.shape != twin.shape or ours.dtype.kind == "c":
         return twin

@@ -30,9 +30,13 @@ _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
 @click.option(
     "--steps",
     type=click.IntRange(1, 1000),
-    default=2,
     metavar="N",
-    help="Optimizer steps; each is judged.  [default: 2]",
+    help="Optimizer steps; each is judged.  [default: 2, or up to 8 until every weight has moved]",
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float16", "float32", "mixed_bfloat16", "mixed_float16"]),
+    help="A precision, narrower than the reference's, that the candidate is meant to have.",
 )
 @options.out
 @click.option("--layout", type=options.FILE, help="Where shards lie, if that can't be found out.")
@@ -67,7 +71,8 @@ _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
 def script(
     reference: str | None,
     candidates: tuple[str, ...],
-    steps: int,
+    steps: int | None,
+    dtype: str | None,
     out: Path,
     layout: Path | None,
     mesh: str | None,
@@ -97,14 +102,16 @@ def script(
 
     from parity.core.files.layout import read_layout
     from parity.core.mesh import Mesh
+    from parity.judge.constants import SCRIPT_STEPS
     from parity.subjects.script.files.choosing import Files
     from parity.subjects.script.request import Script
 
+    dtype = dtype and dtype.removeprefix("mixed_")
     files = Files(way, writable)
     if record:
         if reference or candidates or not words:
             raise UsageError("--record takes one command and no other: --record DIR -- COMMAND")
-        raise SystemExit(_record(words, record, steps, seed, timeout, files))
+        raise SystemExit(_record(words, record, steps or SCRIPT_STEPS, seed, timeout, files))
     if words:
         raise UsageError(f"unexpected {words[0]!r}: put each command in quotes")
     if not (reference and reference.strip() and candidates and all(map(str.strip, candidates))):
@@ -112,7 +119,7 @@ def script(
     axes, rules = Mesh.named(mesh) if mesh else None, read_layout(layout) if layout else {}
     sides = [Path(each) if _is_folder(each) else each for each in candidates]
     scripts = [
-        Script(reference, each, steps, timeout, seed, axes, rules, layout, atol, rtol, files)
+        Script(reference, each, steps, timeout, seed, axes, rules, layout, atol, rtol, files, dtype)
         for each in dict.fromkeys(sides)
     ]
     raise SystemExit(_judge(scripts, out, strict))
@@ -122,7 +129,7 @@ def _judge(scripts: "list[Script]", out: Path, strict: bool) -> int:
     from parity.cli import session
     from parity.cli.terminal import Terminal
     from parity.core.results import Results
-    from parity.core.wording import printable
+    from parity.core.wording import compared, printable
     from parity.report.ownership import check_folder
     from parity.session.outcome import environment, exit_status
     from parity.subjects.script.job import run_scripts
@@ -141,6 +148,7 @@ def _judge(scripts: "list[Script]", out: Path, strict: bool) -> int:
                 remarks = [f"{result.status}: {result.id}"] if len(scripts) > 1 else []
                 remarks += [f"Note: {each}" for each in result.notes]
                 remarks += [f"Not exercised: {each}" for each in result.unexercised]
+                remarks += [f"Tensors compared: {compared(result)}."] if result.compared else []
                 remarks += [result.details, result.message if result.status == "pass" else ""]
                 text = "\n".join(["", *filter(None, remarks), ""])
                 console.print(printable(text), soft_wrap=True)

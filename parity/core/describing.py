@@ -3,6 +3,7 @@
 from parity.core.records import JobRecord
 from parity.core.templates import render
 from parity.core.wording import (
+    compared,
     count,
     distinct,
     divergence,
@@ -27,6 +28,8 @@ def describe(result: JobRecord) -> str:
     lines = [f"{result.status}: {result.id}"]
     if result.checks:
         lines.append(f"checks: {distinct(f'{c} {s}' for c, s in result.checks.items())}")
+    if result.compared:
+        lines.append(f"compared: {compared(result)}")
     if result.split_fraction is not None:
         lines.append(f"split: {percent(result.split_fraction)} of the parameters")
     if result.first_divergence:

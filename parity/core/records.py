@@ -5,6 +5,7 @@ from typing import Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, model_validator
 
 Check = Literal[
+    "start",
     "data",
     "placement",
     "forward",
@@ -15,6 +16,7 @@ Check = Literal[
     "state",
     "replicas",
     "checkpoint",
+    "precision",
 ]
 CHECKS: tuple[Check, ...] = get_args(Check)
 
@@ -77,7 +79,8 @@ class TensorResult(Record):
     ratio: float | None = None
     """gap ÷ floor. The tensor fails above `Result.k`."""
     sensitivity: float | None = None
-    """An error of this share of its scale in any one entry would have failed."""
+    """An error of this share of its scale in any one entry would have failed; or of the whole
+    tensor, where rounding hides a whole entry."""
     max_abs: float | None = None
     """The largest absolute error, which is also the `--atol` that would have passed."""
     max_abs_index: tuple[int, ...] | None = None
@@ -121,6 +124,20 @@ class WeightPlacement(Record):
     """The engine says `split`, and there is no collective log to confirm it."""
 
 
+class WaiverRecord(Record):
+    """Tensors that were let through without being found equal, and what covers them."""
+
+    name: str
+    tensors: list[str]
+    covered_by: Check | None
+
+
+class SideRecord(Record):
+    ranks: int
+    devices: int | None
+    """None for a recording that does not say."""
+
+
 class JobRecord(Record):
     """The fields of a `Result`."""
 
@@ -152,6 +169,11 @@ class JobRecord(Record):
     """The names of the environment variables that it covers."""
     status: Status
     checks: dict[Check, CheckStatus] = {}
+    compared: dict[Check, tuple[int, int]] = {}
+    """The number of tensors judged, and in all, over all steps."""
+    waivers: list[WaiverRecord] = []
+    sides: dict[str, SideRecord] = {}
+    """Of a script: what `reference` and `candidate` ran on."""
     first_divergence: Divergence | None = None
     blame: Blame | None = None
     split_fraction: float | None = None
@@ -164,7 +186,7 @@ class JobRecord(Record):
     ratios: dict[Check, float] = {}
     """The largest gap ÷ floor of each check."""
     sensitivity: dict[Check, float] = {}
-    """The largest sensitivity among each check's tensors."""
+    """The largest sensitivity among the tensors of each check that passed."""
     diagnosis: list[str] = []
     notes: list[str] = []
     unexercised: list[str] = []

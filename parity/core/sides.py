@@ -171,7 +171,7 @@ class Experiment(ABC):
     """Holds the state from which both sides start."""
     notes: list[str]
     checks: tuple[Check, ...] = ("forward", "loss", "gradient", "update")
-    """These are `not-run` if nothing is compared under them."""
+    """These are inconclusive if nothing is compared or waived under them."""
     has_samples: bool = True
     """Whether the inputs' first axis counts samples. If not, they are one sample together."""
     random: bool = False
@@ -184,6 +184,8 @@ class Experiment(ABC):
     """Whether `apply` on a pass's gradients does all that the reference's `step` does."""
     resumes: bool = False
     """Whether the `checkpoint` check applies."""
+    wrong_meshes: tuple[Mesh, ...] = ()
+    """Those that `resume_mesh` has tried, and on which the candidate gave wrong results."""
     guessed: tuple[Role, ...] = ()
     """Forward tensors that may have been misplaced. Right gradients and loss clear them."""
 

@@ -68,6 +68,10 @@ def reason(result: JobRecord) -> str:
     return f"First divergence: {divergence(result.first_divergence)}."
 
 
+def compared(result: JobRecord) -> str:
+    return distinct(f"{check} {n:,} of {total:,}" for check, (n, total) in result.compared.items())
+
+
 def magnitude(ratio: float | None) -> float:
     """A sort key in which NaN, which compares with nothing, is the largest."""
     return 0.0 if ratio is None else math.inf if math.isnan(ratio) else ratio

@@ -8,6 +8,9 @@ NARROW_EPS = 1e-4
 """A compute dtype whose eps is larger than this has 16 bits."""
 MUST_SEE, MUST_SEE_IN_16_BITS = 0.1, 1.0
 """A check that would miss a relative error of this size is inconclusive."""
+WORSE_FORMULA = 32.0
+"""In floors of 32 bits or more. The same maths by another formula may round this much worse, while
+a cast to 16 bits rounds thousands of times worse."""
 SUM_IN_TURN = 1 / 4
 """n terms added in turn typically err by √n times this, in eps and in the max norm."""
 EQUAL_TERMS = 1 / 16
@@ -109,6 +112,48 @@ SHRUNK = 0.05
 """A gap that falls to this share depends on precision."""
 STAYS_IN_FLOAT32 = 64
 """In float32 eps: the rounding of a part that ignores the dtype policy."""
+
+# Scripts in float64
+
+SAME_FORWARD, SAME_BACKWARD = 1e-6, 1e-5
+"""The relative gaps that count as other maths, up to the loss and after it. Right runs agree to
+about 1e-15, but a constant or some data may have been through float32 on one side only."""
+ZERO_IN_FLOAT64, ZERO_UPDATE = 1e-11, 1e-7
+"""Of its like, below which a tensor is only rounding. Adam magnifies that 1e8 times."""
+LEAST_OWN_SCALE = 1e-9
+"""Of a tensor's largest entry. A smaller row may be all rounding, so it has no own scale."""
+WIDENING_SHOWS = 4.0
+"""A gap in float64 that is this many times both the gap and the floor of the run as written was
+made by the widening, as where `x.float()` has become a copy."""
+DRAWS_BESIDE_TWIN = 0.5
+"""In 16 bits a nudged run is several times further from the truth than the reference is. Where
+that is known, such a run counts at this share."""
+
+# Scripts as they are written
+
+SCRIPT_STEPS, MOST_SCRIPT_STEPS = 2, 8
+"""By default: at least, and while some weight has yet to get a gradient and move."""
+SAME_DISTRIBUTION = 6.5
+"""In standard errors. Two samples of one distribution are further apart about once in 1e9."""
+NEAR_LAYOUT = 0.05
+"""A layout that is only a guess is taken if the gap is under this share. It is then judged."""
+NEAR_LIMIT = 8 * K
+"""In floors. A gap within this earns more draws, in case the first few were all small."""
+TIE_COSINE = 0.98
+"""A tie moves a few samples' part in a tensor, and leaves its direction nearly as it was."""
+TIE_REACH = 16
+"""In eps."""
+NEAR_ZERO = 1e-4
+"""Of a tensor's largest entry. Rounding in float32 carries no larger one across zero."""
+SHRUNK_GRADIENT = 0.999
+"""A gradient that reaches the optimizer with less than this share of its norm may be clipped."""
+DAMPING, DAMPED = 2.0**-30, 1e-2
+"""The first multiplies the loss so that nothing is clipped, and changes no digit of a gradient. It
+has worked if the gradients fall below the second share of what they were."""
+SAME_SETTING = 4
+"""In float32 eps: a setting of the optimizer may have been through float32 on one side."""
+SAME_WEIGHTS = 0.5
+"""In eps. Weights after equal updates differ by less than this in the 2-norm."""
 
 # The starting point
 

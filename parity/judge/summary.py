@@ -1,18 +1,40 @@
 """From the verdicts on a job's tensors to the verdict on the job."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from parity.core.errors import CaseError
-from parity.core.records import CHECKS, Check, CheckStatus, Divergence, Status, TensorResult
+from parity.core.keys import Key
+from parity.core.records import (
+    CHECKS,
+    Check,
+    CheckStatus,
+    Divergence,
+    Status,
+    TensorResult,
+    WaiverRecord,
+)
+from parity.core.wording import listed
+from parity.judge.waivers import Waiver
 
 _DIRECTIONS: dict[Check, Literal["forward", "backward", "optimizer"]] = {
     **dict.fromkeys(("forward", "outputs", "loss"), "forward"),
     "gradient": "backward",
     **dict.fromkeys(("update", "state"), "optimizer"),
 }
+
+
+@dataclass(frozen=True)
+class Waived:
+    """One tensor that is under a waiver at one step."""
+
+    waiver: Waiver
+    step: int
+    key: Key
+    reason: str
 
 
 def first_failure(rows: Sequence[TensorResult]) -> TensorResult | None:
@@ -25,20 +47,30 @@ def badness(row: TensorResult) -> tuple[bool, bool, float]:
     return row.status == "fail", row.status == "inconclusive", ratio
 
 
-def summary(rows: Sequence[TensorResult], expected: Collection[Check], k: float) -> dict[str, Any]:
-    """Fields of a `Result`. The checks that were `expected` are `not-run` if they have no row."""
-    if not any(r.status == "fail" or (r.ratio is not None and 0 not in r.shape) for r in rows):
+def summary(
+    rows: Sequence[TensorResult], waived: Sequence[Waived], expected: Mapping[Check, bool], k: float
+) -> dict[str, Any]:
+    """Fields of a `Result`. `expected` says of each check that applies if it was asked for."""
+    if not any(r.status != "pass" or (r.ratio is not None and 0 not in r.shape) for r in rows):
         raise CaseError("nothing was compared")
+    rows = [*rows, *_without_evidence(rows, waived, expected)]
     checks: dict[Check, CheckStatus] = {}
+    compared: dict[Check, tuple[int, int]] = {}
     ratios: dict[Check, float] = {}
     sensitivity: dict[Check, float] = {}
     for check in CHECKS:
         own = [row for row in rows if row.check == check]
-        if own or check in expected:
-            checks[check] = max(own, key=badness).status if own else "not-run"
+        everything = {(row.step, row.name) for row in own}
+        everything |= {(each.step, each.key.name) for each in waived if each.key.check == check}
+        if not everything and check not in expected:
+            continue
+        checks[check] = max(own, key=badness).status if own else "not-run"
+        judged = {(row.step, row.name) for row in own if row.status != "inconclusive"}
+        compared[check] = len(judged), len(everything)
         if seen := [row.ratio for row in own if row.ratio is not None]:
             ratios[check] = max(seen)
-        if seen := [row.sensitivity for row in own if row.sensitivity is not None]:
+        seen = [row.sensitivity for row in own if row.sensitivity is not None]
+        if seen and checks[check] == "pass":
             sensitivity[check] = max(seen)
 
     status: Status = "pass"
@@ -61,6 +93,9 @@ def summary(rows: Sequence[TensorResult], expected: Collection[Check], k: float)
     return {
         "status": status,
         "checks": checks,
+        "compared": compared,
+        "waivers": _records(waived),
+        "notes": _notes(waived),
         "first_divergence": divergence,
         "message": message,
         "k": k,
@@ -68,6 +103,62 @@ def summary(rows: Sequence[TensorResult], expected: Collection[Check], k: float)
         "sensitivity": sensitivity,
         "tensors": [row for row in rows if row.step in steps or row.status == "fail"],
     }
+
+
+def _without_evidence(
+    rows: Sequence[TensorResult], waived: Sequence[Waived], expected: Mapping[Check, bool]
+) -> Iterator[TensorResult]:
+    """An inconclusive row for each waiver that nothing covers, and each check that is empty."""
+    statuses: dict[Check, set[CheckStatus]] = {check: set() for check in CHECKS}
+    covers: dict[Check, set[Check]] = {check: set() for check in CHECKS}
+    for row in rows:
+        statuses[row.check].add(row.status)
+    for each in waived:
+        if each.waiver.covered_by:
+            covers[each.key.check].add(each.waiver.covered_by)
+
+    def holds(check: Check, leaning_on_it: frozenset[Check]) -> bool:
+        if check in leaning_on_it or statuses[check] - {"pass"}:
+            return False
+        has_evidence = bool(statuses[check] or covers[check])
+        return has_evidence and all(holds(c, leaning_on_it | {check}) for c in covers[check])
+
+    firsts = {(each.key.check, each.waiver): each for each in reversed(waived)}
+    for (check, waiver), each in firsts.items():
+        if waiver.covered_by and not holds(waiver.covered_by, frozenset([check])):
+            note = f"{each.reason}, and {waiver.covered_by}, which would cover that, did not pass"
+            where: dict[str, Any] = {"name": each.key.name, "step": each.step, "note": note}
+            yield TensorResult(check=check, status="inconclusive", downstream=True, **where)
+    if all(row.status == "pass" for row in rows):  # or the job has stopped before it got there
+        waived_checks = {each.key.check for each in waived}
+        for check, asked in expected.items():
+            if asked and not statuses[check] and check not in waived_checks:
+                note = "neither side showed any, so nothing was compared"
+                yield TensorResult(
+                    check=check, name="every tensor", step=1, status="inconclusive", note=note
+                )
+
+
+def _records(waived: Sequence[Waived]) -> list[WaiverRecord]:
+    names: dict[Waiver, dict[str, None]] = {}
+    for each in waived:
+        names.setdefault(each.waiver, {})[each.key.name] = None
+    return [
+        WaiverRecord(name=waiver.name, tensors=list(each), covered_by=waiver.covered_by)
+        for waiver, each in names.items()
+    ]
+
+
+def _notes(waived: Sequence[Waived]) -> list[str]:
+    names: dict[tuple[Waiver, str], set[str]] = {}
+    for each in (each for each in waived if each.waiver.covered_by):
+        group = names.setdefault((each.waiver, each.reason), set())
+        group.add(each.key.name.partition(" (pass ")[0])
+    return [
+        f"{'Allowed' if waiver.is_judged else 'Left out'} {listed(sorted(each))}: {reason}. "
+        f"`{waiver.covered_by}` covers that."
+        for (waiver, reason), each in names.items()
+    ]
 
 
 def _when(row: TensorResult) -> str:
@@ -115,6 +206,7 @@ def _pass_message(sensitivity: Mapping[Check, float]) -> str:
 
 def _blind_message(rows: Sequence[TensorResult]) -> str:
     """Of the first check that is blind, since those after it inherit its rounding."""
+    rows = [each for each in rows if not each.downstream] or rows
     row = min(rows, key=lambda each: (CHECKS.index(each.check), -(each.sensitivity or 0.0)))
     where = f"{row.check} is inconclusive at {row.name}, {_when(row)}"
     if row.sensitivity is None:

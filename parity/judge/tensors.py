@@ -64,13 +64,14 @@ def judge(
     if tolerance.fixed:  # whoever fixes the tolerance has chosen what it can see
         row.norm, (row.ratio, row.gap, row.floor) = "fixed", worst
         limit = (tolerance.atol or 0.0) + (tolerance.rtol or 0.0) * scales.typical
-        row.sensitivity = limit / scales.typical if scales.typical else None
+        row.sensitivity = limit / scales.typical if limit < scales.typical else None
     else:
         row.norm, row.ratio, row.gap, row.floor = closest(gap, floor)
         if size.largest and is_float(reference):
             must_see = tolerance.must_see(reference.dtype)
-            row.sensitivity = _sensitivity(floor, scales, must_see)
-            blind = K * min(floor.two / size.two, floor.largest / size.largest) > must_see
+            of_entry = _sensitivity(floor, scales, must_see)
+            of_whole = K * min(floor.two / size.two, floor.largest / size.largest)
+            row.sensitivity, blind = of_entry if of_entry < 1 else of_whole, of_whole >= must_see
     if floor.zero or not is_float(reference):
         row.sensitivity, blind = None, False
         row.note = "truly zero" if floor.zero else ""

@@ -15,13 +15,14 @@ from parity.core.pieces import Joined, Place, Value, join, selection
 from parity.core.records import Blame, Check, CheckStatus, TensorResult
 from parity.core.sides import Trace
 from parity.core.wording import listed
-from parity.judge import ranks
-from parity.judge.constants import HEAT_MAPS, NEAR_SIZE, K
+from parity.judge import ranks, waivers
+from parity.judge.constants import HEAT_MAPS, NARROW_EPS, NEAR_SIZE, WORSE_FORMULA, K
 from parity.judge.diagnosis import Difference, pure_factor
 from parity.judge.floors import Floor, distance
 from parity.judge.heat_maps import heat_map
-from parity.judge.summary import badness, first_failure, summary
+from parity.judge.summary import Waived, badness, first_failure, summary
 from parity.judge.tensors import Tolerance, judge
+from parity.judge.waivers import Waiver
 
 Lookalikes = Callable[[Key], Iterable[tuple[str, np.ndarray]]]
 """What a tensor would be after some well-known mistakes, each with its sentence."""
@@ -36,12 +37,19 @@ class Compared:
     floor: Floor
     as_a_whole: TensorResult | None = None
     """If it fails only entry by entry: the row that stands should float64 show that as rounding."""
+    close_call: bool = False
+    """It fails by no more than a worse formula for the same maths might."""
     unproven: tuple[np.ndarray, float] | None = None
     """If it is inconclusive: the reference's value, and the gap in the 2-norm."""
     forms: list[str] = field(default_factory=list)
     factor: float | None = None
     """If it is the reference times a factor."""
     blame: Blame | None = None
+
+    @property
+    def is_doubtful(self) -> bool:
+        """It fails, but a run in float64 may clear it."""
+        return self.close_call or self.as_a_whole is not None
 
 
 class Verdict:
@@ -57,7 +65,10 @@ class Verdict:
         self.diagnosis: list[str] = []
         self._ignore = ignore or {}
         self._ignored: dict[str, set[str]] = {pattern: set() for pattern in self._ignore}
-        self._expected: set[Check] = set()
+        self._expected: dict[Check, bool] = {}
+        self.waived: list[Waived] = []
+        self.can_rerun = False
+        """Whether a run in float64 is to come, which may clear a close call."""
         self.compared: list[Compared] = []
         self.lookalikes: Lookalikes = lambda key: ()
         self._apart: dict[int, tuple[int, Key, Blame]] = {}
@@ -65,9 +76,14 @@ class Verdict:
         self._heat_maps = 0
         self.layouts: dict[Key, tuple[Place, ...]] = {}
 
-    def expect(self, *checks: Check) -> None:
-        """These checks apply: they are `not-run` if nothing is compared under them."""
-        self._expected.update(checks)
+    def expect(self, *checks: Check, asked: bool = True) -> None:
+        """These checks apply. One with nothing under it is inconclusive, if it was asked for."""
+        self._expected |= dict.fromkeys(checks, asked)
+
+    def waive(self, waiver: Waiver, step: int, key: Key, reason: str = "") -> None:
+        """`reason` is for a cause that is more exact than the waiver's own."""
+        if not self.ignores(step, key):
+            self.waived.append(Waived(waiver, step, key, reason or waiver.reason))
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -75,7 +91,7 @@ class Verdict:
 
     def fact(self, key: Key, step: int, problem: str = "", if_so: CheckStatus = "fail") -> None:
         """Record a finding that is not a comparison. It passes unless there is a problem."""
-        if not self.ignores(key):
+        if not self.ignores(step, key):
             status: CheckStatus = if_so if problem else "pass"
             where: dict[str, Any] = {"check": key.check, "name": key.name, "layer": key.layer}
             self.rows.append(TensorResult(**where, step=step, status=status, note=problem))
@@ -89,7 +105,7 @@ class Verdict:
     ) -> None:
         """Judge every rank's copy of every tensor, and under `replicas` the copies themselves."""
         for key, expected in reference.items():
-            if self.ignores(key):
+            if self.ignores(step, key):
                 continue
             found, floor = join(candidate.get(key)), floors.get(key, Floor())
             if expected is None:
@@ -120,7 +136,7 @@ class Verdict:
             self.layouts[key] = found.places
         plain = key.is_variable or key.check == "outputs"
         shown = key.under("replicas", "" if plain else key.check)
-        if not found.replicated or self.ignores(shown):
+        if not found.replicated or self.ignores(step, shown):
             return
         (first, *others), whole = found.copies, Floor(floor.two, floor.largest, floor.zero)
         if found.problem or not others:
@@ -145,15 +161,16 @@ class Verdict:
         rows = (judge(key, 0, expected, each, floor, self.tolerance) for each in found.copies)
         return all(row.status != "fail" for row in rows)
 
-    def ignores(self, key: Key) -> bool:
+    def ignores(self, step: int, key: Key) -> bool:
         matches = [pattern for pattern in self._ignore if re.search(pattern, key.name)]
         for pattern in matches:
             self._ignored[pattern].add(key.name)
+            self.waived.append(Waived(waivers.IGNORED, step, key, ""))
         return bool(matches)
 
     def failed(self, *, besides: Iterable[Check] = ()) -> bool:
         """Beyond doubt, so that there is no point in going on."""
-        doubtful = {id(each.row) for each in self.compared if each.as_a_whole}
+        doubtful = {id(each.row) for each in self.compared if each.is_doubtful}
         failing = (row for row in self.rows if row.status == "fail" and id(row) not in doubtful)
         return any(row.check not in besides for row in failing)
 
@@ -175,8 +192,9 @@ class Verdict:
             first = next((c for c in self.compared if (c.row.step, c.key) == (step, key)), None)
         blame = (first.blame if first else None) or blame
         forms = [*first.forms, *self._factors_by_layer(first)] if first else []
-        fields = summary(self.rows, self._expected, self.tolerance.k)
-        return fields | {"diagnosis": forms + self.diagnosis, "notes": self.notes, "blame": blame}
+        fields = summary(self.rows, self.waived, self._expected, self.tolerance.k)
+        notes = [*self.notes, *fields["notes"]]
+        return fields | {"diagnosis": forms + self.diagnosis, "notes": notes, "blame": blame}
 
     def diagnose(
         self,
@@ -215,6 +233,8 @@ class Verdict:
         if row.norm == "entrywise":
             whole = max(rows_under(Floor(floor.two, floor.largest)), key=badness)
             compared.as_a_whole = whole if whole.status != "fail" else None
+        elif self.can_rerun and self.tolerance.eps < NARROW_EPS and row.norm != "fixed":
+            compared.close_call = row.ratio is not None and row.ratio <= WORSE_FORMULA
         # Where only another copy of a weight has moved wrongly, `replicas` is the cause.
         row.downstream = key.check == "update" and key.is_variable and rows[0].status != "fail"
         if not found.copies or any(each.shape != expected.shape for each in found.copies):

@@ -23,6 +23,8 @@ def explain(
     if not row.gap:
         return
     if _has_shrunk(first, rerun):
+        problem = "the gap vanishes in float64, but is far more than the reference's own rounding"
+        verdict.fact(first.key.under("precision", row.check), row.step, problem)
         verdict.diagnosis.append(
             f"The gap shrinks, to {gap:.3g}, once the code's own casts give float64 too, so it "
             "depends on precision: look for a cast to a narrower type than the reference's."

@@ -13,6 +13,7 @@ from parity.core.errors import Skip
 from parity.core.keys import Key
 from parity.core.pieces import join
 from parity.core.sides import Experiment, ResumingCandidate, State
+from parity.judge import waivers
 from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
 from parity.loop.proof import Proof
@@ -31,6 +32,8 @@ def resume(
     """The `inexact` variables had replicas that differed by rounding: any of them may come back."""
     saved = {key: each for key, each in saved.items() if not proof.hidden(key)}
     verdict.mesh = mesh = experiment.resume_mesh()
+    for each in experiment.wrong_meshes:
+        verdict.waive(waivers.OTHER_MESH, step, Key.named("placement", f"the mesh {each}"))
     when = f"after a load {f'on the mesh {mesh}' if mesh.names else f'at world size {mesh}'}: "
     floors = {
         key.under("checkpoint"): distance(saved[key]) * eps_of(saved[key].dtype)
@@ -56,7 +59,8 @@ def resume(
             candidate.step(expectation.batch)
             after = candidate.state()
     except Skip as reason:
-        verdict.note(f"The checkpoint was not reloaded: {reason}.")
+        problem = f"it was not reloaded, since {reason}"
+        verdict.fact(Key.named("checkpoint", "the checkpoint"), step, problem, "inconclusive")
         return
     # Seed state is in no checkpoint, so a model that draws would take another step.
     if not all(each is not None and identical(each, saved[key]) for key, each in seeds.items()):

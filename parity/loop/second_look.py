@@ -10,7 +10,7 @@ from parity.core.arrays import eps_of
 from parity.core.errors import in_a_sentence
 from parity.core.keys import Key
 from parity.core.records import TensorResult
-from parity.judge import constants
+from parity.judge import constants, waivers
 from parity.judge.constants import K
 from parity.judge.floors import Floor, distance
 from parity.judge.tensors import closest
@@ -49,23 +49,25 @@ class SecondLook:
         open_to_doubt = [
             each
             for each in rows
-            if (each.as_a_whole and each.row.step <= constants.MOST_STEPS_RERUN)
+            if (each.is_doubtful and each.row.step <= constants.MOST_STEPS_RERUN)
             or (each.row.status != "fail" and each.row.step <= constants.STEPS_CONFIRMED)
         ]
         if verdict.tolerance.fixed or (verdict.failed() and not self._narrow):
-            open_to_doubt = [each for each in open_to_doubt if each.as_a_whole]
+            open_to_doubt = [each for each in open_to_doubt if each.is_doubtful]
         suspects = [each for each in open_to_doubt if self._is_suspect(each.row)]
         if small and (suspects or cheap or self._narrow):
             suspects = open_to_doubt
         if not (wanted := {tensor_of(each) for each in (*suspects, *explained)}):
             return
         # If a doubtful failure is cleared, the first of the others is the one to explain.
-        firm = [each for each in rows if each.row.status == "fail" and not each.as_a_whole]
+        firm = [each for each in rows if each.row.status == "fail" and not each.is_doubtful]
         wanted |= {
             tensor_of(each) for each in firm[:1] if each.row.step <= constants.MOST_STEPS_RERUN
         }
         if (problem := self._look(suspects, wanted)) and verdict.first_failure():
             verdict.diagnosis.append(f"It could not be run again in float64: {problem}.")
+        elif problem:
+            verdict.note(f"It is judged in its own dtype only, since float64 gave {problem}.")
 
     def _is_suspect(self, row: TensorResult) -> bool:
         settles = self._may_settle or row.check in ("update", "state")
@@ -78,10 +80,10 @@ class SecondLook:
             plain = self._reruns.run(wanted)
         except Exception as error:
             problem = in_a_sentence(error)
-        doubtful = [each for each in suspects if each.as_a_whole]
-        suspects = [each for each in suspects if not each.as_a_whole]
+        doubtful = [each for each in suspects if each.is_doubtful]
+        suspects = [each for each in suspects if not each.is_doubtful]
         for each, rerun in _paired(doubtful, plain):
-            _clear_if_rounding(each, rerun)
+            self._clear_if_rounding(each, rerun)
         exact = self._exact(suspects, wanted, plain, problem)
         try:
             self._revise(suspects, plain, exact)
@@ -134,7 +136,17 @@ class SecondLook:
             and self._shows_as_written(each, rerun, plain.get(tensor))
         }
         if real and self._same_computation(suspects, best):
-            for tensor in self._reruns.steady({tensor: best[tensor] for tensor in real}):
+            try:
+                steady = self._reruns.steady({tensor: best[tensor] for tensor in real})
+            except Exception as error:
+                steady = set()
+                for each in real.values():
+                    each.row.status, each.row.sensitivity = "inconclusive", None
+                    each.row.note = (
+                        "the sides differ in float64, and the run that would tell a fault from a "
+                        f"cast gave {in_a_sentence(error)}"
+                    )
+            for tensor in steady:
                 row = real[tensor].row
                 row.ratio, row.gap, row.floor = self._measured(real[tensor], best[tensor])
                 row.status, row.norm = "fail", "float64"
@@ -143,6 +155,27 @@ class SecondLook:
             blind = each.row.status == "inconclusive" and not self._narrow
             if blind and not self._is_over(each, rerun):
                 self._settle(each, rerun)
+
+    def _clear_if_rounding(self, doubtful: Compared, plain: Rerun) -> None:
+        """A cast would have stayed in that run, so both sides compute in the same types."""
+        row, whole = doubtful.row, doubtful.as_a_whole
+        if closest(plain.gap, doubtful.floor)[1] > constants.SHRUNK * (row.ratio or 0.0):
+            return
+        doubtful.as_a_whole, doubtful.close_call = None, False
+        if whole:
+            note = "its smallest entries differ, by rounding only"
+            for name, value in whole.model_copy(update={"note": note}):
+                setattr(row, name, value)
+            return
+        assert row.ratio and row.floor
+        room = constants.WORSE_FORMULA / K
+        row.status, row.note = "pass", f"it rounds {row.ratio:.2g} times as much as the reference"
+        row.ratio, row.floor, row.heat_map = row.ratio / room, row.floor * room, None
+        row.downstream = False
+        if row.sensitivity:
+            row.sensitivity = row.sensitivity * room if row.sensitivity * room < 1 else None
+        self._verdict.waive(waivers.ROUNDS_WORSE, row.step, doubtful.key)
+        self._verdict.fact(doubtful.key.under("precision", row.check), row.step)
 
     def _settle(self, blind: Compared, rerun: Rerun) -> None:
         """An inconclusive tensor on which the two sides agree in float64."""
@@ -258,12 +291,3 @@ def _vanishes(compared: Compared, rerun: Rerun) -> bool:
 def _is_a_like_step(compared: Compared, rerun: Rerun) -> bool:
     size = distance(rerun.expected).two
     return compared.key.is_variable and size > 0 and rerun.gap.two <= constants.REAL_GAP * size
-
-
-def _clear_if_rounding(doubtful: Compared, rerun: Rerun) -> None:
-    row, whole = doubtful.row, doubtful.as_a_whole
-    if whole and closest(rerun.gap, doubtful.floor)[1] <= constants.SHRUNK * (row.ratio or 0.0):
-        note = "its smallest entries differ, by rounding only"
-        for name, value in whole.model_copy(update={"note": note}):
-            setattr(row, name, value)
-        doubtful.as_a_whole = None

@@ -8,13 +8,13 @@ from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 
-from parity.calibrate.expectation import Calibrator, Expectation, Expected
+from parity.calibrate.expectation import Calibrator, Expectation
 from parity.calibrate.updates import change
 from parity.core.arrays import eps_of, is_float
 from parity.core.errors import in_a_sentence
 from parity.core.jobs import Job
 from parity.core.keys import Key
-from parity.core.pieces import Joined, Value, join, stored_joins
+from parity.core.pieces import Value, join, stored_joins
 from parity.core.results import Result
 from parity.core.sides import (
     Batch,
@@ -26,16 +26,16 @@ from parity.core.sides import (
     Trace,
 )
 from parity.core.spill import worth_freeing
-from parity.core.wording import listed
+from parity.judge import waivers
 from parity.judge.constants import NARROW_EPS
 from parity.judge.floors import Floor, distance
+from parity.judge.step import Step, judge_step
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
 from parity.loop import checkpoint
 from parity.loop.coverage import Coverage
 from parity.loop.float64 import Reruns
 from parity.loop.lookalikes import lookalikes
-from parity.loop.partials import partial_sums
 from parity.loop.proof import Proof
 from parity.loop.second_look import SecondLook
 from parity.processes.parent import progress
@@ -75,11 +75,12 @@ class _Run:
     def fields(self) -> dict[str, Any]:
         job, experiment, verdict = self._job, self._experiment, self._verdict
         verdict.expect(*experiment.checks)
-        if experiment.resumes:
-            verdict.expect("checkpoint")
         # The checkpoint is taken before the last step, so that there is optimizer state to lose
         # and the reference has already taken the step that follows.
         resumes = experiment.resumes and job.checkpoint and job.steps > 1
+        if experiment.resumes:
+            verdict.expect("checkpoint", asked=resumes)
+        verdict.can_rerun = job.mode != "compiled"  # a rerun would not show a compiler's fault
         with scratch_folder("checkpoint") as folder:
             state, expectation = self._train(Path(folder) if resumes else None)
             self._calibrator.twin.drop()
@@ -185,12 +186,10 @@ class _Run:
         if replays:
             stepped = self._calibrator.replayed(state, expectation, {**seen, **found})
             verdict.note("The update is judged by the reference's optimizer on these gradients.")
-        shown = {
-            k: v
-            for k, v in stepped.trace.items()
-            if k not in left_out and not self._proof.hidden(k)
-        }
-        verdict.compare(step, shown, found, stepped.floors)
+        unseen = {k: "" for k in stepped.trace if self._proof.hidden(k)}
+        unseen |= {k: why for k, why in left_out.items() if k in stepped.trace}
+        did = Step(found, unseen, feeds_later_steps=self._job.steps > 1)
+        judge_step(verdict, step, stepped, did)
         self._proof.reread(candidate.holdings(), step)
         progress()
         return {key: each.first for key, each in after.items() if each.first is not None}
@@ -199,50 +198,14 @@ class _Run:
         self, step: int, expectation: Expectation, observation: Observation[Value]
     ) -> Mapping[Key, Value]:
         """Returns what was compared of the candidate's pass."""
-        verdict, expected, trace = self._verdict, expectation.observed, dict(observation.trace)
+        expected, trace = expectation.observed, dict(observation.trace)
         if expectation.skipped:
-            verdict.note(f"Loss scaling skips step {step}: its gradients are not compared.")
-            trace = {key: value for key, value in trace.items() if key.check != "gradient"}
-        forward = stored_joins((key, join(v)) for key, v in trace.items() if key.check == "forward")
-        reasons = {**self._uncaptured(expected, forward), **observation.left_out}
-        reasons |= self._misplaced(expected, {**trace, **forward}, reasons)
-        for reason in dict.fromkeys(reasons.values()):
-            names = sorted(key.name for key, each in reasons.items() if each == reason)
-            verdict.note(f"Left out {listed(names)}: {reason}.")
-        reference = {key: value for key, value in expected.trace.items() if key not in reasons}
-        found = {key: value for key, value in {**trace, **forward}.items() if key not in reasons}
-        verdict.compare(step, reference, found, expected.floors)
-        return found
-
-    def _uncaptured(self, expected: Expected, forward: Mapping[Key, Joined]) -> dict[Key, str]:
-        """The layer outputs that can't be judged. The model's own are never left out so."""
-
-        def passes(key: Key) -> bool:
-            floor = expected.floors.get(key, Floor())
-            return self._verdict.passes(key, expected.trace[key], forward[key], floor)
-
-        one_sided = sorted(k for k in expected.trace.keys() ^ forward.keys() if k.role == "layer")
-        reason = "only one side calls this layer where it can be seen"
-        return partial_sums(expected.trace, forward, passes) | dict.fromkeys(one_sided, reason)
-
-    def _misplaced(
-        self, expected: Expected, found: Mapping[Key, Value], left_out: Mapping[Key, str]
-    ) -> dict[Key, str]:
-        """The wrong forward tensors whose place was a guess, if what follows from them is right."""
-
-        def passes(key: Key) -> bool:
-            floor = expected.floors.get(key, Floor())
-            return self._verdict.passes(key, expected.trace[key], join(found.get(key)), floor)
-
-        keys = [k for k, v in expected.trace.items() if v is not None and k not in left_out]
-        wrong = [key for key in keys if key.role in self._experiment.guessed and not passes(key)]
-        if not wrong or not all(passes(key) for key in keys if key.role in ("loss", "weight")):
-            return {}
-        reason = (
-            "it differs although the loss and gradients are right, so the candidate orders its "
-            "micro-batches or names its layers in another way"
-        )
-        return dict.fromkeys(wrong, reason)
+            self._verdict.note(f"Loss scaling skips step {step}.")
+        for key in [k for k in trace if k.check == "gradient"] if expectation.skipped else ():
+            self._verdict.waive(waivers.SKIPPED_STEP, step, key)
+            del trace[key]
+        guessed = {key for key in trace if key.role in self._experiment.guessed}
+        return judge_step(self._verdict, step, expected, Step(trace, observation.left_out, guessed))
 
     def _drift(self, free: State, candidate: State, batch: Batch) -> State:
         """Step the reference that has never been reset, and note how far apart the two are."""

@@ -16,7 +16,7 @@ _USUAL_CHECKS: tuple[Check, ...] = ("placement", "forward", "loss", "gradient", 
 _CHECKS_OF_KINDS: dict[str, tuple[Check, ...]] = {
     "pair": ("outputs",),
     "derivatives": ("forward", "gradient"),
-    "script": ("data", *_USUAL_CHECKS),
+    "script": ("start", "data", *_USUAL_CHECKS),
 }
 """By engine. Every other engine runs a model."""
 _EXPLAINED_BY = {"fail": "fail", "known-failure": "fail", "inconclusive": "inconclusive"}

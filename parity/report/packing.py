@@ -20,7 +20,7 @@ _TENSOR_FIELDS = (
 )
 _JOB_FIELDS = (
     *("k", "seed", "steps", "accumulate", "seconds", "times", "sensitivity", "collectives"),
-    *("diagnosis", "notes", "unexercised", "drift", "reproduce", "tensors_left_out"),
+    *("diagnosis", "notes", "unexercised", "drift", "reproduce", "tensors_left_out", "compared"),
 )
 
 

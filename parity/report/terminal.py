@@ -45,6 +45,7 @@ _SHORT = {
     "update": "upd",
     "replicas": "repl",
     "checkpoint": "ckpt",
+    "precision": "prec",
 }
 _NO_CHECK = "·"
 _ASCII = str.maketrans("✓✗‼○·…→×÷", "+X!o.~>x/")

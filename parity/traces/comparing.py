@@ -18,6 +18,7 @@ from parity.core.pieces import Joined, Piece, join
 from parity.core.results import Result
 from parity.core.wording import listed
 from parity.judge.floors import Floor
+from parity.judge.step import Expected, Step, judge_step
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
 from parity.traces.files import File, open_trace
@@ -88,7 +89,7 @@ def _judge(
         if problem:
             raise reference[0].error(f"{key.name} ({key.check}, step {step}) {problem}")
     expected, found = {key: ours.first} if ours else {}, {key: theirs} if theirs else {}
-    verdict.compare(step, expected, found, {key: floor} if floor else {})
+    judge_step(verdict, step, Expected(expected, {key: floor} if floor else {}), Step(found))
 
 
 def _joined(files: Sequence[File], step: int, key: Key) -> Joined | None:

@@ -55,6 +55,24 @@ class Operation:
         views = self._op.is_view or torch.Tag.inplace_view in self._op.tags
         return views and self.name != "lift_fresh"
 
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self._op.tags
+
+    @property
+    def is_collective(self) -> bool:
+        """These write to their arguments without saying so."""
+        return bool(self._op.namespace == "c10d")
+
+    def named(self) -> dict[str, Any]:
+        """Its arguments, but for those at their defaults."""
+        names = (each.name for each in self._op._schema.arguments)
+        return dict(zip(names, self.arguments, strict=False)) | self._keywords
+
+    def given(self, changes: dict[str, Any]) -> "Operation":
+        values = list((named := self.named() | changes).values())[: len(self.arguments)]
+        return Operation(self._op, values, {name: named[name] for name in self._keywords})
+
     def run(self, **keywords: Any) -> Any:
         return self._op(*self.arguments, **self._keywords | keywords)
 

@@ -103,6 +103,9 @@ function verdictBox(job, details) {
   const seen = Object.entries(details.sensitivity).map(
     ([name, error]) => `${name} ${number(error)}`,
   );
+  const counts = Object.entries(details.compared).map(
+    ([name, [judged, all]]) => `${name} ${judged} of ${all}`,
+  );
   const passed = job.status === "pass";
   return html(
     "div",
@@ -112,6 +115,7 @@ function verdictBox(job, details) {
       ? paragraph(details.message)
       : paragraph(html("strong", {}, job.status), details.message && `: ${details.message}`),
     labelled("Diagnosis", details.diagnosis.join(" ")),
+    labelled("Tensors compared", counts.join(", ")),
     passed && labelled("Sensitivity by check", seen.join(", ")),
     labelled("Against the baseline", job.change),
   );

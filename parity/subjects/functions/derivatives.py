@@ -92,7 +92,7 @@ class DerivativesExperiment(FunctionExperiment):
         found: Mapping[Key, Value],
     ) -> None:
         subject = self._sides.subject
-        if subject.jvp and subject.vjp and not verdict.ignores(_IDENTITY):
+        if subject.jvp and subject.vjp and not verdict.ignores(1, _IDENTITY):
             _judge_identity(verdict, expectation, found)
         super().check_pass(verdict, expectation, candidate, found)
 
@@ -130,7 +130,7 @@ def _judge_identity(verdict: Verdict, expectation: Expectation, found: Mapping[K
             or value is None
             or value.shape != other.shape
             or not np.isfinite(expected).all()
-            or verdict.ignores(key)
+            or verdict.ignores(1, key)
         ):
             verdict.note(f"The identity <Jv, u> = <v, Jᵀu> is not checked, for want of {key.name}.")
             return

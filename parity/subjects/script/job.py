@@ -1,6 +1,7 @@
 """One job of `parity script`: which runs it takes, and what comes of them."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -12,17 +13,20 @@ from parity.core.credentials.hiding import Credentials
 from parity.core.errors import CaseError, UsageError
 from parity.core.mesh import Mesh
 from parity.core.results import Result
-from parity.core.wording import count, listed
+from parity.core.wording import count
 from parity.judge import constants
 from parity.judge.placement import split_fraction
 from parity.judge.summary import first_failure
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
-from parity.subjects.script.judging import doubts, repeats
-from parity.subjects.script.judging.expected import References, eps_of_run
-from parity.subjects.script.judging.given import start_apart, write_given
-from parity.subjects.script.judging.remarks import batch_statistics, draws_at_random, other_dtypes
-from parity.subjects.script.judging.steps import Judged, judge_placement, judge_steps
+from parity.subjects.script.comparison import Comparison
+from parity.subjects.script.judging import remarks, repeats
+from parity.subjects.script.judging.expected import Question, References, dtype_of_run
+from parity.subjects.script.judging.idle import Training
+from parity.subjects.script.judging.precision import add_precision, made_by_widening
+from parity.subjects.script.judging.start import StartJudge, judge_placement, never_initialised
+from parity.subjects.script.judging.steps import Judged
+from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement, place
 from parity.subjects.script.matching.rules import Rules
 from parity.subjects.script.matching.wholes import Wholes
@@ -32,7 +36,8 @@ from parity.subjects.script.running.command import Commands
 from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.runs import Progress, Runs
 
-_NO_DROPOUT = "Dropout is off on both sides, since their masks can't be the same."
+_NO_DROPOUT = "Dropout is off on both sides. Its rates, and who would share a mask, are compared."
+_IN_FLOAT64 = "Both sides were run in float64, to judge the maths, and as written, for `precision`."
 
 
 def run_scripts(
@@ -82,71 +87,96 @@ class _Job:
     def __init__(self, script: Script, runs: Runs) -> None:
         self._script, self._runs = script, runs
         self.notes: list[str] = []
-        self.facts: dict[str, Any] = {"backend": "torch", "world_size": 1, "steps": script.steps}
-        self.facts |= {"dtype": "float32", "optimizer": "none"}
-        self._orders: dict[str, Any] = {"counts_skipped": True}
-        """What all later runs of the reference have in common."""
-        self._rounds = True
+        self.facts: dict[str, Any] = {"backend": "torch", "world_size": 1, "dtype": "float32"}
+        self.facts |= {"optimizer": "none", "steps": script.steps or constants.SCRIPT_STEPS}
+        self._dtypes = {"reference": "float64", "candidate": "float64"}
+        """The narrowest that each side has been seen to compute in."""
 
     def fields(self) -> dict[str, Any]:
-        script, runs = self._script, self._runs
-        self._ranks = self._recorded() if isinstance(script.candidate, Path) else []
-        survey = runs.survey(self.facts["steps"])
-        self._wholes, self._eps = Wholes(survey), 0.0
-        self._describe(survey)
-        if isinstance(script.candidate, str):
-            steps = len(survey.steps)
-            self._ranks = runs.candidate(script.candidate, steps=steps, counts_skipped=True)
-        self.facts["backend"] = self._ranks[0].header.backend
-        self._mesh = self._mesh_of(len(self._ranks))
-        self._placement = placement = self._placed()
+        script = self._script
+        if isinstance(script.candidate, Path):
+            ranks = self._recorded(script.candidate)
+            self._describe(survey := self._runs.survey(self.facts["steps"]))
+        else:
+            self._describe(survey := self._survey())
+            ranks = self._runs.candidate(
+                script.candidate, steps=len(survey.steps), counts_skipped=True
+            )
+        self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
+        opening = Verdict(Tolerance(eps_of("float32")), self._mesh_of(len(ranks)))
+        opening.expect("start", "data", "placement", "forward", "loss", "gradient", "update")
+        self._opening = opening
+        self._learn_from(survey, ranks)
+        placement = self._placed(ranks)
         plan = placement.plan()
         self.facts |= {"plan": plan, "split_fraction": split_fraction(plan)}
-        if (verdict := judge_placement(placement, self._mesh, self._tolerance)).failed():
-            if placement.lacking:
-                self._refuse_if_unseeded()
-            return verdict.fields()
-        judged = self._judged()
+        judged = self._judged(placement, ranks)
         verdict, first = judged.verdict, first_failure(judged.verdict.rows)
         if first and first.check in ("data", "loss"):
             self._refuse_if_unseeded(weights=False)
-        if first and (cause := draws_at_random(self._wholes, first)):
+        if first and (cause := remarks.draws_at_random(self._wholes, first)):
             raise CaseError(cause)
         if first:
-            verdict.diagnosis += other_dtypes(survey, self._ranks)
-            verdict.diagnosis += batch_statistics(self._wholes, first)
-        return verdict.fields() | {"unexercised": judged.unexercised}
+            verdict.diagnosis += remarks.batch_statistics(self._wholes, first)
+        if any(each.dropout for each in survey.steps.values()):
+            self.notes.insert(0, _NO_DROPOUT)
+        ours, theirs = self._dtypes.values()
+        if ours != theirs:
+            said = f"The candidate computes in {theirs}, and the reference in {ours}."
+            self.notes.append(said)
+            if first and eps_of(theirs) > verdict.tolerance.eps:
+                verdict.diagnosis.append(f"{said} If that is meant, say --dtype {theirs}.")
+        fields = verdict.fields() | {"unexercised": judged.unexercised}
+        is_repeat = script.reference.split() == str(script.candidate).split()
+        tested = remarks.what_was_tested(self.facts["sides"], plan, is_repeat)
+        if fields["status"] == "pass":
+            return fields | {"message": f"{tested} {fields['message']}".strip()}
+        self.notes.append(tested)
+        return fields
 
-    def _recorded(self) -> list[Rank]:
-        ranks = open_recording(Path(self._script.candidate))
-        if problem := next(
-            (each.end.problem for each in ranks if each.end and each.end.problem), ""
-        ):
-            raise CaseError(f"The candidate was stopped: {problem}.")
+    def _recorded(self, folder: Path) -> list[Rank]:
+        ranks = open_recording(folder)
+        if problems := [each.end.problem for each in ranks if each.end and each.end.problem]:
+            raise CaseError(f"The candidate was stopped: {problems[0]}.")
         taken = sum(not each.skipped for each in ranks[0].steps.values())
-        if taken < self._script.steps:
-            raise UsageError(
-                f"{self._script.candidate}: it holds {count(taken, 'step')}; pass --steps {taken}"
-            )
+        if taken < self.facts["steps"]:
+            raise UsageError(f"{folder}: it holds {count(taken, 'step')}; pass --steps {taken}")
         self.facts["steps"] = taken
         return ranks
 
+    def _survey(self) -> Rank:
+        """The reference as it is written, for as many steps as it takes to train every weight."""
+        survey = self._runs.survey(self.facts["steps"])
+        if self._script.steps or not Training(Wholes(survey), survey).waiting:
+            return survey
+        try:
+            longer = self._runs.survey(constants.MOST_SCRIPT_STEPS)
+        except Unfinished as error:
+            if error.taken <= len(survey.steps):
+                return survey
+            longer = self._runs.survey(error.taken, counts_skipped=True)
+        needed = Training(Wholes(longer), longer).steps_needed
+        if needed > len(survey.steps):
+            is_all = needed >= len(longer.steps)
+            survey = longer if is_all else self._runs.survey(needed, counts_skipped=True)
+            self.facts["steps"] = sum(not each.skipped for each in survey.steps.values())
+        return survey
+
     def _describe(self, survey: Rank) -> None:
+        self._wholes = Wholes(survey)
         kinds = {
-            each.lower() for step in survey.steps.values() for each in step.optimizers.values()
+            name.lower() for step in survey.steps.values() for name in step.optimizers.values()
         }
         self.facts |= {"backend": survey.header.backend, "optimizer": "+".join(sorted(kinds))}
-        self._orders["bare"] = not any(each.roots for each in survey.steps.values())
-        self._learn_from(survey)
 
-    def _learn_from(self, run: Rank) -> None:
-        """The precision in which the reference computes, and whether it has dropout."""
-        self._eps = max(self._eps, eps_of_run(run))
-        self._tolerance = Tolerance(self._eps, self._script.atol, self._script.rtol)
-        names = [name for name in ("bfloat16", "float16", "float64") if eps_of(name) == self._eps]
-        self.facts["dtype"] = next((f"mixed_{n}" if "16" in n else n for n in names), "float32")
-        if any(each.dropout for each in run.steps.values()) and _NO_DROPOUT not in self.notes:
-            self.notes.append(_NO_DROPOUT)
+    def _learn_from(self, reference: Rank, ranks: Sequence[Rank] = ()) -> None:
+        """Runs without a compiler show the types that compiled code hides."""
+        for side, runs in (("reference", [reference]), ("candidate", ranks)):
+            self._dtypes[side] = max([self._dtypes[side], *map(dtype_of_run, runs)], key=eps_of)
+        script = self._script
+        dtype = max(self._dtypes["reference"], script.dtype or "float64", key=eps_of)
+        self._opening.tolerance = Tolerance(eps_of(dtype), script.atol, script.rtol)
+        self.facts["dtype"] = f"mixed_{dtype}" if "16" in dtype else dtype
 
     def _mesh_of(self, size: int) -> Mesh:
         mesh = self._script.mesh or Mesh((size,))
@@ -155,128 +185,118 @@ class _Job:
         self.facts |= {"world_size": size, "mesh": mesh.sizes}
         return mesh
 
-    def _placed(self) -> Placement:
+    def _placed(self, ranks: Sequence[Rank]) -> Placement:
         self._runs.progress("Finding each shard in the reference's weights")
         try:
-            return place(self._wholes, self._ranks, Rules(self._script.layout, self._mesh))
+            return place(self._wholes, ranks, Rules(self._script.layout, self._opening.mesh))
         except CaseError:
             self._refuse_if_unseeded()
             raise
 
-    def _judged(self) -> Judged:
-        steps = self._orders["steps"] = min(len(each.steps) for each in self._ranks)
-        self._apart = start_apart(self._placement)
-        if self._apart:
-            self.notes.append(
-                f"The sides start with other values of {listed([w.name for w in self._apart])}, "
-                "so the reference was given the candidate's."
+    def _judged(self, placement: Placement, ranks: list[Rank]) -> Judged:
+        opening, stated = self._opening, self._script.dtype
+        judge_placement(opening, placement, ranks)
+        if opening.failed(besides=["replicas"]):
+            if placement.lacking:
+                self._refuse_if_unseeded()
+            return Judged(opening)
+        purpose = "with other random numbers, to see which weights are drawn"
+        orders = {"steps": 1, "counts_skipped": True, "redrawn": True}
+        redrawn = functools.cache(lambda: self._runs.reference(purpose, **orders))
+        start = StartJudge(opening, placement, redrawn, eps_of(stated) if stated else 0.0)
+        start.judge([Layers(each, placement) for each in ranks])
+        if opening.failed():
+            return Judged(opening)
+        written = Comparison(self._runs, placement, ranks, start.drawn, {}, "")
+        self._refuse(repeats.data_apart(self._wholes.survey, written.base))
+        twin = self._twin(written)
+        judged = self._two_questions(written, twin) if twin else None
+        judged = judged or self._as_written(written, twin)
+        self.notes += written.notes
+        return judged
+
+    def _twin(self, written: Comparison) -> Rank | None:
+        """The reference in float64, if it can be had and is still the same run."""
+        base, tolerance = written.base, self._opening.tolerance
+        if tolerance.fixed or tolerance.eps == eps_of("float64"):
+            return None
+        if base.steps[1].uncompiled:
+            self._not_widened("Keras scripts have no such mode.")
+            return None
+        try:
+            twin = written.reference("in float64", float64=True)
+        except Unfinished as error:
+            self._not_widened(f"In float64: {error}")
+            return None
+        self._learn_from(twin)
+        eps = self._opening.tolerance.eps
+        if what := repeats.data_apart(base, twin) or repeats.loss_apart(base, [twin], eps):
+            self._not_widened(f"In float64 the reference differs in {what}.")
+            return None
+        return twin
+
+    def _two_questions(self, written: Comparison, twin: Rank) -> Judged | None:
+        """None if the candidate can't be widened."""
+        opening, command = self._opening, self._script.candidate
+        if isinstance(command, Path):
+            self._not_widened("A recording can't be run again.")
+            return None
+        try:
+            wide = written.in_mode(command, "in float64", float64=True)
+            self._learn_from(twin, wide.ranks)
+            for key, problem in never_initialised(wide.placement, wide.base):
+                opening.fact(key, 0, problem)
+            if opening.failed():
+                return Judged(opening)
+            exact = References(wide.base, "maths")
+            maths = wide.settled(wide.judged(opening, exact), opening, exact)
+        except (Unfinished, CaseError) as error:
+            self._not_widened(f"In float64: {error}")
+            return None
+        runs = self._references(written, "precision", twin)
+        judged = written.judged(opening, runs, maths.verdict)
+        if row := made_by_widening(maths.verdict, judged.verdict):
+            self._not_widened(
+                f"In float64 the sides part at {row.name}, and as written they don't."
             )
-        write_given(given := self._runs.folder(), self._placement, steps, self._apart)
-        self._orders["given"] = str(given)
-        base = self._runs.reference("from the candidate's weights", **self._orders)
-        self._refuse(repeats.data_apart(self._wholes.survey, base))
-        self._base, eps = base, self._eps
-        first = self._draws([], 1)
-        for each in first:  # these run eagerly, and show what compiled code hides
-            self._learn_from(each)
-        kept = first if self._eps == eps else []  # or they were nudged by too little
-        references = References(base, self._draws(kept, constants.DRAWS))
-        self._refuse(repeats.loss_apart(base, references.draws, self._eps))
-        judged = self._without_doubts(references)
+            return None
+        self.notes.append(_IN_FLOAT64)
+        maths.verdict.expect("precision")
+        if maths.clipping_hides and not maths.verdict.failed():
+            wide.look_behind_clipping(maths.verdict, command)
+        if (first := maths.verdict.first_failure()) and first.row.ratio is not None:
+            maths.verdict.diagnosis.append(
+                "The gap is there in float64: it is a bug, not rounding."
+            )
+        if not maths.verdict.failed():
+            add_precision(
+                maths.verdict, written.settled(judged, opening, runs, maths.verdict).verdict
+            )
+        return maths
+
+    def _as_written(self, written: Comparison, twin: Rank | None) -> Judged:
+        """Without a twin, only nudged runs tell how much the reference rounds."""
+        opening, runs = self._opening, self._references(written, "both", twin)
+        if not (twin or opening.tolerance.fixed):
+            first = written.draws([], 1, eps := opening.tolerance.eps)
+            self._learn_from(first[0])
+            kept = first if opening.tolerance.eps == eps else []  # or it was nudged by too little
+            runs = replace(runs, draws=written.draws(kept, constants.DRAWS, opening.tolerance.eps))
+            self._refuse(repeats.loss_apart(written.base, runs.draws, opening.tolerance.eps))
+        judged = written.settled(written.judged(opening, runs), opening, runs)
         if judged.clipping_hides and not judged.verdict.failed():
-            self._look_behind_clipping(judged, base)
+            written.look_behind_clipping(judged.verdict, self._script.candidate)
         return judged
 
-    def _draws(self, earlier: list[Rank], total: int) -> list[Rank]:
-        """In 16 bits ties stay in, and one of two opposite nudges crosses each near one."""
-        narrow = self._eps > constants.NARROW_EPS
-        draws, signs = list(earlier), (1, -1) if narrow else (1,)
-        while len(draws) < total * len(signs) and not self._tolerance.fixed:
-            number, sign = divmod(len(draws), len(signs))
-            purpose = f"nudged ({len(draws) + 1} of {max(total, constants.DRAWS) * len(signs)})"
-            nudge: dict[str, Any] = {
-                "nudge": signs[sign] * self._eps,
-                "draw": number + 1,
-                "rounds": self._rounds,
-            }
-            nudge["unnudged"] = "" if narrow else str(self._base.path.parent)
-            try:
-                draws.append(self._runs.reference(purpose, **self._orders, **nudge))
-            except Unfinished as error:
-                if not self._rounds:
-                    raise
-                self._rounds = False
-                self.notes.append(
-                    "Results inside the reference could not be rounded at random, so the floors "
-                    f"may miss such rounding. {error}"
-                )
-        return draws
+    def _references(self, written: Comparison, question: Question, twin: Rank | None) -> References:
+        eps = self._opening.tolerance.eps
+        stated = eps if eps > eps_of(self._dtypes["reference"]) else 0.0
+        return References(written.base, question, twin, stated_eps=stated)
 
-    def _judge(self, references: References) -> Judged:
-        self._runs.progress("Judging")
-        return judge_steps(self._placement, self._ranks, references, self._mesh, self._tolerance)
-
-    def _without_doubts(self, references: References) -> Judged:
-        judged, steered_at = self._judge(references), 0
-        outputs: list[Any] = []
-        while first := judged.verdict.first_failure():
-            if self._tolerance.fixed or first.row.ratio is None:
-                break
-            draws = list(references.draws)
-            if first.row.ratio < doubts.NEAR_LIMIT and draws != (
-                more := self._draws(draws, constants.DRAWS_IF_FEW)
-            ):
-                references = replace(references, draws=more)
-            elif doubts.may_be_a_tie(judged.verdict) and first.row.step > steered_at:
-                steered_at, outputs = first.row.step, outputs + judged.agreeing
-                references = replace(references, steered=self._steered(outputs))
-            else:
-                break
-            judged = self._judge(references)
-        if steered_at and not judged.verdict.failed():
-            judged.verdict.note(
-                "The sides fell differently on a tie of ReLU, max or top-k. The reference was run "
-                "again from the candidate's layer outputs, which had passed."
-            )
-        self._excuse_jumps(judged.verdict, references.base)
-        return judged
-
-    def _steered(self, outputs: list[Any]) -> Rank:
-        steps, folder = self._orders["steps"], self._runs.folder()
-        write_given(folder, self._placement, steps, self._apart, outputs)
-        orders = self._orders | {"given": str(folder)}
-        return self._runs.reference("on the candidate's side of any tie", **orders)
-
-    def _excuse_jumps(self, verdict: Verdict, base: Rank) -> None:
-        first = verdict.first_failure()
-        if self._eps > constants.NARROW_EPS or self._tolerance.fixed or not first:
-            return
-        if first.row.check == "gradient" and doubts.may_be_a_tie(verdict):
-            nudges = (sign * doubts.TIE_REACH * self._eps for sign in (1, -1))
-            up, down = (
-                self._runs.reference("to look for ties", **self._orders, nudge=each, draw=1)
-                for each in nudges
-            )
-            doubts.excuse_jumps(verdict, self._wholes, base, up, down)
-
-    def _look_behind_clipping(self, judged: Judged, base: Rank) -> None:
-        """Only the first step is the same run as before."""
-        hidden = "A factor that all gradients share would be hidden by clipping, which is active."
-        if judged.clipping_hides > 1 or "float16" in self.facts["dtype"].split("_"):
-            judged.unexercised += [hidden] * bool(base.steps[judged.clipping_hides].shrunk)
-            return
-        purpose, orders = (
-            "with clipping out of play",
-            {"steps": 1, "counts_skipped": True, "damping": doubts.DAMPING},
+    def _not_widened(self, reason: str) -> None:
+        self.notes.append(
+            f"It is judged only as it is written, where rounding may hide a small fault. {reason}"
         )
-        damped = self._runs.reference(purpose, **self._orders | orders)
-        if not doubts.was_clipped(self._wholes, base, damped, 1):
-            return
-        if isinstance(self._script.candidate, Path):
-            judged.unexercised.append(hidden)
-            return
-        again = self._runs.candidate(self._script.candidate, purpose, **orders)
-        doubts.compare_unclipped_norms(judged.verdict, self._placement.on(again), damped)
 
     def _refuse_if_unseeded(self, weights: bool = True) -> None:
         """Ranks that set no seed can't be expected to draw what one process does."""
@@ -285,7 +305,7 @@ class _Job:
         survey, apart = self._wholes.survey, repeats.weights_apart(self._wholes, other)
         self._refuse(apart * weights or repeats.data_apart(survey, other))
         if not apart and not survey.steps[1].random:
-            self._refuse(repeats.loss_apart(survey, [other], self._eps))
+            self._refuse(repeats.loss_apart(survey, [other], self._opening.tolerance.eps))
 
     def _refuse(self, what: str) -> None:
         if what:

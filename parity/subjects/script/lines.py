@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from parity.core.pieces import Index, positions
 
-FORMAT = 1
+FORMAT, READABLE_FORMATS = 2, (1, 2)
+"""Format 1 lacks `cache` tensors, and the fields of a `Step` from `dropouts` on."""
 
 Shape = tuple[NonNegativeInt, ...]
 Runs = list[list[tuple[NonNegativeInt, NonNegativeInt]]]
@@ -15,10 +16,11 @@ Runs = list[list[tuple[NonNegativeInt, NonNegativeInt]]]
 Name = tuple[int, str]
 """The number of a model, and a path in it."""
 Kind = Literal[
-    "value", "start", "gradient", "unclipped", "reduced", "slot", "input", "output", "loss"
+    "value", "start", "gradient", "unclipped", "reduced", "slot", "input", "output", "loss", "cache"
 ]
 """A variable has a `value` as a step begins, and a `start` once it has been given another. A
-`gradient` is what the optimizer gets, and is `reduced` if the optimizer leaves it changed."""
+`gradient` is what the optimizer gets, and is `reduced` if the optimizer leaves it changed. A
+`cache` is a layer's buffer that no checkpoint holds, as the first step begins."""
 
 
 class _Line(BaseModel):
@@ -81,6 +83,29 @@ class Tensor(_Line):
     tracked: bool = False
     """Of an input: it wants a gradient, as what an earlier stage of a pipeline sends does."""
 
+    @property
+    def place(self) -> tuple[int, str, int, int]:
+        """What tells it from the others of its kind in a step."""
+        return self.of, self.part, self.batch, self.call
+
+
+class Dropout(_Line):
+    """One place where a mask would have been drawn."""
+
+    layers: list[int]
+    """Those that it is inside, from the outermost."""
+    batch: int
+    rate: float | None
+    """None for a module of the script's own whose rate is unknown."""
+    recomputed: bool = False
+    """It is in a backward pass, as under activation checkpointing."""
+    mask: int | None = None
+    """A checksum of the generator's state, which would have decided the mask."""
+    value: int | None = None
+    """A checksum of what it was given, unless all of that is one number."""
+    rows: int = 0
+    """A checksum of the inputs of the pass."""
+
 
 class Step(_Line):
     line: Literal["step"] = "step"
@@ -106,6 +131,18 @@ class Step(_Line):
     """The layers that drew random numbers in spite of dropout being off."""
     shrunk: bool | None = None
     """Whether the gradients got smaller on their way to the optimizer, if that could be seen."""
+    dropouts: list[Dropout] | None = None
+    """None if they could not be told apart, as in compiled code."""
+    unused: list[tuple[int, str, int, int]] = []
+    """Of the reference: the outputs that no gradient came back through, as `Tensor.place`."""
+    autocast: str = ""
+    """The dtype of any autocast that a layer was called under."""
+    devices: list[str] = []
+    """Those that hold this rank's variables. An accelerator's name tells its host apart too."""
+    idle_patterns: list[str] = []
+    """Those of a Keras layout map that match no variable."""
+    idle_layout: bool = False
+    """All of its patterns are idle."""
 
 
 class End(_Line):

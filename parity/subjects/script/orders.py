@@ -22,6 +22,10 @@ class Orders:
     """Whether the steps that loss scaling skips are among `steps`."""
     given: str = ""
     """A recording of values that take the place of the script's own."""
+    float64: bool = False
+    """Every cast and factory gives float64, from the import of the framework on."""
+    redrawn: bool = False
+    """Every random draw gives other numbers, which shows the variables that come from one."""
     nudge: float = 0.0
     draw: int = 0
     """Seeds the nudges and the random rounding."""

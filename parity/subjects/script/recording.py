@@ -77,8 +77,7 @@ class Rank:
         for line in rest:
             match line:
                 case Tensor():
-                    place = (line.of, line.part, line.batch, line.call)
-                    self._tensors[line.kind, line.step][place] = line
+                    self._tensors[line.kind, line.step][line.place] = line
                 case lines.Model():
                     self.models[line.id] = line.label
                 case lines.Layer():
@@ -100,7 +99,7 @@ class Rank:
 
     def like(self, other: Tensor) -> Tensor | None:
         """What another run of the same script recorded in the same place."""
-        return self.find(other.kind, other.step, other.of, other.part, other.batch, other.call)
+        return self.find(other.kind, other.step, *other.place)
 
     def read(self, line: Tensor) -> np.ndarray:
         try:
@@ -121,9 +120,9 @@ class Rank:
         try:
             # What follows the last newline was being written when the rank ended.
             texts = self.path.read_text().split("\n")[:-1]
-            if (version := json.loads(texts[0])["format"]) != FORMAT:
+            if (version := json.loads(texts[0])["format"]) not in lines.READABLE_FORMATS:
                 raise self._error(
-                    f"its format version is {version!r}, and this release reads version {FORMAT}"
+                    f"its format version is {version!r}, and this release reads up to {FORMAT}"
                 )
             yield from map(lines.LINE.validate_json, texts)
         except UsageError:

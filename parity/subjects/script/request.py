@@ -14,7 +14,8 @@ class Script:
     reference: str
     candidate: str | Path
     """A command for the shell, or a folder that `--record` has written."""
-    steps: int = 2
+    steps: int | None = None
+    """None takes two, and more until every weight has been trained."""
     timeout: float = 300.0
     """For each run."""
     seed: int = 0
@@ -24,6 +25,8 @@ class Script:
     atol: float | None = None
     rtol: float | None = None
     files: Files = field(default_factory=Files)
+    dtype: str | None = None
+    """A precision, narrower than the reference's, that the candidate is meant to have."""
 
     @property
     def name(self) -> str:
@@ -34,7 +37,7 @@ class Script:
     def command(self) -> str:
         plain = Script(self.reference, self.candidate)
         words = ["--reference", self.reference, "--candidate", str(self.candidate)]
-        for name in ("steps", "timeout", "seed", "mesh", "layout_file", "atol", "rtol"):
+        for name in ("steps", "timeout", "seed", "mesh", "layout_file", "atol", "rtol", "dtype"):
             if (value := getattr(self, name)) != getattr(plain, name):
                 words += [f"--{name.removesuffix('_file')}", str(value)]
         if self.files.way != plain.files.way:

@@ -18,8 +18,8 @@ from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import LOSS, Key
 from parity.core.mesh import Mesh
-from parity.core.pieces import join
-from parity.core.sides import Experiment, GivenInputs, StartOver, State, Trace
+from parity.core.pieces import Value, join
+from parity.core.sides import Experiment, GivenInputs, Observation, StartOver, State, Trace
 from parity.core.spill import stored
 from parity.frameworks.torch import process
 from parity.frameworks.torch.tensors import to_numpy
@@ -151,6 +151,11 @@ class ModuleExperiment(Experiment):
                 seen = candidate.observe(self.inputs.batch)
         except (CaseError, RaisedError):
             return False
+        if not (right := self._is_right(seen)):
+            self.wrong_meshes += (mesh,)
+        return right
+
+    def _is_right(self, seen: Observation[Value]) -> bool:
         for key, expected in self._first_results.items():
             joined = join(seen.trace.get(key, expected if key in seen.left_out else None))
             limit = self.eps**0.5 * distance(expected).two

@@ -1,21 +1,23 @@
 """What one step should give, and its floors, from the recorded runs of the reference."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from parity.calibrate.expectation import Expected
+from parity.calibrate.float64 import floors_of_same_maths
 from parity.calibrate.noise import Calibration
+from parity.calibrate.twin import with_masks_of
 from parity.calibrate.updates import calibration_of_step, change
 from parity.core.arrays import eps_of, identical, is_float
 from parity.core.keys import LOSS, Key
+from parity.core.sides import Trace
 from parity.core.spill import stored
-from parity.judge.constants import SUM_IN_TURN, K
+from parity.judge.constants import DRAWS_BESIDE_TWIN, NARROW_EPS, SUM_IN_TURN, WORSE_FORMULA, K
 from parity.judge.floors import Floor, distance
-from parity.judge.tensors import Tolerance
+from parity.judge.step import Expected
 from parity.subjects.script.lines import Kind, Tensor
 from parity.subjects.script.matching.names import is_under
 from parity.subjects.script.matching.wholes import Whole, Wholes
@@ -24,20 +26,32 @@ from parity.subjects.script.recording import Rank
 Pairs = Iterator[tuple[Key, np.ndarray | None]]
 
 
+Question = Literal["maths", "precision", "both"]
+"""Runs in float64 are asked the first, and then the runs as written the second. Where a side can't
+be widened, those have to answer both."""
+
+
 @dataclass(frozen=True)
 class References:
+    """The reference's runs from the candidate's weights."""
+
     base: Rank
-    draws: Sequence[Rank]
+    question: Question
+    twin: Rank | None = None
+    """The same run in float64."""
+    draws: Sequence[Rank] = ()
     """The same run, nudged and rounded at random."""
     steered: Rank | None = None
     """The same run, but on the candidate's side of every tie. It takes the base's place."""
+    stated_eps: float = 0.0
+    """Of `--dtype`, if that is narrower than the reference."""
 
 
-def eps_of_run(run: Rank) -> float:
-    """Of the narrowest type in which it computes."""
+def dtype_of_run(run: Rank) -> str:
+    """The narrowest type in which it computes."""
     lines = [*run.tensors("output", 1), *run.tensors("gradient", 1)]
-    names = {each.dtype for each in lines if "float" in each.dtype}
-    return max(map(eps_of, names), default=eps_of("float32"))
+    names = {each.dtype for each in lines if "float" in each.dtype} | {run.steps[1].autocast}
+    return max(filter(None, names), key=eps_of, default="float32")
 
 
 def loss_of(run: Rank, step: int) -> np.ndarray | None:
@@ -67,35 +81,28 @@ class Expectation:
             for whole in self.weights:
                 yield whole.key.gradient, whole.read(run, kind, self._step)
 
-        trace = stored(pairs(self._runs.base))
-        calibration = Calibration(trace, self._eps)
-        if kind == "gradient" and self._runs.base.steps[self._step].shrunk is not False:
+        runs, trace = self._runs, stored(pairs(self._runs.base))
+        if runs.question == "maths":
+            return self._expected(trace, pairs, floors_of_same_maths(trace))
+        calibration, share = Calibration(trace, self._eps), 1.0
+        if kind == "gradient" and self.clipped:
             # A clipped gradient has the rounding of the longest sum in its norm, too.
             norm = math.sqrt(max((each.size for each in self.weights), default=0)) * SUM_IN_TURN
             for key in (each for each in calibration.orders if each.role == "weight"):
-                calibration.orders[key] = max(calibration.orders[key], norm * self.clipped)
-        expected = self._calibrated(calibration, trace, pairs)
-        return replace(expected, floors=expected.floors | dict(self._zeros(calibration)))
-
-    def _zeros(self, calibration: Calibration) -> Iterator[tuple[Key, Floor]]:
-        """With no float64 twin to tell, a gradient is truly zero if it is both mostly rounding and
-        tiny for its layer, as that of a bias before a batch norm is."""
-        noises = {k: each for k, each in calibration.noise.items() if k.role == "weight"}
-        in_layer: dict[str, float] = defaultdict(float)
-        for key, noise in noises.items():
-            in_layer[key.layer] = max(in_layer[key.layer], noise.signal)
-        floors, must_see = calibration.floors(), Tolerance(self._eps).must_see("float32")
-        for key, noise in noises.items():
-            tiny = noise.size.largest <= self._eps**0.5 * in_layer[key.layer]
-            if tiny and not floors[key].zero and K * noise.floor.two > must_see * noise.size.two:
-                yield key, replace(floors[key] * 1.0 | noise.size, zero=True)
+                calibration.orders[key] = max(calibration.orders[key], norm)
+        if runs.twin and not runs.base.steps[self._step].skipped:
+            exact = ((k, with_masks_of(trace.get(k), v)) for k, v in pairs(runs.twin))
+            calibration.add_twin(stored(exact))
+            if self._eps > NARROW_EPS and not runs.stated_eps:
+                share = DRAWS_BESIDE_TWIN
+        return self._expected(trace, pairs, self._floors(calibration, pairs, share))
 
     @property
     def clipped(self) -> bool:
         """Whether clipping, or anything else after the backward pass, shrank the gradients."""
         return bool(self._runs.base.steps[self._step].shrunk)
 
-    def of_step(self, wholes: Sequence[Whole], ranks: Iterable[Rank]) -> Expected:
+    def of_step(self, wholes: Sequence[Whole], ranks: Sequence[Rank]) -> Expected:
         """How far each variable moved, and the optimizer's slots. `ranks` are the candidate's."""
         step = self._step
 
@@ -110,31 +117,47 @@ class Expectation:
         trace, base = stored(pairs(self._runs.base)), self._runs.base
         starts = ((each.key, each.start(base, step)) for each in wholes)
         before = stored((key, each) for key, each in starts if each is not None)
+        if self._runs.question == "maths":
+            return self._expected(trace, pairs, floors_of_same_maths(trace, before))
         shapes = {key: np.broadcast_to(0.0, line.shape) for key, line in self.outputs.items()}
         eps = min(self._eps, eps_of("float32"))  # the optimizer is given its gradients
-        calibration = calibration_of_step(trace, before, eps, _layers(shapes))
+        held = (
+            t.dtype
+            for run in ranks
+            for t in run.tensors("slot", step) + run.tensors("gradient", step)
+        )
+        coarse = min(
+            self._runs.stated_eps, max((eps_of(d) for d in held if "float" in d), default=0.0)
+        )
+        calibration = calibration_of_step(trace, before, max(eps, coarse), _layers(shapes))
         in_float32 = any(each.steps[step].float32_correction for each in (base, *ranks))
-        for whole in wholes if in_float32 else ():
+        for whole in wholes:
             if (moved := trace.get(whole.key)) is not None and is_float(moved):
                 settings = base.steps[step].settings.get(whole.variables[0], {})
-                calibration.raise_to(whole.key, distance(moved) * _of_correction(settings, eps))
-        return self._calibrated(calibration, trace, pairs)
+                calibration.raise_to(whole.key, distance(before[whole.key]) * coarse)
+                if in_float32:
+                    calibration.raise_to(whole.key, distance(moved) * _of_correction(settings, eps))
+        return self._expected(trace, pairs, self._floors(calibration, pairs))
 
     def moved(self, whole: Whole) -> bool:
         run, step = self._runs.base, self._step
         before, after = whole.start(run, step), whole.read(run, "value", step + 1)
         return before is not None and after is not None and not identical(before, after)
 
-    def _calibrated(
-        self,
-        calibration: Calibration,
-        trace: dict[Key, np.ndarray | None],
-        pairs: Callable[[Rank], Pairs],
-    ) -> Expected:
+    def _floors(
+        self, calibration: Calibration, pairs: Callable[[Rank], Pairs], share: float = 1.0
+    ) -> dict[Key, Floor]:
         for run in self._draws:
             for key, value in pairs(run):
-                calibration.add({key: value})
-        floors = calibration.floors()
+                calibration.add({key: value}, share)
+        if self._runs.question == "both":
+            return calibration.floors()
+        room = WORSE_FORMULA / K if self._eps < NARROW_EPS else 1.0
+        return {key: floor * room for key, floor in calibration.floors().items()}
+
+    def _expected(
+        self, trace: Trace, pairs: Callable[[Rank], Pairs], floors: dict[Key, Floor]
+    ) -> Expected:
         return Expected(stored(pairs(self._runs.steered)) if self._runs.steered else trace, floors)
 
     def _slots(self, whole: Whole) -> list[str]:

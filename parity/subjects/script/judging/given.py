@@ -1,47 +1,30 @@
 """What the reference is given of the candidate's, so that each part of a step is judged by itself.
 
-It starts each step from the candidate's weights, and its optimizer gets the candidate's gradients
-once its own have been recorded. Adam then has no rounding of the gradients to magnify.
+Once `start` has passed, it begins each step from the candidate's weights, and its optimizer
+gets the candidate's gradients once its own have been recorded. Adam then has no rounding to
+magnify.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
 
-from parity.core.arrays import eps_of, identical, is_float, is_whole
+from parity.core.arrays import eps_of, identical, is_float
 from parity.core.pieces import Joined
 from parity.judge.floors import distance
 from parity.subjects.script.judging.deferred import gradient_of
 from parity.subjects.script.lines import Kind, Tensor
 from parity.subjects.script.matching.placement import Placement
-from parity.subjects.script.matching.search import comparable
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Writer
-
-
-def start_apart(placement: Placement) -> list[Whole]:
-    """The variables whose first values are not the reference's."""
-
-    def differs(whole: Whole) -> bool:
-        theirs = placement.joined(whole, "value", 1).first
-        ours = placement.wholes.first_value(whole)
-        return theirs is not None and not np.array_equal(*comparable(ours, theirs))
-
-    apart = list(filter(differs, placement.placed))
-    if all(each.role == "buffer" for each in apart):
-        return []  # where the weights are alike, a buffer that is not is a fault
-    drawn = (each for each in apart if not is_whole(placement.wholes.first_value(each)))
-    return [each for each in apart if each.role != "buffer"] + [
-        each for each in drawn if each.role == "buffer"
-    ]
 
 
 def write_given(
     folder: Path,
     placement: Placement,
     steps: int,
-    apart: list[Whole],
+    drawn: Collection[str],
     outputs: Iterable[tuple[Tensor, np.ndarray]] = (),
 ) -> None:
     writer = Writer(folder, 0, 1, "given")
@@ -54,7 +37,7 @@ def write_given(
     for step in range(1, steps + 1):
         for whole in placement.placed:
             value = placement.joined(whole, "value", step).first
-            if whole.role != "buffer" or whole in apart or _has_moved(placement, whole, value):
+            if whole.role != "buffer" or whole.name in drawn or _has_moved(placement, whole, value):
                 give(whole, "start", step, value)
             if whole.trained:
                 found = gradient_of(placement, whole, step)

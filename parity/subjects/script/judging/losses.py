@@ -1,7 +1,7 @@
 """The ranks' losses, over all micro-batches, as one number.
 
-Each may be a term of a sum or of a mean, or a copy. Which of those is right depends on what is done
-to the gradients afterwards, so every reading is allowed here, and the gradients decide.
+Each may be a term of a sum or of a mean, or a copy, and a side may divide its gradients by a count
+afterwards. Which of those is right only the gradients can tell.
 """
 
 from collections.abc import Sequence
@@ -11,19 +11,33 @@ import numpy as np
 from parity.subjects.script.recording import Rank
 
 
-def nearest_reading(
-    expected: np.ndarray, reference: Rank, ranks: Sequence[Rank], step: int
-) -> np.ndarray | None:
-    """The reading that is nearest to the reference's loss; None if no rank has one."""
-    terms = [
-        float(run.read(line).item()) * line.factor
-        for run in ranks
-        for line in run.tensors("loss", step)
-    ]
-    if not terms:
-        return None
-    passes = len(reference.tensors("loss", step))
-    counts = [each for each in range(1, len(terms) + 1) if len(terms) % each == 0]
-    readings = [sum(terms) * times / count for count in counts for times in {1, passes}]
-    nearest = min(readings, key=lambda each: abs(each - float(expected)))
-    return np.asarray(nearest, expected.dtype)
+class Losses:
+    def __init__(self, ranks: Sequence[Rank], step: int) -> None:
+        own = [[float(r.read(t).item()) * t.factor for t in r.tensors("loss", step)] for r in ranks]
+        self.terms = [each for terms in own for each in terms]
+        self._total, self._holders = sum(self.terms), sum(map(bool, own))
+
+    def plain(self, expected: np.ndarray) -> np.ndarray:
+        """Their sum, or its mean over the ranks."""
+        return _nearest([self._total, self._total / self._holders], expected)
+
+    def over_copies(self, expected: np.ndarray, passes: int) -> np.ndarray:
+        """A mean over some of the ranks and micro-batches. The reference has so many `passes`."""
+        counts = [n for n in range(1, len(self.terms) + 1) if len(self.terms) % n == 0]
+        return _nearest([self._total * t / n for n in counts for t in (1, passes)], expected)
+
+    def over_a_count(self, expected: np.ndarray) -> np.ndarray:
+        """Where one side has a sum over tokens, and the other their mean."""
+        readings = [self._total]
+        if 0 < (ratio := self._total / (float(expected) or np.inf)) < np.inf:
+            readings.append(self._total / max(1, round(ratio)))
+            readings.append(self._total / len(self.terms) * round(len(self.terms) / ratio))
+        return _nearest(readings, expected)
+
+    def may_be_weighted(self, expected: np.ndarray) -> bool:
+        """Whether some weighted mean of them is the reference's loss."""
+        return min(self.terms) < float(expected) < max(self.terms)
+
+
+def _nearest(readings: Sequence[float], expected: np.ndarray) -> np.ndarray:
+    return np.asarray(min(readings, key=lambda each: abs(each - float(expected))), expected.dtype)

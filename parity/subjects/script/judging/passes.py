@@ -1,34 +1,28 @@
-"""Judges a step up to the optimizer: `data`, `forward`, `loss` and `gradient`.
+"""Gathers a step up to the optimizer for the judge: `data`, `forward`, `loss` and `gradient`."""
 
-A script does not say what its tensors mean. A layer's output may be a partial sum, and a loss may
-be normalised later. So a mismatch before the gradients counts only if it has an effect on them.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from parity.calibrate.expectation import Expected
+from parity.core.arrays import is_float
 from parity.core.keys import LOSS, Key
-from parity.core.pieces import Joined, join, stored_joins
-from parity.core.wording import listed
+from parity.core.pieces import Joined, Value, join, stored_joins
+from parity.judge import waivers
 from parity.judge.floors import Floor
+from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
-from parity.loop.partials import partial_sums
 from parity.subjects.script.judging.deferred import gradient_of, reduced_unseen
 from parity.subjects.script.judging.expected import Expectation
-from parity.subjects.script.judging.losses import nearest_reading
-from parity.subjects.script.lines import Kind, Tensor
+from parity.subjects.script.judging.losses import Losses
+from parity.subjects.script.lines import Tensor
 from parity.subjects.script.matching.outputs import Layers, Outputs
 from parity.subjects.script.matching.placement import Placement
-from parity.subjects.script.matching.rows import match_rows
+from parity.subjects.script.matching.rows import Rows, match_rows
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Rank
 
 ROWS = Key("data", "the rows that enter the model", "", "input")
-_UNPLACED = "the ranks have no such layer, or hold its output in a layout that is unknown"
-_HARMLESS = "it differs, as a partial sum would, and what is computed from it is right"
 
 
 class PassJudge:
@@ -44,37 +38,70 @@ class PassJudge:
         self._verdict, self._placement, self._layers = verdict, placement, layers
         self._reference, self._expectation, self._step = reference, expectation, step
         self._ranks = [each.run for each in layers]
-        self.agreeing: list[tuple[Tensor, np.ndarray]] = []
-        """The candidate's layer outputs, as far as they have passed."""
+        self._trace: dict[Key, np.ndarray | None] = {}
+        self._floors: dict[Key, Floor] = {}
+        self._found: dict[Key, Value] = {}
+        self._unseen: dict[Key, str] = {}
+        self.outputs: list[tuple[Tensor, np.ndarray]] = []
+        """The candidate's layer outputs that were compared, each with the reference's line."""
         self.splits_batch = True
         """False if every rank is known to get all rows."""
         self.clipping_hides = False
         """A factor that is common to all gradients may not have shown."""
 
-    def judge(self) -> None:
-        verdict, step = self._verdict, self._step
+    def judge(self, same_maths: Collection[Key] | None) -> None:
+        """`same_maths` are the outputs that have passed in float64, if that has been judged."""
+        verdict, step, lines = self._verdict, self._step, self._expectation.outputs
         expected = self._expectation.of_pass("gradient")
-        skipped = self._reference.steps[step].skipped
-        right = skipped or self._gradients(expected)
         rows = match_rows(self._reference, self._ranks, step, verdict.mesh)
         total = sum(shape[0] for shape in rows.shapes.values())
         self.splits_batch = not rows.compared or any(
             len(each.rows) < total or each.columns or each.axis for each in rows.blocks.values()
         )
-        if rows.problem and right and rows.excusable and not skipped:
-            verdict.note(f"The data differs ({rows.problem}), but the gradients are right.")
-        elif rows.compared:
-            verdict.fact(ROWS, step, rows.problem)
+        guessed = self._gather_outputs(expected, rows, same_maths)
+        if self._reference.steps[step].skipped:
+            for whole in self._expectation.weights:
+                verdict.waive(waivers.SKIPPED_STEP, step, whole.key.gradient)
         else:
-            verdict.note(
-                f"Left out the data of step {step}: the sides give no module inputs of one kind."
-            )
-        loss_right = self._loss(expected, right)
-        self._forward(
-            expected, Outputs(self._reference, self._layers, rows, step), right, loss_right
-        )
+            self._gather_gradients(expected)
+        self._data(rows)
+        self._gather_loss(expected)
+        places = set(self._reference.steps[step].unused)
+        unused = {key for key, line in lines.items() if line.place in places}
+        if self.splits_batch:  # a lone number is then of a rank's own rows, as an accuracy is
+            unused -= {key for key in self._unseen if key in lines and not lines[key].shape}
+        did = Step(self._found, self._unseen, guessed, unused, loss_may_sum=True)
+        for key, value in judge_step(
+            verdict, step, Expected(self._trace, self._floors), did
+        ).items():
+            if key in lines and len((found := join(value)).copies) == 1 and not found.problem:
+                self.outputs.append((lines[key], found.copies[0]))
 
-    def _gradients(self, expected: Expected) -> bool:
+    def _gather_outputs(
+        self, expected: Expected, rows: Rows, same_maths: Collection[Key] | None
+    ) -> set[Key]:
+        """Returns those that may mean something else. A script does not say what its layers do."""
+        outputs, guessed = Outputs(self._reference, self._layers, rows, self._step), set()
+
+        def placed() -> Iterator[tuple[Key, Joined]]:
+            for key, line in self._expectation.outputs.items():
+                value = expected.trace.get(key)
+                if same_maths is not None and (
+                    key not in same_maths or value is None or not is_float(value)
+                ):
+                    continue
+                if value is None or not (found := outputs.like(line, value)):
+                    self._unseen[key] = ""
+                    continue
+                if same_maths is None and (found.guessed or key.role == "layer"):
+                    guessed.add(key)
+                self._expect(key, key, expected)
+                yield key, found.joined
+
+        self._found |= stored_joins(placed())
+        return guessed
+
+    def _gather_gradients(self, expected: Expected) -> None:
         """Where clipping clips and both sides can be seen before it, it is part of the update."""
         weights = [each for each in self._expectation.weights if each in self._placement.placed]
         for whole in [each for each in weights if self._is_in_no_optimizer(each, expected)]:
@@ -91,23 +118,21 @@ class PassJudge:
             for whole in with_one
         )
         self.clipping_hides = not split and self._reference.steps[self._step].shrunk is not False
-        before = len(self._verdict.rows)
-        kind: Kind = "unclipped" if split else "gradient"
-        first = self._expectation.of_pass(kind) if split else expected
-        for whole in with_one if split else weights:
-            found = (
-                self._placement.joined(whole, kind, self._step)
-                if split
-                else self._gradient(whole, first)
-            )
-            self._compare(whole.key.gradient, whole.key.gradient, first, found)
-        rows = self._verdict.rows[before:]
-        for whole in weights if split else ():
-            shown = replace(whole.key.under("update", "clipped gradient"), role="named")
-            found = self._gradient(whole, expected)
-            self._compare(whole.key.gradient, shown, expected, found)
-        statuses = {row.status for row in rows}
-        return "pass" in statuses and "fail" not in statuses
+
+        def gradients() -> Iterator[tuple[Key, Joined]]:
+            unclipped = self._expectation.of_pass("unclipped") if split else expected
+            for whole in with_one if split else ():
+                found = self._placement.joined(whole, "unclipped", self._step)
+                yield self._expect(whole.key.gradient, whole.key.gradient, unclipped, found)
+            for whole in weights:
+                clipped = replace(whole.key.under("update", "clipped gradient"), role="named")
+                shown, found = (
+                    clipped if split else whole.key.gradient,
+                    self._gradient(whole, expected),
+                )
+                yield self._expect(whole.key.gradient, shown, expected, found)
+
+        self._found |= stored_joins(gradients())
 
     def _is_in_no_optimizer(self, whole: Whole, expected: Expected) -> bool:
         shards = [shard for shard, _ in self._placement.parts[whole.name]]
@@ -122,76 +147,55 @@ class PassJudge:
         reduced = reduced_unseen(self._placement, whole, self._step, found, value)
         if reduced is None or not self._verdict.passes(key, value, reduced, floor):
             return found
-        self._verdict.note("The optimizer reduces gradients itself: their sum or mean is judged.")
+        self._verdict.waive(waivers.REDUCED_LATER, self._step, key)
         return reduced
 
-    def _compare(self, key: Key, shown: Key, expected: Expected, found: Joined) -> None:
-        value = expected.trace[key]
-        if value is not None:
-            found = found.mapped(lambda each: np.asarray(each, value.dtype))
-        floors = {shown: expected.floors.get(key, Floor())}
-        self._verdict.compare(self._step, {shown: value}, {shown: found}, floors)
+    def _expect(
+        self, key: Key, shown: Key, expected: Expected, found: Joined | None = None
+    ) -> tuple[Key, Joined]:
+        """Returns the candidate's in the reference's dtype: `precision` judges the difference."""
+        value, found = expected.trace[key], found or Joined()
+        self._trace[shown], self._floors[shown] = value, expected.floors.get(key, Floor())
+        return shown, found if value is None else found.mapped(lambda a: np.asarray(a, value.dtype))
 
-    def _loss(self, expected: Expected, right: bool) -> bool:
-        if (loss := expected.trace[LOSS]) is None:
-            return False
-        found = nearest_reading(loss, self._reference, self._ranks, self._step)
-        if found is None:
-            self._verdict.note("Left out the loss: no rank calls backward on a lone number.")
-            return False
-        passes = self._verdict.passes(LOSS, loss, join(found), expected.floors[LOSS])
-        if right and not passes:
-            self._verdict.note(
-                "Left out the loss: the reference's is neither the sum nor the mean of those that "
-                "the ranks differentiate, but the gradients are right."
-            )
+    def _passes(self, key: Key, found: Value) -> bool:
+        return self._verdict.passes(key, self._trace[key], join(found), self._floors[key])
+
+    def _gradients_are_right(self) -> bool:
+        keys = [k for k, v in self._trace.items() if k.check == "gradient" and v is not None]
+        return bool(keys) and all(self._passes(key, self._found[key]) for key in keys)
+
+    def _data(self, rows: Rows) -> None:
+        if not rows.compared:
+            self._verdict.waive(waivers.UNSEEN_DATA, self._step, ROWS)
+        elif rows.problem and rows.excusable and self._gradients_are_right():
+            reason = f"{waivers.OTHER_ENCODING.reason} ({rows.problem})"
+            self._verdict.waive(waivers.OTHER_ENCODING, self._step, ROWS, reason)
         else:
-            self._compare(LOSS, LOSS, expected, join(found))
-        return passes
+            self._verdict.fact(ROWS, self._step, rows.problem)
 
-    def _forward(self, expected: Expected, outputs: Outputs, right: bool, loss_right: bool) -> None:
-        lines, guessed = self._expectation.outputs, set()
-
-        def placed() -> Iterator[tuple[Key, Joined]]:
-            for key, line in lines.items():
-                value = expected.trace.get(key)
-                if value is not None and (found := outputs.like(line, value)):
-                    guessed.update([key] * found.guessed)
-                    yield key, found.joined
-
-        found = stored_joins(placed())
-        passes = {
-            key: self._verdict.passes(
-                key, expected.trace[key], each, expected.floors.get(key, Floor())
+    def _gather_loss(self, expected: Expected) -> None:
+        loss, losses = expected.trace[LOSS], Losses(self._ranks, self._step)
+        if loss is None or not losses.terms:
+            self._unseen[LOSS] = ""
+            return
+        self._expect(LOSS, LOSS, expected)
+        self._found[LOSS] = plain = losses.plain(loss)
+        if self._passes(LOSS, plain):
+            return
+        found = losses.over_copies(loss, len(self._reference.tensors("loss", self._step)))
+        right = self._reference.steps[self._step].skipped or self._gradients_are_right()
+        if right and not self._passes(LOSS, found):
+            found = losses.over_a_count(loss)
+        if self._passes(LOSS, found):
+            self._found[LOSS] = found
+            self._verdict.waive(waivers.LOSS_DIVISOR, self._step, LOSS)
+        elif right and losses.may_be_weighted(loss):
+            del self._found[LOSS], self._trace[LOSS]
+            problem = (
+                "it is neither the sum nor the mean of the ranks' losses, yet the gradients are "
+                "right. If those are weighted after backward, weight the losses instead"
             )
-            for key, each in found.items()
-        }
-        reasons = {key: _UNPLACED for key in lines if key not in found}
-        reasons |= partial_sums(lines, found, passes.__getitem__)
-        reasons |= dict.fromkeys(_harmless(found, passes, guessed, right, loss_right), _HARMLESS)
-        for reason in dict.fromkeys(reasons.values()):
-            names = sorted(
-                {key.name.partition(" (")[0] for key, r in reasons.items() if r == reason}
-            )
-            self._verdict.note(f"Left out {listed(names)}: {reason}.")
-        so_far = True
-        for key in (each for each in lines if each not in reasons):
-            self._compare(key, key, expected, found[key])
-            if (so_far := so_far and passes[key]) and (first := found[key].first) is not None:
-                self.agreeing.append((lines[key], first))
-
-
-def _harmless(
-    found: Mapping[Key, Joined],
-    passes: Mapping[Key, bool],
-    guessed: set[Key],
-    gradients_right: bool,
-    loss_right: bool,
-) -> Iterator[Key]:
-    outputs = [key for key in found if key.is_models_output and key not in guessed]
-    ends_right = all(passes[key] for key in outputs) if outputs else loss_right
-    for key in (each for each in found if not passes[each]):
-        if key in outputs and len(found[key].copies) == 1:
-            continue  # what the model returns is never a step on the way to something else
-        if gradients_right or (ends_right and (loss_right or outputs) and key not in outputs):
-            yield key
+            self._verdict.fact(LOSS, self._step, problem, if_so="inconclusive")
+        elif not right:
+            self._found[LOSS] = found

@@ -1,8 +1,10 @@
-"""What a failure may come from, other than the sharding."""
+"""What was tested, and what a failure may come from other than the sharding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from parity.core.records import TensorResult
+from parity.core.records import SideRecord, TensorResult, WeightPlacement
+from parity.core.wording import count, percent
+from parity.judge.placement import split_fraction
 from parity.subjects.script.matching.names import joined
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
@@ -28,17 +30,31 @@ def draws_at_random(wholes: Wholes, first: TensorResult) -> str:
     )
 
 
-def other_dtypes(reference: Rank, ranks: Sequence[Rank]) -> list[str]:
-    def dtypes(run: Rank) -> set[str]:
-        lines = [*run.tensors("output", 1), *run.tensors("gradient", 1)]
-        return {each.dtype for each in lines if each.dtype.endswith("float16")}
+def sides(reference: Rank, ranks: Sequence[Rank]) -> dict[str, SideRecord]:
+    def of(runs: Sequence[Rank]) -> SideRecord:
+        devices = {device for run in runs for device in run.steps[1].devices}
+        return SideRecord(ranks=len(runs), devices=len(devices) or None)
 
-    if not (narrow := {each for run in ranks for each in dtypes(run)} - dtypes(reference)):
-        return []
-    return [
-        f"The candidate computes in {min(narrow)}, and the reference does not. Floors come from "
-        "the reference, so give both the same precision."
-    ]
+    return {"reference": of([reference]), "candidate": of(ranks)}
+
+
+def what_was_tested(
+    found: Mapping[str, SideRecord], plan: Sequence[WeightPlacement], is_repeat: bool
+) -> str:
+    """So that a forgotten launcher does not look like a sharded pass."""
+    ours, theirs = (
+        count(each.ranks, "rank") + (f" on {count(each.devices, 'device')}" if each.devices else "")
+        for each in found.values()
+    )
+    text = f"The reference had {ours} and the candidate {theirs}"
+    if is_repeat:
+        return f"{text}. Both are one command, so this is only a test of repeatability."
+    if (size := found["candidate"].ranks) == 1:
+        return f"{text}, so nothing was sharded."
+    text += f", with {percent(split_fraction(plan))} of the weights split"
+    if kept := sum(each.state != "split" and len(each.local_shapes) < size for each in plan):
+        text += f", and {count(kept, 'weight')} trained on some ranks only"
+    return f"{text}."
 
 
 def batch_statistics(wholes: Wholes, first: TensorResult) -> list[str]:

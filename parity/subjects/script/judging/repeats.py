@@ -19,7 +19,7 @@ HOW_TO_SEED = (
 )
 
 
-def begin_alike(first: Sequence[Rank], later: Sequence[Rank]) -> bool:
+def begin_alike(first: Sequence[Rank], later: Sequence[Rank], in_float64: bool) -> bool:
     """Whether two runs of one command, neither of them nudged, are the same up to the first update.
 
     The later one may have been given other weights, and then its loss tells nothing.
@@ -28,7 +28,9 @@ def begin_alike(first: Sequence[Rank], later: Sequence[Rank]) -> bool:
     def alike(a: Rank, b: Rank) -> bool:
         given = ((b.read(s), b.get("value", 1, s.of)) for s in b.tensors("start", 1))
         own_weights = all(own is not None and identical(start, own) for start, own in given)
-        kinds: list[Kind] = ["value", "input", "loss"] if own_weights else ["value", "input"]
+        kinds: list[Kind] = ["value", "input"]
+        if own_weights and not in_float64:
+            kinds.append("loss")
         lines = [(line, b.like(line)) for kind in kinds for line in a.tensors(kind, 1)]
         return a.steps[1].settings == b.steps[1].settings and all(
             other and _same(a.read(line), b.read(other)) for line, other in lines
@@ -73,4 +75,5 @@ def loss_apart(base: Rank, draws: Sequence[Rank], eps: float) -> str:
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
     if identical(a, b) or a.shape != b.shape or not (is_float(a) and is_float(b)):
         return identical(a, b)
-    return distance(a, b).largest <= UNSTEADY * eps_of("float32") * distance(a).largest
+    eps = max(UNSTEADY * eps_of("float32"), eps_of(a.dtype), eps_of(b.dtype))
+    return distance(a, b).largest <= eps * distance(a).largest

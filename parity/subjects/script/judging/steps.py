@@ -7,15 +7,15 @@ import numpy as np
 
 from parity.core.errors import CaseError
 from parity.core.keys import Key
-from parity.core.mesh import Mesh
 from parity.core.records import CHECKS
 from parity.core.wording import listed
-from parity.judge.ranks import in_words
-from parity.judge.tensors import Tolerance
+from parity.judge import waivers
 from parity.judge.verdict import Verdict
+from parity.subjects.script.judging.dropout import judge_dropout
 from parity.subjects.script.judging.expected import Expectation, References
+from parity.subjects.script.judging.idle import Training
 from parity.subjects.script.judging.passes import PassJudge
-from parity.subjects.script.judging.updates import UpdateJudge, compare_first_copies, compare_skips
+from parity.subjects.script.judging.updates import UpdateJudge, compare_skips
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement
@@ -25,65 +25,59 @@ from parity.subjects.script.recording import Rank
 @dataclass
 class Judged:
     verdict: Verdict
-    agreeing: list[tuple[Tensor, np.ndarray]] = field(default_factory=list)
-    """The candidate's layer outputs that passed, at the last step that was judged."""
-    clipping_hides: int = 0
-    """The first step at which a factor common to all gradients may not have shown."""
+    outputs: list[tuple[Tensor, np.ndarray]] = field(default_factory=list)
+    """The candidate's layer outputs at the last step that was judged."""
+    clipping_hides: bool = False
+    """A factor that is common to all gradients may not have shown at some step."""
     unexercised: list[str] = field(default_factory=list)
 
 
-def judge_placement(placement: Placement, mesh: Mesh, tolerance: Tolerance) -> Verdict:
-    verdict = Verdict(tolerance, mesh)
-    verdict.expect("data", "placement", "forward", "loss", "gradient", "update")
-    for name, share in placement.lacking.items():
-        holders = in_words((shard.run.rank for shard, _ in placement.parts[name]), mesh)
-        problem = f"only {share:.0%} of it is held, by {holders}: look for parts that overlap"
-        verdict.fact(placement.wholes[name].key.under("placement"), 0, problem)
-    compare_first_copies(verdict, placement)
-    if not verdict.failed(besides=["replicas"]):
-        verdict.fact(Key("placement", "every weight", "", "named"), 0)
-    if placement.left_out:
-        verdict.note(
-            f"Left out {listed(placement.left_out)}: untrained, and not found on the ranks."
-        )
-    return verdict
-
-
 def judge_steps(
-    placement: Placement, ranks: list[Rank], runs: References, mesh: Mesh, tolerance: Tolerance
+    verdict: Verdict,
+    placement: Placement,
+    ranks: Sequence[Rank],
+    runs: References,
+    maths: Verdict | None = None,
 ) -> Judged:
-    judged = Judged(verdict := judge_placement(placement, mesh, tolerance))
-    layers, base = [Layers(each, placement) for each in ranks], runs.base
-    steps, moved, splits_batch = sorted(base.steps), False, False
+    """`verdict` has what came before the first step, and `maths` is the one in float64."""
+    judged, base, wholes = Judged(verdict), runs.base, placement.wholes
+    layers, plan = [Layers(each, placement) for each in ranks], placement.plan()
+    steps, splits_batch = sorted(base.steps), False
+    is_split = any(each.state == "split" for each in plan)
     for step in steps:
         if verdict.failed() or not compare_skips(verdict, base, ranks, step):
             break
-        expectation = Expectation(placement.wholes, runs, step, tolerance.eps)
+        expectation = Expectation(wholes, runs, step, verdict.tolerance.eps)
         vectors = (each for each in expectation.weights if len(each.shape) == 1)
         starts = ((each.name, each.start(base, step)) for each in vectors)
         verdict.biases = {name: each for name, each in starts if each is not None}
         first = len(verdict.rows)
-        (passes := PassJudge(verdict, placement, layers, base, expectation, step)).judge()
-        judged.agreeing, splits_batch = passes.agreeing, splits_batch or passes.splits_batch
-        judged.clipping_hides = judged.clipping_hides or step * passes.clipping_hides
+        passes = PassJudge(verdict, placement, layers, base, expectation, step)
+        passes.judge(maths and {each.key for each in maths.compared if each.row.step == step})
+        if not expectation.outputs:
+            key, reason = Key.of_output(), "no module is called where it can be seen"
+            verdict.waive(waivers.UNSEEN_OUTPUT, step, key, reason)
+        if not maths:
+            judge_dropout(verdict, wholes.names.layers, base, layers, step, is_split)
+        judged.outputs, splits_batch = passes.outputs, splits_batch or passes.splits_batch
+        judged.clipping_hides |= passes.clipping_hides
         compared = {row.check for row in verdict.rows[first:]}
         if not (base.steps[step].skipped or "gradient" in compared or verdict.failed()):
             raise CaseError(f"no weight has a gradient at step {step}, so nothing was compared")
         UpdateJudge(verdict, placement, base, step).judge(expectation, step == steps[-1])
-        moved = moved or any(map(expectation.moved, expectation.weights))
     verdict.rows.sort(key=lambda row: (row.step, CHECKS.index(row.check)))
-    if not verdict.failed():
-        judged.unexercised = list(_unexercised(placement, base, moved))
-        whole = all(
-            len(each.local_shapes) == len(ranks) and each.state != "split"
-            for each in placement.plan()
-        )
+    if not (verdict.failed() or maths):
+        judged.unexercised = [
+            *Training(wholes, base).judge(verdict),
+            *_unexercised(placement, base),
+        ]
+        whole = not is_split and all(len(each.local_shapes) == len(ranks) for each in plan)
         if whole and len(ranks) > 1 and not splits_batch and not base.steps[1].uncompiled:
             judged.unexercised.append("No weight is split, and every rank gets the whole batch.")
     return judged
 
 
-def _unexercised(placement: Placement, reference: Rank, moved: bool) -> Iterator[str]:
+def _unexercised(placement: Placement, reference: Rank) -> Iterator[str]:
     wholes = placement.wholes
     stepped = {each for step in reference.steps.values() for each in step.optimizers}
     weights = [each for each in wholes.values() if each.role == "weight"]
@@ -96,8 +90,6 @@ def _unexercised(placement: Placement, reference: Rank, moved: bool) -> Iterator
         )
     if any(each.uncompiled for each in reference.steps.values()):
         yield "Both sides ran eagerly, one batch at a time, so no compiled code was judged."
-    if not moved:
-        yield "No weight moved: if the rate warms up from 0, raise --steps."
     clips = any(reference.tensors("unclipped", step) for step in reference.steps)
     if clips and not any(each.shrunk for each in reference.steps.values()):
         yield "Clipping never clipped: lower its limit, or make the gradients larger."

@@ -1,7 +1,7 @@
 """Judges the optimizer's part of a step: `update`, `state` and `replicas`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,25 +11,15 @@ from parity.core.arrays import eps_of, identical, is_float
 from parity.core.keys import Key
 from parity.core.pieces import Joined, Piece, join
 from parity.core.records import TensorResult
-from parity.core.wording import listed
-from parity.judge.constants import NARROW_EPS, K
+from parity.judge import waivers
+from parity.judge.constants import NARROW_EPS, SAME_SETTING, SAME_WEIGHTS
 from parity.judge.floors import Floor, distance
+from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import Expectation
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Rank
-
-
-def compare_first_copies(verdict: Verdict, placement: Placement) -> None:
-    for whole in placement.placed:
-        found = placement.joined(whole, "value", 1)
-        if found.problem:
-            verdict.fact(whole.key.under("placement"), 0, f"it {found.problem}")
-        elif whole.role != "buffer":  # DDP copies rank 0's buffers only as each pass begins
-            verdict.compare_copies(whole.key, 0, found, _own_rounding(found))
-        if whole.trained and not all(np.isfinite(each).all() for each in found.copies):
-            verdict.fact(whole.key.under("placement"), 0, "its first values are not all finite")
 
 
 class UpdateJudge:
@@ -44,31 +34,29 @@ class UpdateJudge:
             for each in self._placement.placed
             if each.trained or expectation.moved(each) or self._moved(each)
         ]
-        expected = expectation.of_step(wholes, (each.run for each in self._placement.cuts))
-        first, left_out = len(verdict.rows), set()
+        expected = expectation.of_step(
+            wholes, list(dict.fromkeys(each.run for each in self._placement.cuts))
+        )
+        first, has_later_steps = len(verdict.rows), len(self._reference.steps) > 1
         by_name = {each.name: each for each in wholes}
         for key, value in expected.trace.items():
             whole = by_name[key.weight or key.name]
             if value is None:
                 continue
+            alone = Expected({key: value}, expected.floors)
             if key.role == "slot":
                 found = self._placement.slot(whole, step, key.part, value.shape)
                 if found is None or (found.problem and value.shape != whole.shape):
-                    left_out.add(key.part)
+                    judge_step(verdict, step, alone, Step({}, {key: ""}, (), (), has_later_steps))
                     continue
             else:
                 before = self._placement.joined(whole, "value", step).first
                 found = self._placement.joined(whole, "value", step + 1)
                 found = found.mapped(partial(change, {} if before is None else {key: before}, key))
             found = found.mapped(partial(np.asarray, dtype=value.dtype))
-            verdict.compare(step, {key: value}, {key: found}, expected.floors)
+            judge_step(verdict, step, alone, Step({key: found}))
             if key.role == "weight" and not is_last:
                 self._compare_copies(whole)
-        if left_out:
-            verdict.note(
-                f"Left out the optimizer's {listed(sorted(left_out))}: the candidate's keeps no "
-                "such slot, or keeps it in a layout that is unknown."
-            )
         self._compare_settings(wholes, verdict.rows[first:])
 
     def _moved(self, whole: Whole) -> bool:
@@ -85,7 +73,7 @@ class UpdateJudge:
                 pieces.append(Piece(shard.run.rank, cut.take(value, whole.shape)))
         if len(pieces) > 1:
             found = join(pieces)
-            self._verdict.compare_copies(whole.key, self._step, found, _own_rounding(found))
+            self._verdict.compare_copies(whole.key, self._step, found, own_rounding(found))
 
     def _compare_settings(self, wholes: list[Whole], rows: list[TensorResult]) -> None:
         """We can't choose a script's rate, and a small one is lost in the rounding of the weights.
@@ -104,20 +92,16 @@ class UpdateJudge:
                 verdict.fact(whole.key, self._step, apart[whole.name])
         seen = any(row.status == "pass" and row.sensitivity for row in updates.values())
         blind = [
-            updates[each.name]
+            each
             for each in trained
             if each.name in updates and updates[each.name].status == "inconclusive"
             if not apart[each.name] and (seen or self._same_optimizer(each))
             if self._to_the_last_bits(each, updates[each.name])
         ]
-        for row in blind:
+        for whole in blind:
+            row = updates[whole.name]
             row.status, row.sensitivity, row.note = "pass", None, "judged by its settings"
-        if blind:
-            verdict.note(
-                f"The update of {listed([row.name for row in blind])} at step {self._step} is "
-                "mostly rounding. It passes because the gradients, the optimizer's settings and "
-                "the new weights, to their last bits, are the reference's."
-            )
+            verdict.waive(waivers.ROUNDED_AWAY, self._step, whole.key)
 
     def _settings_apart(self, whole: Whole) -> Iterator[str]:
         ours = self._reference.steps[self._step].settings.get(whole.variables[0], {})
@@ -125,7 +109,9 @@ class UpdateJudge:
             theirs = shard.run.steps[self._step].settings.get(shard.variable.id, {})
             for name in (each for each in ours if each in theirs):
                 # A setting may have been through float32 on one side.
-                if not math.isclose(ours[name], theirs[name], rel_tol=4 * eps_of("float32")):
+                if not math.isclose(
+                    ours[name], theirs[name], rel_tol=SAME_SETTING * eps_of("float32")
+                ):
                     yield (
                         f"its {name} is {theirs[name]:.6g} on rank {shard.run.rank}, and "
                         f"{ours[name]:.6g} in the reference"
@@ -134,9 +120,12 @@ class UpdateJudge:
     def _to_the_last_bits(self, whole: Whole, row: TensorResult) -> bool:
         """Muon's floor is wide for its own 16 bits, and a gap within that may be a fault."""
         start = whole.start(self._reference, self._step)
-        if start is None or row.max_abs is None or eps_of(start.dtype) > NARROW_EPS:
+        unproven = next(
+            (c.unproven for c in reversed(self._verdict.compared) if c.row is row), None
+        )
+        if start is None or unproven is None or eps_of(start.dtype) > NARROW_EPS:
             return row.max_abs == 0
-        return row.max_abs <= K * eps_of(start.dtype) * distance(start).largest
+        return unproven[1] <= SAME_WEIGHTS * eps_of(start.dtype) * distance(start).two
 
     def _same_optimizer(self, whole: Whole) -> bool:
         ours = self._reference.steps[self._step].optimizers.get(whole.variables[0])
@@ -146,13 +135,13 @@ class UpdateJudge:
         )
 
 
-def _own_rounding(found: Joined) -> Floor:
+def own_rounding(found: Joined) -> Floor:
     if len(found.copies) > 1 and is_float(first := found.copies[0]):
         return distance(first) * eps_of(first.dtype)
     return Floor()
 
 
-def compare_skips(verdict: Verdict, reference: Rank, ranks: list[Rank], step: int) -> bool:
+def compare_skips(verdict: Verdict, reference: Rank, ranks: Sequence[Rank], step: int) -> bool:
     """Judge which sides loss scaling has skipped this step on. Returns whether they agree."""
     key = Key("update", "the optimizer's step", "", "named")
     ours = reference.steps[step].skipped
@@ -168,5 +157,5 @@ def compare_skips(verdict: Verdict, reference: Rank, ranks: list[Rank], step: in
         )
         verdict.fact(key, step, problem, if_so="inconclusive")
     elif ours:
-        verdict.note(f"Loss scaling skips step {step}: its gradients are not compared.")
+        verdict.fact(key, step)
     return len(theirs) == len(ranks) * ours

@@ -10,6 +10,7 @@ import numpy as np
 
 from parity.core.arrays import is_float
 from parity.core.pieces import Index, Joined, Piece, join, positions, selection
+from parity.judge.constants import NEAR_LAYOUT
 from parity.judge.floors import distance
 from parity.subjects.script.lines import Tensor, index_from
 from parity.subjects.script.matching.names import Names, Renaming, is_under, parent
@@ -18,8 +19,6 @@ from parity.subjects.script.matching.rows import Block, Rows
 from parity.subjects.script.matching.search import Cut
 from parity.subjects.script.recording import Rank
 
-NEAR = 0.05
-"""A layout that is only a guess is taken if it leaves less than this share of the values."""
 _MOST_GUESSES = 256
 Layout = list[np.ndarray]
 """For each axis of a rank's tensor, where each position lies in the reference's; -1 for nowhere."""
@@ -181,10 +180,10 @@ class Outputs:
             )
             part = expected[selection(index)]
             gap = distance(array, part).two / (distance(part).two or 1.0)
-            if known and gap < NEAR:
+            if known and gap < NEAR_LAYOUT:
                 return piece, False
             fallback = fallback or (piece if known else None)
-            if gap < NEAR and not line.term and (best is None or gap < best[0]):
+            if gap < NEAR_LAYOUT and not line.term and (best is None or gap < best[0]):
                 best = gap, piece
         if best:
             return best[1], True

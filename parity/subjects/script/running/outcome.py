@@ -20,9 +20,10 @@ _ECHOES = ("ChildFailedError", "Connection closed by peer", "Connection reset", 
 
 
 class Unfinished(Exception):
-    def __init__(self, status: Status, message: str, details: str = "") -> None:
+    def __init__(self, status: Status, message: str, details: str = "", taken: int = 0) -> None:
+        """`taken` is the number of steps that it got through."""
         super().__init__(message)
-        self.status, self.details = status, details
+        self.status, self.details, self.taken = status, details, taken
 
 
 def recorded(
@@ -63,7 +64,7 @@ def recorded(
     else:
         cause = f"ended with no optimizer step{_waiting(ranks)}: {_why_no_step(folder, ranks)}"
     details = "\n\n".join([*_ends_of_logs(logs), *_stacks(folder)])
-    raise Unfinished(status, f"{side} {cause}. {remark}".rstrip(), details)
+    raise Unfinished(status, f"{side} {cause}. {remark}".rstrip(), details, taken)
 
 
 def refusal(reason: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from parity.core.errors import CaseError
+from parity.core.wording import count
 from parity.processes.scratch import remove_trees
 from parity.subjects.script.files.prepared import Prepared
 from parity.subjects.script.judging.repeats import begin_alike
@@ -33,7 +34,7 @@ class Runs:
     def __init__(self, script: Script, commands: Commands, progress: Progress) -> None:
         self._script, self._commands, self.progress = script, commands, progress
         self._sides: dict[tuple[str, str, int], _Side] = {}
-        self._surveys: dict[int, Rank | Unfinished] = {}
+        self._surveys: dict[tuple[int, bool], Rank | Unfinished] = {}
         self._of_job: list[Path] = []
         self._of_all_jobs: list[Path] = []
 
@@ -42,14 +43,16 @@ class Runs:
         (self._of_all_jobs if for_all_jobs else self._of_job).append(folder)
         return folder
 
-    def survey(self, steps: int) -> Rank:
+    def survey(self, steps: int, counts_skipped: bool = False) -> Rank:
         """The reference's run as it is written, which all candidates share."""
-        if steps not in self._surveys:
+        key, orders = (steps, counts_skipped), {"steps": steps, "counts_skipped": counts_skipped}
+        if key not in self._surveys:
             try:
-                self._surveys[steps] = self._reference("", {"steps": steps}, for_all_jobs=True)
+                purpose = f"for {count(steps, 'step')}" if self._surveys else ""
+                self._surveys[key] = self._reference(purpose, orders, for_all_jobs=True)
             except Unfinished as error:
-                self._surveys[steps] = error
-        if isinstance(found := self._surveys[steps], Unfinished):
+                self._surveys[key] = error
+        if isinstance(found := self._surveys[key], Unfinished):
             raise found
         return found
 
@@ -81,22 +84,22 @@ class Runs:
         self, name: str, text: str, purpose: str, given: dict[str, Any], for_all_jobs: bool = False
     ) -> list[Rank]:
         """A run that the prepared files have misled is made again with fewer of them."""
-        fields: dict[str, Any] = {"steps": self._script.steps, "seed": self._script.seed}
-        fields |= {"supervisor": os.getpid(), **given}
+        fields: dict[str, Any] = {"seed": self._script.seed, "supervisor": os.getpid(), **given}
         key, said = (name, text, fields["seed"]), f"Running {name.lower()}"
         self.progress(f"{said}, {purpose}" if purpose else said)
-        if (side := self._sides.get(key)) is None:
+        # With other draws nothing could show whether the prepared files mislead it.
+        if (side := self._sides.get(key)) is None or given.get("redrawn"):
             prepared = Prepared(self.folder(for_all_jobs))
             orders = Orders(str(self.folder(for_all_jobs)), **fields)
             ranks = self._run_once(name, text, orders, prepared, is_first=True)
-            self._sides[key] = _Side(ranks, prepared)
+            self._sides.setdefault(key, _Side(ranks, prepared))
             return ranks
         while True:
             on_trial = bool(side.prepared) and not side.is_proven
             orders = Orders(str(self.folder(for_all_jobs)), **fields)
             try:
                 ranks = self._run_once(name, text, orders, side.prepared, is_first=False)
-                if not on_trial or begin_alike(side.first, ranks):
+                if not on_trial or begin_alike(side.first, ranks, orders.float64):
                     side.is_proven = True
                     return ranks
             except Unfinished:

@@ -38,6 +38,7 @@ class Tape:
         size = max((len(each) for each in self._indices.values()), default=1)
         places = [joined] if joined and joined[1] > 1 else [(rank, size) for rank in range(size)]
         self._writers = {each[0]: process.writer(backend, each) for each in places}
+        self.devices = [f"{backend}:{rank}" for rank in self._writers]
         self.first = next(iter(self._writers.values()))
         """The batch, the layers' outputs and the loss are recorded whole, as this rank's."""
         self.add(lines.Model(id=0, label=type(model).__name__))

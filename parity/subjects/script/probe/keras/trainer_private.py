@@ -1,12 +1,14 @@
 """Where Keras' trainer and optimizers are watched, under their private names."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import keras
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.initializers.random_initializers import RandomInitializer
 
 from parity.frameworks.keras import dropout
 from parity.frameworks.keras.private import all_layers
@@ -15,6 +17,9 @@ Function = Callable[..., Any]
 
 
 class Watcher(Protocol):
+    @property
+    def redraws(self) -> bool: ...
+
     def train(self, model: Any, function: Function, *args: Any) -> Any: ...
 
     def loss(self, value: Any) -> None: ...
@@ -54,6 +59,12 @@ def patch(watcher: Watcher) -> None:
     def clip(plain: Function, optimizer: Any, gradients: Any) -> Any:
         return watcher.clip(optimizer, functools.partial(plain, optimizer), list(gradients))
 
+    def draw(plain: Function, *args: Any, **kwargs: Any) -> Any:
+        """An initializer with a seed always gives the same, so its values are halved instead."""
+        return plain(*args, **kwargs) / 2 if watcher.redraws else plain(*args, **kwargs)
+
+    for kind in RandomInitializer.__subclasses__():
+        _around(kind, "__call__", draw)
     _around(keras.Model, "compile", compile)
     _around(keras.Model, "make_train_function", make_train_function)
     _around(keras.Model, "_compute_loss", compute_loss)
@@ -73,9 +84,22 @@ def completes_a_step(optimizer: Any) -> bool:
     return (int(keras.ops.convert_to_numpy(optimizer._iterations.value)) + 1) % every == 0
 
 
-def turn_dropout_off(model: Any) -> dict[int, list[float]]:
-    """Returns the rates that it switched off, by the `id` of each layer that had any."""
-    return {id(layer): rates for layer in all_layers(model) if (rates := dropout.turn_off(layer))}
+def turn_dropout_off(layers: list[Any]) -> dict[int, list[float]]:
+    """Returns the rates that it switched off, by the number of the innermost of these layers."""
+    found = {}
+    for number, layer in sorted(enumerate(layers), key=lambda pair: len(all_layers(pair[1]))):
+        if rates := [rate for each in all_layers(layer) for rate in dropout.turn_off(each)]:
+            found[number] = rates
+    return found
+
+
+def idle_patterns(model: Any) -> tuple[list[str], bool]:
+    """Those of `ModelParallel`'s layout map that match no variable, and whether that is all."""
+    patterns = list(getattr(keras.distribution.distribution(), "_layout_map", ()))
+    paths = [each.path for each in model.weights]
+    paths += [f"{each.path}/output" for each in all_layers(model)]
+    idle = [p for p in patterns if not any(p == path or re.fullmatch(p, path) for path in paths)]
+    return idle, bool(idle) and idle == patterns
 
 
 def why_unsupported(model: Any) -> str:

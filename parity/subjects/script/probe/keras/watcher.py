@@ -15,8 +15,10 @@ from parity.core.arrays import eps_of, is_float, is_whole
 from parity.core.errors import summary_of
 from parity.frameworks.keras.capture import named_leaves, wrapped_calls
 from parity.frameworks.keras.names import slots_by_key
+from parity.frameworks.keras.private import takes_training
+from parity.judge.constants import SHRUNK_GRADIENT
 from parity.judge.floors import distance
-from parity.subjects.script.lines import Kind, Step, Tensor
+from parity.subjects.script.lines import Dropout, Kind, Step, Tensor
 from parity.subjects.script.probe.keras import trainer_private
 from parity.subjects.script.probe.keras.tape import Tape, array_of
 from parity.subjects.script.probe.process import Process
@@ -45,6 +47,12 @@ class Watcher:
         self._sums: dict[tuple[Kind, int], np.ndarray] = {}
         """Each gradient, over the replicas: tf.distribute adds them up after they are clipped."""
         self._optimizers: dict[int, Any] = {}
+        self._rates: dict[int, list[float]] = {}
+        """By layer, those of the dropout that has been turned off."""
+
+    @property
+    def redraws(self) -> bool:
+        return self._process.orders.redrawn
 
     def train(self, model: Any, function: Function, *args: Any) -> Any:
         """On jax the variables' values are the first argument, and the second result."""
@@ -92,9 +100,11 @@ class Watcher:
             return
         self._process.mark("training")
         self._is_open = True
-        was_off = self._step.dropout
         self._step, self._losses = Step(step=self._step.step + 1, shrunk=False, uncompiled=True), 0
-        self._step.dropout = bool(trainer_private.turn_dropout_off(model)) or was_off
+        self._rates |= trainer_private.turn_dropout_off([each for _, each in self._tape.layers])
+        self._step.dropout, self._step.dropouts = bool(self._rates), []
+        self._step.devices = self._tape.devices
+        self._step.idle_patterns, self._step.idle_layout = trainer_private.idle_patterns(model)
         values = _values(model, state)
         for number, (key, variable) in enumerate(self._tape.variables.items()):
             self._tape.write(self._line("value", number), values[id(variable)])
@@ -133,6 +143,10 @@ class Watcher:
         finally:
             replica.depth -= 1
         replica.calls[layer] += 1
+        assert self._tape and self._step.dropouts is not None
+        if kwargs.get("training", not takes_training(self._tape.layers[layer][1])):
+            for rate in self._rates.get(layer, ()):
+                self._step.dropouts.append(Dropout(layers=[layer], batch=replica.batch, rate=rate))
         return self._guarded(self._outputs, layer, output)
 
     def _inputs(self, layer: int, args: Any, kwargs: Any) -> None:
@@ -184,7 +198,7 @@ class Watcher:
             if clips:
                 arrays["unclipped"] = array_of(unclipped[at])
                 sizes = [distance(each).two for each in arrays.values()]
-                step.shrunk = step.shrunk or sizes[0] < 0.999 * sizes[1]
+                step.shrunk = step.shrunk or sizes[0] < SHRUNK_GRADIENT * sizes[1]
             for kind, array in arrays.items():
                 earlier = self._sums.get((kind, number))
                 self._sums[kind, number] = array if earlier is None else earlier + array

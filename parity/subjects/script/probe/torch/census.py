@@ -63,6 +63,14 @@ class Census:
         for optimizer in list(self._optimizers.values()):
             list(self.of(optimizer, writer))
 
+    def caches(self) -> Iterator[tuple[int, str, torch.Tensor]]:
+        """The buffers that are no variables, each with its layer and its name there."""
+        homes = {(id(module), name) for held in self.variables for module, name in held.homes}
+        for key, module in self._modules.items():
+            for name, each in module.named_buffers(recurse=False):
+                if (key, name) not in homes and runtimes.is_real(each):
+                    yield self.layers[key], name, each
+
     def of(self, optimizer: Optimizer, writer: Writer) -> Iterator[tuple[Held, dict[str, object]]]:
         """The variables that it would step now, each with its group."""
         for group in optimizer.param_groups:

@@ -9,9 +9,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from parity.core.arrays import checksum
 from parity.subjects.script.probe.torch.compiler_private import not_compiled_alone
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -21,11 +23,16 @@ _BEFORE_AUTOGRAD = [f"Autograd{each}" for each in (*_DEVICES, "NestedTensor")]
 _LAYERS = re.compile(r"(Dropout|DropPath|DropBlock|DropConnect|StochasticDepth)(\dd)?$")
 _TRACING = torch._C.DispatchKey.PythonDispatcher
 """While it traces, the compiler prefers an operator's definition in Python to that in C++."""
+_SPARE_WORD, _SPARE_BITS = slice(24, 28), 0x7FFFFFFF
+"""In the state of the CPU's generator: the first word of the Mersenne Twister. Only its top bit is
+ever read again, so the others can count masks, and be saved, restored and seeded with the rest."""
+Notify = Callable[[float | None, Any], None]
+"""It is told the rate, and what the mask would have been for."""
 _libraries: list[torch.library.Library] = []
 """A kernel lasts as long as its library."""
 
 
-def turn_off(notify: Callable[[], None]) -> None:
+def turn_off(notify: Notify) -> None:
     """Autograd must see the new rate too. `inference_mode` goes straight to a device's kernel."""
     places = [(name, key) for name in _COMPOSITES for key in (*_BEFORE_AUTOGRAD, *_DEVICES)]
     places += [("native_dropout", key) for key in _BEFORE_AUTOGRAD]
@@ -37,24 +44,51 @@ def turn_off(notify: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def off_in(module: nn.Module, notify: Callable[[], None]) -> Iterator[None]:
+def off_in(module: nn.Module, args: Any, notify: Notify) -> Iterator[None]:
     """For the modules that draw their masks without those operators."""
-    if isinstance(module, nn.RNNBase) and module.dropout and module.training:
-        module.dropout = 0.0
-        notify()
     own = not type(module).__module__.startswith("torch.") and not any(module.children())
-    if not (own and module.training and _LAYERS.search(type(module).__name__)):
+    if isinstance(module, nn.RNNBase) and module.training:
+        name, off, rate = "dropout", 0.0, module.dropout
+    elif own and module.training and _LAYERS.search(type(module).__name__):
+        rates = (each for each in vars(module).values() if isinstance(each, float))
+        name, off, rate = "training", False, next(rates, None)
+    else:
         yield
         return
-    notify()
-    module.training = False
+    if rate != 0:
+        notify(rate, args[0] if args else None)
+    before = getattr(module, name)
+    setattr(module, name, off)
     try:
         yield
     finally:
-        module.training = True
+        setattr(module, name, before)
 
 
-def _without_dropout(name: str, key: str, notify: Callable[[], None]) -> Callable[..., Any]:
+def draw_a_mask(entries: int, device: torch.device) -> int:
+    """A checksum of all that would decide it. The state moves on, but no later draw changes."""
+    state = torch.get_rng_state()
+    spare = state.numpy()[_SPARE_WORD].view(np.uint32)
+    word = int(spare[0])
+    if device.type == "cuda":
+        found = checksum(torch.cuda.get_rng_state(device).numpy()) ^ word
+    else:
+        found = checksum(state.numpy())
+    spare[0] = word & ~_SPARE_BITS | (word + entries) & _SPARE_BITS
+    torch.set_rng_state(state)
+    return found
+
+
+def generator_states() -> list[bytes]:
+    """They change only if something is really drawn."""
+    states = [torch.get_rng_state().numpy()]
+    states[0][_SPARE_WORD] = 0
+    if torch.cuda.is_initialized():
+        states.append(torch.cuda.get_rng_state().numpy())
+    return [each.tobytes() for each in states]
+
+
+def _without_dropout(name: str, key: str, notify: Notify) -> Callable[..., Any]:
     operator = getattr(torch.ops.aten, name).default
     plain = torch.library.get_kernel(operator, key)
     names = [each.name for each in operator._schema.arguments]
@@ -63,8 +97,8 @@ def _without_dropout(name: str, key: str, notify: Callable[[], None]) -> Callabl
         given = dict(zip(names, args, strict=False))  # defaults at the end are left out
         for rate in given.keys() & {"p", "dropout_p"}:
             if given[rate] and given.get("train") is not False:
+                notify(given[rate], args[0])
                 given[rate] = 0.0
-                notify()
                 # TorchScript's optimizer would derive a backward pass from the rate as written.
                 torch._C._set_graph_executor_optimize(False)
         if name in _COMPOSITES and torch._C._dispatch_tls_is_dispatch_key_included(_TRACING):

@@ -10,14 +10,12 @@ import torch
 
 from parity.core.arrays import is_float
 from parity.frameworks.torch.tensors import local, to_numpy
+from parity.judge.constants import NEAR_ZERO
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.probe.torch.held import overwrite
 from parity.subjects.script.probe.torch.runtimes_private import is_real
 from parity.subjects.script.probe.torch.tape import Tape
 from parity.subjects.torch.nesting import tensors_in
-
-_NEAR_ZERO = 1e-4
-"""Of a tensor's largest entry. Rounding in float32 carries no larger one across zero."""
 
 
 class Passes:
@@ -29,6 +27,10 @@ class Passes:
         self.roots: dict[int, None] = {}
         self.accumulating = False
         """Whether the backward pass under way is one that leaves gradients on the weights."""
+        self.rows = 0
+        """A checksum of the inputs of this pass."""
+        self.unused: set[tuple[int, str, int, int]] = set()
+        """The places of the outputs that no gradient has come back through."""
         self._open: list[int] = []
         self._calls: Counter[int] = Counter()
         self._reached: dict[bool, set[int]] = {True: set(), False: set()}
@@ -45,6 +47,7 @@ class Passes:
     def enter(self, layer: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         if not self._open or layer in self._open:
             self.count, self._open, self._calls = self.count + 1, [], Counter()
+            self.rows = 0
         self._open.append(layer)
         self.roots[layer] = None
         for part, tensor in _tensors({**dict(enumerate(args)), **kwargs}):
@@ -52,7 +55,7 @@ class Passes:
             if not made_here and not isinstance(tensor, torch.nn.Parameter):
                 line = self._line("input", layer, part)
                 line.tracked = tensor.requires_grad
-                self._tape.write(line, tensor)
+                self.rows = hash((self.rows, self._tape.write(line, tensor)))
 
     def returned(self, layer: int, output: Any, is_root: bool) -> None:
         self._calls[layer] += 1
@@ -62,6 +65,11 @@ class Passes:
             if (given := self._tape.process.given_for(line)) is not None:
                 overwrite(local(tensor.detach()), given)
             self._keep_signs(line, tensor)
+            # A frozen layer feeds the next without a gradient, but a model's output can't.
+            if self._tape.process.orders.reference and (is_root or tensor.requires_grad):
+                self.unused.add(line.place)
+                if tensor.requires_grad:
+                    tensor.register_hook(lambda _, at=line.place: self.unused.discard(at))
             if is_root and tensor.requires_grad:
                 tensor.register_hook(
                     lambda _, n=self.count: self._reached[self.accumulating].add(n)
@@ -80,7 +88,7 @@ class Passes:
         if (run := self._tape.process.unnudged) and (plain := run.like(line)):
             ours, theirs = to_numpy(local(tensor.detach())), run.read(plain)
             if is_float(ours) and ours.shape == theirs.shape:
-                near = np.abs(theirs) <= _NEAR_ZERO * np.abs(theirs).max(initial=0)
+                near = np.abs(theirs) <= NEAR_ZERO * np.abs(theirs).max(initial=0)
                 if (crossed := near & ((ours > 0) != (theirs > 0))).any():
                     overwrite(local(tensor.detach()), np.where(crossed, theirs, ours))
 

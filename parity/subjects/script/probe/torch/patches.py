@@ -16,6 +16,7 @@ from parity.subjects.script.probe import template
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import compiler_private as compiler
 from parity.subjects.script.probe.torch import dropout_private as dropout
+from parity.subjects.script.probe.torch import modes
 from parity.subjects.script.probe.torch.watcher import Watcher
 
 
@@ -28,6 +29,12 @@ def imported(module: ModuleType, process: Process) -> None:
     watcher = _watcher(process)
     if module is not torch:
         _around(module.FullyShardedDataParallel, "clip_grad_norm_", watcher.clip)
+        for policy in (module.MixedPrecision, module.MixedPrecisionPolicy):
+            _after(
+                policy,
+                "__init__",
+                lambda p: modes.widen_policy(p) if process.orders.float64 else None,
+            )
         return
     _watch_calls(watcher)
     for name in ("__init__", "__setstate__"):  # the second is how a copy is made
@@ -42,10 +49,15 @@ def imported(module: ModuleType, process: Process) -> None:
         _around(torch.nn.utils.clip_grad, name, watcher.clip)
     _watch_scalers(watcher)
     dropout.turn_off(watcher.saw_dropout)
+    _around(torch.nn.Module, "to_empty", modes.mark_uninitialised)
     template.serve(imports=compiler.MODULE)  # as the first optimizer would, in each run
     process.begin()
-    if process.orders.rounds:
-        compiler.run_eagerly()  # the operations of compiled code can't be rounded
+    orders = process.orders
+    if orders.rounds or orders.float64 or orders.redrawn:
+        compiler.run_eagerly()  # no mode reaches the operations of compiled code
+    if orders.redrawn:
+        _around(torch.nn.Module, "_load_from_state_dict", modes.mark_loaded)
+    modes.enter(orders, lambda: watcher.is_training)
 
 
 def _watch_calls(watcher: Watcher) -> None:

@@ -8,9 +8,11 @@ import atexit
 import contextlib
 import math
 import os
+import socket
 import threading
 import traceback
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -18,18 +20,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from parity.core.arrays import checksum
 from parity.core.errors import summary_of
 from parity.frameworks.torch import rounding
-from parity.frameworks.torch.tensors import is_dtensor, local
-from parity.subjects.script.lines import Step, Tensor
+from parity.frameworks.torch.tensors import is_dtensor, local, to_numpy
+from parity.judge.constants import SHRUNK_GRADIENT
+from parity.subjects.script.lines import Dropout, Step, Tensor
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch.census import Census, has_parameters
 from parity.subjects.script.probe.torch.held import Held
 from parity.subjects.script.probe.torch.passes import Passes
+from parity.subjects.script.probe.torch.runtimes_private import is_real
 from parity.subjects.script.probe.torch.tape import Tape
-from parity.subjects.script.probe.torch.widening_private import WideSums
 
 MOST_PASSES = 1024
 """In one step. A script that takes more is not going to call an optimizer."""
@@ -44,6 +48,9 @@ class Watcher:
         self._process, self._tape = process, Tape(process)
         self._step, self._passes = Step(step=0), Passes(self._tape, 0)
         self._counted = self._over = self._dropout = False
+        self._dropouts: list[Dropout] = []
+        """Those since the last call of an optimizer."""
+        self._compiled_dropout = False
         self._taken = 0
         """The steps that are over, and count."""
         self._calls = self._calls_before = self._backwards = self._clips = 0
@@ -61,14 +68,15 @@ class Watcher:
         atexit.register(self._at_exit)
 
     def call(self, plain: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        with dropout.off_in(module, self.saw_dropout):
+        with dropout.off_in(module, args, self.saw_dropout):
             if self._hidden or self._in_backward or not self._is_the_loop():
                 return plain(module, *args, **kwargs)
             depth = len(self._stack)
             with self._guarded():
                 layer, is_root = self._enter(module, args, kwargs)
             hides = bool(self._stack) and not self._tracking  # a pass that trains nothing
-            drawn = _generators() if layer is not None and self._orders.reference else None
+            watched = layer is not None and self._orders.reference
+            drawn = dropout.generator_states() if watched else None
             self._hidden += hides
             try:
                 output = plain(module, *args, **kwargs)
@@ -78,7 +86,7 @@ class Watcher:
             with self._guarded():
                 if layer is not None:
                     self._passes.returned(layer, output, is_root)
-                    if drawn and drawn != _generators():
+                    if drawn and drawn != dropout.generator_states():
                         self._step.random.append(layer)
                 elif is_root:
                     self._passes.made(output)
@@ -119,8 +127,37 @@ class Watcher:
                 self._stepped()
         return result
 
-    def saw_dropout(self) -> None:
+    def saw_dropout(self, rate: float | None, given: Any) -> None:
         self._dropout = True
+        tensor = local(given.detach()) if isinstance(given, torch.Tensor) else None
+        if torch.compiler.is_compiling() or not (
+            tensor is None or tensor.is_nested or is_real(tensor)
+        ):
+            self._compiled_dropout |= self.census.has_optimizer
+            return
+        mask = value = None
+        if tensor is not None and not tensor.is_nested:
+            mask = dropout.draw_a_mask(tensor.numel(), tensor.device)
+        trains = self._tracking if self._stack else self._in_backward or torch.is_grad_enabled()
+        if not (trains and self.census.has_optimizer and self._is_the_loop()):
+            return
+        if mask is not None and (array := to_numpy(tensor)).size and (array != array.flat[0]).any():
+            value = checksum(array)
+        self._dropouts.append(
+            Dropout(
+                layers=[each for each in self._stack if each is not None],
+                batch=self._passes.count,
+                rate=rate,
+                recomputed=bool(self._in_backward),
+                mask=mask,
+                value=value,
+                rows=self._passes.rows,
+            )
+        )
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self._step.step)
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self.census.add_optimizer(optimizer)
@@ -186,6 +223,8 @@ class Watcher:
         self._stack.append(layer)
         if layer is None or wrapped or not self._tracking:
             return None, is_root
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            self._step.autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
         if is_root:
             self._passes.enter(layer, args, kwargs)
             self._round(True)
@@ -205,8 +244,7 @@ class Watcher:
             self._stop(f"loss scaling skipped {MOST_SKIPPED} steps, as its gradients overflow")
         self._process.mark("training")
         if not self._counted:
-            self._counted = True
-            self.census.take(self._tape.writer, first)
+            self._take_census(first)
             layers = (self.census.layers.get(id(each)) for each in self._early)
             self._called.update(each for each in layers if each is not None)
         self._step = Step(step=self._step.step + 1)
@@ -214,6 +252,12 @@ class Watcher:
         self._calls_before, self._calls, self._backwards, self._clips = self._calls, 0, 0, 0
         self._read, self._norms = set(), {}
         self._tape.prepare(self._step.step, self.census.variables)
+
+    def _take_census(self, first: nn.Module | None) -> None:
+        self._counted = True
+        self.census.take(self._tape.writer, first)
+        for layer, name, tensor in self.census.caches():
+            self._tape.write(Tensor(kind="cache", step=1, of=layer, part=name), tensor)
 
     def _losses(self, tensors: Any, given: Any) -> Any:
         """Record the lone numbers that a backward pass starts from."""
@@ -270,7 +314,9 @@ class Watcher:
                 self._read.add(held.id)
                 self._reached.add(held.id)
                 if before := self._norms.get(held.id):
-                    step.shrunk = bool(step.shrunk) or _norm(held) / scale < 0.999 * before
+                    step.shrunk = (
+                        bool(step.shrunk) or _norm(held) / scale < SHRUNK_GRADIENT * before
+                    )
                 self._tape.gradient(self._line("gradient", held), held, scale)
             self._round(True)
 
@@ -279,7 +325,12 @@ class Watcher:
         self._calls += 1
         step.batches, step.roots = self._passes.trained_on, list(self._passes.roots)
         step.called, step.reached = sorted(self._called), sorted(self._reached)
-        step.dropout = self._dropout
+        step.dropout, step.unused = self._dropout, sorted(self._passes.unused)
+        step.dropouts = (
+            None if self._compiled_dropout else [*(step.dropouts or ()), *self._dropouts]
+        )
+        self._dropouts = []
+        step.devices = sorted({_name_of(held.tensor.device) for held in self.census.variables})
         self._tape.writer.add(step)
         if self._is_last:
             self._tape.values(step.step + 1, self.census.variables)
@@ -290,8 +341,7 @@ class Watcher:
         """Prepare the next step now, since nothing will tell when its forward pass begins."""
         if not (self._step.step and self._is_last):
             if not self._counted:
-                self._counted = True
-                self.census.take(self._tape.writer, None)
+                self._take_census(None)
             own = [held for held, _ in self.census.of(optimizer, self._tape.writer)]
             self._tape.prepare(self._step.step + 1, own)
             self._round(True)
@@ -315,8 +365,6 @@ class Watcher:
         """Round each result at random, but not while the script loads its data."""
         if on and not self._rounding and self._orders.rounds:
             self._rounding = contextlib.ExitStack()
-            if self._orders.draw == 1:  # it is slow, and would give the same in each draw
-                self._rounding.enter_context(WideSums())
             self._rounding.enter_context(rounding.scope(self._orders.draw))
         elif not on and self._rounding and not self._in_backward:
             self._rounding.close()
@@ -367,8 +415,6 @@ def _norm(held: Held) -> float:
     return float(held.part_of(gradient.to_dense() if gradient.is_sparse else gradient).norm())
 
 
-def _generators() -> list[bytes]:
-    states = [torch.get_rng_state()]
-    if torch.cuda.is_initialized():
-        states.append(torch.cuda.get_rng_state())
-    return [each.numpy().tobytes() for each in states]
+def _name_of(device: torch.device) -> str:
+    host = zlib.crc32(socket.gethostname().encode())
+    return "cpu" if device.type == "cpu" else f"{device}:{host:08x}"

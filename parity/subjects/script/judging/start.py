@@ -1,0 +1,216 @@
+"""Judges what the sides hold before the first step: `start`, `placement` and `replicas`."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from parity.core.arrays import checksum, eps_of, is_float, widened
+from parity.core.keys import Key
+from parity.core.pieces import Joined, join, selection
+from parity.judge import waivers
+from parity.judge.constants import NARROW_EPS, SAME_DISTRIBUTION, SAMPLED_ENTRIES, K
+from parity.judge.floors import Floor, distance
+from parity.judge.ranks import in_words
+from parity.judge.step import Expected, Step, judge_step
+from parity.judge.verdict import Verdict
+from parity.subjects.script import marks
+from parity.subjects.script.judging.updates import own_rounding
+from parity.subjects.script.lines import Tensor
+from parity.subjects.script.matching.names import joined
+from parity.subjects.script.matching.outputs import Layers
+from parity.subjects.script.matching.placement import Placement
+from parity.subjects.script.matching.search import comparable, is_constant
+from parity.subjects.script.matching.wholes import Whole
+from parity.subjects.script.recording import Rank
+
+_UNINITIALISED = "it was never initialised: look for `to_empty` or `empty` with nothing after it"
+_NOT_DRAWN = (
+    "The reference loads or computes it, so no seed explains the gap. Look at what is loaded: a "
+    "key that is missing under strict=False, a prefix, a slice or an order."
+)
+
+
+def judge_placement(verdict: Verdict, placement: Placement, ranks: Sequence[Rank]) -> None:
+    def fact(whole: Whole, problem: str) -> None:
+        verdict.fact(whole.key.under("placement"), 0, problem)
+
+    for name, share in placement.lacking.items():
+        holders = in_words((shard.run.rank for shard, _ in placement.parts[name]), verdict.mesh)
+        problem = f"only {share:.0%} of it is held, by {holders}: look for parts that overlap"
+        fact(placement.wholes[name], problem)
+    for whole in placement.placed:
+        found = placement.joined(whole, "value", 1)
+        fact(whole, found.problem and f"it {found.problem}")
+        if whole.role != "buffer" and not found.problem:  # DDP copies buffers as a pass begins
+            verdict.compare_copies(whole.key, 0, found, own_rounding(found))
+    if patterns := ", ".join(map(repr, ranks[0].steps[1].idle_patterns)):
+        problem = f"no variable's whole path matches {patterns}"
+        if ranks[0].steps[1].idle_layout:
+            verdict.fact(Key.named("placement", "the layout map"), 0, problem)
+        else:
+            verdict.note(f"In the layout map, {problem}.")
+
+
+@dataclass
+class StartJudge:
+    verdict: Verdict
+    placement: Placement
+    redrawn: Callable[[], Rank]
+    """The reference with other random numbers. It is run only if some variable differs."""
+    stated_eps: float
+    """Of `--dtype`, or 0."""
+    drawn: set[str] = field(default_factory=set)
+    _shards: dict[int, tuple[str, int]] = field(default_factory=dict)
+    """By the checksum of each drawn shard: what it is, and the checksum of the reference's."""
+
+    def judge(self, ranks: Sequence[Layers]) -> None:
+        wholes = self.placement.wholes
+        for whole in self.placement.placed:
+            self._variable(whole)
+        for name in self.placement.left_out:
+            self.verdict.waive(waivers.UNTRAINED, 0, _key(name))
+        for line in wholes.survey.tensors("cache", 1):
+            if (layer := wholes.names.layers.get(line.of)) is not None:
+                theirs = (
+                    rank.run.get("cache", 1, own, line.part)
+                    for rank in ranks
+                    for own, (of, _) in rank.layers.items()
+                    if of == line.of
+                )
+                found = next((a for a in theirs if a is not None and a.shape == line.shape), None)
+                self._cache(_key(joined(layer, line.part)), line, found)
+
+    def _variable(self, whole: Whole) -> None:
+        key, ours = _key(whole.name), self.placement.wholes.first_value(whole)
+        found = self.placement.joined(whole, "value", 1)
+        copies = found.copies[:1] if whole.role == "buffer" else found.copies
+        if not copies:
+            self.verdict.waive(waivers.UNTRAINED, 0, key)
+        elif whole.trained and not all(np.isfinite(each).all() for each in copies):
+            marked = any(map(marks.is_uninitialised, copies))
+            self.verdict.fact(key, 0, _UNINITIALISED if marked else "it is not finite")
+        elif self._compare(key, ours, copies, lambda: whole.read(self.redrawn(), "value", 1)):
+            self.drawn.add(whole.name)
+            self._drawn(key, ours, found)
+
+    def _cache(self, key: Key, line: Tensor, found: np.ndarray | None) -> None:
+        """One that is drawn can't be given to the reference, so `forward` will tell."""
+        ours = self.placement.wholes.survey.read(line)
+        if found is None:
+            self.verdict.waive(waivers.UNTRAINED, 0, key)
+        elif self._compare(
+            key, ours, [found], lambda: self.redrawn().get("cache", 1, *line.place[:2])
+        ):
+            self._drawn(key, ours, join(found))
+
+    def _compare(
+        self,
+        key: Key,
+        ours: np.ndarray,
+        copies: Sequence[np.ndarray],
+        redrawn: Callable[[], np.ndarray | None],
+    ) -> bool:
+        """Returns True, with nothing recorded, if it differs and is drawn at random."""
+        verdict, dtype = self.verdict, copies[0].dtype
+        if dtype != ours.dtype:
+            differs = f"its dtype is {dtype}, and the reference's is {ours.dtype}"
+            if is_float(ours) and is_float(copies[0]) and self._is_narrower(dtype, ours.dtype):
+                verdict.fact(key, 0, f"{differs}. If that is meant, say --dtype {dtype}")
+                return False
+            verdict.note(f"The candidate holds in {dtype} what the reference has in {ours.dtype}.")
+        pairs = [comparable(ours, each) for each in copies]
+        if all(np.array_equal(a, b, equal_nan=is_float(a)) for a, b in pairs):
+            verdict.fact(key, 0)
+            return False
+        again = redrawn()
+        if again is not None and is_float(again) and marks.is_uninitialised(again):
+            verdict.waive(waivers.UNTRAINED, 0, key, "neither side has filled it yet")
+        elif any(is_float(each) and marks.is_uninitialised(each) for each in copies):
+            verdict.fact(key, 0, _UNINITIALISED)
+        elif again is not None and _is_drawn(ours, again):
+            return True
+        else:
+            expected = pairs[0][0]
+            found = Joined(tuple(np.asarray(b, expected.dtype) for _, b in pairs))
+            floor = _of_computing(expected, min(dtype, ours.dtype, key=lambda d: d.itemsize))
+            judge_step(verdict, 0, Expected({key: expected}, {key: floor}), Step({key: found}))
+            verdict.rows[-1].sensitivity = None
+            if verdict.rows[-1].status == "fail" and _NOT_DRAWN not in verdict.diagnosis:
+                verdict.diagnosis.append(_NOT_DRAWN)
+        return False
+
+    def _is_narrower(self, dtype: np.dtype, ours: np.dtype) -> bool:
+        return eps_of(dtype) > max(eps_of(ours), self.stated_eps)
+
+    def _drawn(self, key: Key, ours: np.ndarray, found: Joined) -> None:
+        problem = next(self._not_drawn_alike(key.name, ours, found), "")
+        self.verdict.fact(key, 0, problem)
+        if not problem:
+            self.verdict.waive(waivers.DRAWN, 0, key)
+
+    def _not_drawn_alike(self, name: str, ours: np.ndarray, found: Joined) -> Iterator[str]:
+        yield from filter(None, (_distribution_apart(ours, each) for each in found.copies))
+        for index, rank in {place.index: place.rank for place in found.places[::-1]}.items():
+            shard, whole = (each[selection(index)] for each in (found.copies[0], ours))
+            where = f"{name} on {in_words([rank], self.verdict.mesh)}"
+            if index and (problem := _distribution_apart(whole, shard)):
+                yield f"on {in_words([rank], self.verdict.mesh)}, {problem}"
+            if not is_constant(shard):
+                other, its = self._shards.setdefault(checksum(shard), (where, checksum(whole)))
+                if its != checksum(whole):
+                    yield (
+                        f"{where} has the same values as {other}: shards that are drawn after "
+                        "the split need a seed of their own"
+                    )
+
+
+def never_initialised(placement: Placement, reference: Rank) -> Iterator[tuple[Key, str]]:
+    """From runs in float64, in which all memory that was not filled has a mark."""
+    for whole in placement.placed:
+        copies, ours = placement.joined(whole, "value", 1).copies, whole.read(reference, "value", 1)
+        marked = any(is_float(each) and marks.is_uninitialised(each) for each in copies)
+        if marked and (whole.trained or ours is None or not marks.is_uninitialised(ours)):
+            yield _key(whole.name), _UNINITIALISED
+
+
+def _key(name: str) -> Key:
+    return Key.named("start", name)
+
+
+def _is_drawn(first: np.ndarray, again: np.ndarray) -> bool:
+    loaded = is_constant(again) and (again.size > 1 or again.item() == marks.LOADED)
+    return not (loaded or np.array_equal(first, again))
+
+
+def _of_computing(value: np.ndarray, dtype: np.dtype) -> Floor:
+    """In 16 bits, what was computed more finely may at most round the other way now and then."""
+    if not is_float(value):
+        return Floor()
+    size, eps = distance(value), eps_of(dtype)
+    return Floor(size.two * eps / K**2, size.largest * eps / K) if eps > NARROW_EPS else size * eps
+
+
+def _distribution_apart(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """By their spreads, and by the two-sample test of Kolmogorov and Smirnov."""
+    rng = np.random.default_rng(0)
+    a, b = (
+        np.sort(widened(x if x.size <= SAMPLED_ENTRIES else rng.choice(x, SAMPLED_ENTRIES)).real)
+        for x in (each.reshape(-1) for each in comparable(ours, theirs))
+    )
+    if not a.size or not b.size:
+        return ""
+    both, share = np.concatenate([a, b]), 1 / a.size + 1 / b.size
+    below_a, below_b = (np.searchsorted(each, both, "right") / each.size for each in (a, b))
+    apart = np.abs(below_a - below_b).max() > SAME_DISTRIBUTION * math.sqrt(share) / 2
+    squares = [(each - both.mean()) ** 2 for each in (a, b, both)]
+    error = squares[2].std() * math.sqrt(share)
+    apart |= abs(squares[0].mean() - squares[1].mean()) > SAME_DISTRIBUTION * error > 0
+    if not (apart or (is_constant(b) and b.size > 2 and not is_constant(a))):
+        return ""
+    return (
+        f"it is drawn from another distribution: mean {b.mean():.3g} and deviation {b.std():.3g}, "
+        f"where the reference has {a.mean():.3g} and {a.std():.3g}. A shard's own shape gives "
+        "another fan-in"
+    )
