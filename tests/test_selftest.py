@@ -12,25 +12,37 @@ from parity.core.errors import UsageError
 from parity.core.records import CHECKS, Divergence
 from parity.selftest import trials
 from parity.selftest.faults import CORRECT, FAULTS, KERAS_FAULTS
+from parity.session.selection.expand import matching
 from parity.session.selection.settings import Settings
 
 # All of the faults on torch ranks, and two of the Keras model's on each backend.
 CHOSEN = "torch-module or bias_twice or replicas_apart"
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    out = tmp_path_factory.mktemp("selftest")
-    command = [sys.executable, "-m", "parity", "selftest", "-k", CHOSEN, "--out", str(out)]
+# A fault and a correct variant of three families: with hooks, with a step of its own, and a loader.
+SCRIPTS = (
+    "script and (sum_missing or reduction_put_off or mean_of_means or synced_by_hand"
+    " or same_samples or loader_script-torch)"
+)
+
+
+def selftest(out, *flags):
+    command = [sys.executable, "-m", "parity", "selftest", *flags, "--out", str(out)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (out / "index.html").is_file(), done.stderr
     done.results = json.loads((out / "results.json").read_text())["results"]
     return done
 
 
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return selftest(tmp_path_factory.mktemp("selftest"), "-k", CHOSEN)
+
+
 def test_every_fault_is_caught_and_located(run):
     assert run.returncode == 0, run.stdout
     faults = [each for each in run.results if each["selftest"]["is_fault"]]
+    assert f"Cases in all, parity: {len(faults)} of {len(faults)} faults" in run.stdout
     backends = installed_backends()
     assert len(faults) == 60 * ("torch" in backends) + 2 * len(backends)
     assert {each["status"] for each in faults} == {"fail"}
@@ -49,6 +61,30 @@ def test_the_table_sets_fixed_tolerances_beside_the_verdict(run):
     line = next(each for each in run.stdout.splitlines() if FAULTS[0].text in each)
     assert line.split()[-7:-3] == ["caught", "forward", "blocks.1.mlp.down", "yes"]
     assert "megatron[fault=sum_missing]" in shlex.split(rows[FAULTS[0].text]["reproduce"])
+
+
+@pytest.mark.needs("torch")
+def test_scripts_are_judged_and_counted_apart_from_cases(tmp_path):
+    done = selftest(tmp_path, "-k", SCRIPTS)
+    assert done.returncode == 0, done.stdout
+    assert "Cases in all" not in done.stdout
+    assert "Scripts in all, parity: 3 of 3 faults caught, 3 located; 3 of 3 correct" in done.stdout
+    jobs = [job for _, job in trials.plan(Settings(), None)]
+    for result in done.results:
+        *start, keyword = shlex.split(result["reproduce"].removesuffix("--dtype float32 --seed 0"))
+        assert start == ["parity", "selftest", "-k"]
+        assert [job.id for job in matching(jobs, keyword)] == [result["id"]]
+
+
+@pytest.mark.needs("torch")
+def test_scripts_have_all_torch_faults_but_those_of_checkpoints_and_layouts():
+    scripts, cases = (trials.plan(Settings(), keyword) for keyword in ("script", "not script"))
+    assert {job.engine for _, job in scripts} == {"script"}
+    assert "script" not in {job.engine for _, job in cases}
+    assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (77, 57)
+    texts = {planted.text for planted, _ in scripts}
+    left_out = [p.check for p, job in cases if job.engine == "torch-module" and p.text not in texts]
+    assert sorted(left_out) == 7 * ["checkpoint"] + 2 * ["placement"]
 
 
 def test_each_check_of_a_model_has_a_keras_fault():

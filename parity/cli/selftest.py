@@ -19,9 +19,10 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     """Plant known faults, and see which ones the harness catches and where.
 
     60 faults of tensor, data, pipeline, expert and context parallelism go into models on torch
-    ranks, 6 into a script's loader, and one for each check into a Keras model on each backend.
-    Beside the transformer's verdicts is what fixed tolerances would have said. In the reports, a
-    fault that is caught has the status `fail`.
+    ranks, and one for each check into a Keras model on each backend. 51 of the 60, and 6 of a
+    loader, also go into a script for `parity script`: `-k script` chooses those. Beside the
+    transformer's verdicts is what fixed tolerances would have said. In the reports, a fault that
+    is caught has the status `fail`.
 
     Exit status: 0 every fault is caught and every correct variant passes; 1 otherwise.
     """
@@ -40,7 +41,7 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     planned = trials.plan(options.settings_from(flags), keyword)
     check_folder(out)
     if "torch" not in installed_backends():
-        console.print(f"The 60 faults on torch ranks are left out, since {not_installed('torch')}.")
+        console.print(f"The faults on torch ranks are left out, since {not_installed('torch')}.")
 
     done: list[trials.Trial] = []
     try:

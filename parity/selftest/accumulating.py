@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import parity
 from parity.selftest.collectives import all_reduce
+from parity.selftest.transformer import gradients_of
 
 WORDS, TAGS, WIDTH, PADDING = 12, 5, 16, -100
 SAMPLES, LENGTH, MICRO_BATCHES = 12, 6, 3
@@ -56,7 +57,7 @@ def _train_step(fault: str, module: Any, optimizer: Any, inputs: Any, target: Te
     run, total = module.module if fault == "wrapper_bypassed" else module, torch.zeros(())
     parts = zip(inputs[0].chunk(MICRO_BATCHES), target.chunk(MICRO_BATCHES), strict=True)
     for number, (ids, tags) in enumerate(parts):
-        for gradient in _gradients(module):
+        for gradient in gradients_of(module):
             if fault == "last_micro_batch_only":
                 gradient.zero_()
             elif fault == "running_sum_rescaled":
@@ -80,7 +81,7 @@ def _sync(module: Tagger, fault: str) -> None:
     layers = [module.embedding, module.hidden, module.rare, module.head]
     if fault == "early_weight_unsynced":
         layers.remove(module.rare)  # the last micro-batch did not use it
-    gradients = [gradient for layer in layers for gradient in _gradients(layer)]
+    gradients = [gradient for layer in layers for gradient in gradients_of(layer)]
     buckets = [each.clone() for each in gradients]
     if fault == "bucket_reused":  # the hidden layer's, for the rare one's of the same size
         buckets[1] = buckets[3]
@@ -88,7 +89,3 @@ def _sync(module: Tagger, fault: str) -> None:
         bucket.copy_(all_reduce(gradient) / dist.get_world_size())
     for gradient, bucket in zip(gradients, buckets, strict=True):
         gradient.copy_(bucket)
-
-
-def _gradients(module: nn.Module) -> list[Tensor]:
-    return [each.grad for each in module.parameters() if each.grad is not None]

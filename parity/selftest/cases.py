@@ -1,5 +1,6 @@
 """The selftest's cases. This is an ordinary case file: `parity run` takes it."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ PLANTED: dict[Any, Sequence[faults.Planted]] = {}
 
 
 def _planting(table: Sequence[faults.Planted], op: str, **options: Any) -> Any:
-    examples = [{"fault": each.name} for each in table if each.name != "none"]
+    examples = [each.arguments for each in table if each.arguments]
 
     def mark(function: Any) -> Any:
         PLANTED[function] = table
@@ -47,39 +48,21 @@ def megatron(fault: str = "none") -> Any:
     )
 
 
-@_planting(faults.ACCUMULATING, "Micro-batches", backend="torch", mesh={"data": 2})
-def accumulating(fault: str = "none") -> Any:
-    from parity.selftest.accumulating import subject
+def _family(name: str, table: Sequence[faults.Planted], op: str, **mesh: int) -> Any:
+    """The case whose subject comes from the module `name`, which imports torch."""
 
-    return subject(fault)
+    def case(fault: str = "none") -> Any:
+        return importlib.import_module(f"parity.selftest.{name}").subject(fault)
 
-
-@_planting(faults.STATEFUL, "Data parallel", backend="torch", mesh={"data": 2})
-def stateful(fault: str = "none") -> Any:
-    from parity.selftest.stateful import subject
-
-    return subject(fault)
+    case.__name__ = name
+    return _planting(table, op, backend="torch", mesh=mesh)(case)
 
 
-@_planting(faults.PIPELINE, "Pipeline", backend="torch", mesh={"stage": 2})
-def pipeline(fault: str = "none") -> Any:
-    from parity.selftest.pipeline import subject
-
-    return subject(fault)
-
-
-@_planting(faults.EXPERTS, "Experts", backend="torch", mesh={"expert": 2})
-def experts(fault: str = "none") -> Any:
-    from parity.selftest.experts import subject
-
-    return subject(fault)
-
-
-@_planting(faults.CONTEXT, "Context parallel", backend="torch", mesh={"data": 2, "context": 2})
-def context(fault: str = "none") -> Any:
-    from parity.selftest.context import subject
-
-    return subject(fault)
+accumulating = _family("accumulating", faults.ACCUMULATING, "Micro-batches", data=2)
+stateful = _family("stateful", faults.STATEFUL, "Data parallel", data=2)
+pipeline = _family("pipeline", faults.PIPELINE, "Pipeline", stage=2)
+experts = _family("experts", faults.EXPERTS, "Experts", expert=2)
+context = _family("context", faults.CONTEXT, "Context parallel", data=2, context=2)
 
 
 @_planting(

@@ -1,5 +1,6 @@
 """Megatron's collectives: each is one operation forward and another backward."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,17 @@ class _Paired(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return context.back(gradient), None, None
+
+
+def own_numbers(total: int) -> range:
+    """This rank's equal block of so many layers or experts."""
+    count = total // dist.get_world_size()
+    return range(count * dist.get_rank(), total)[:count]
+
+
+def whole_name(total: int, name: str) -> str:
+    """The reference's name for one in a list of which this rank has only its `own_numbers`."""
+    return re.sub(r"\d+", lambda number: str(own_numbers(total)[int(number[0])]), name, count=1)
 
 
 def all_reduce(x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import parity
-from parity.selftest.collectives import all_reduce, exchange
+from parity.selftest.collectives import all_reduce, exchange, own_numbers, whole_name
 
 WIDTH, EXPERTS = 8, 4
+_rename = partial(whole_name, EXPERTS)
 
 
 class Mixture(nn.Module):
@@ -57,23 +58,12 @@ def subject(fault: str) -> parity.TorchModule:
     )
 
 
-def _own_experts() -> range:
-    count = EXPERTS // dist.get_world_size()
-    return range(count * dist.get_rank(), EXPERTS)[:count]
-
-
-def _parallelize(fault: str, copy: Mixture, mesh: object) -> None:
+def _parallelize(fault: str, copy: Mixture, mesh: object) -> Mixture:
     copy.fault, copy.sharded = fault, True
-    copy.experts = nn.ModuleList(copy.experts[number] for number in _own_experts())
+    copy.experts = nn.ModuleList(copy.experts[number] for number in own_numbers(EXPERTS))
     if fault == "shards_made_equal":
         DistributedDataParallel(copy)  # which sends rank 0's weights to all
-
-
-def _rename(name: str) -> str:
-    parts = name.split(".")
-    if parts[0] == "experts" and len(parts) > 1:
-        parts[1] = str(_own_experts()[int(parts[1])])
-    return ".".join(parts)
+    return copy
 
 
 def _finish_gradients(fault: str, module: Any) -> None:

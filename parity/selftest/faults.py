@@ -15,6 +15,11 @@ class Planted:
     place: str = "*"
     """A glob for the first tensor that can show it; `*` where it touches every weight."""
 
+    @property
+    def arguments(self) -> dict[str, str]:
+        """Of the case function that plants it."""
+        return {} if self.name == "none" else {"fault": self.name}
+
     def located(self, found: Divergence) -> bool:
         return found.check == self.check and fnmatchcase(found.tensor, self.place)
 
@@ -172,4 +177,15 @@ CONTEXT = (
     Planted("shift_after_cut", "Labels shifted after the cut", "loss", "loss"),
     Planted("divisor_of_wrong_group", "Loss's divisor summed over the wrong group", "loss", "loss"),
     Planted("none", "Sequences cut in blocks"),
+)
+
+LOADERS = (
+    Planted("same_samples", "Ranks train on the same samples", "data"),
+    Planted("own_shuffle", "Each rank slices its own shuffle", "data"),
+    Planted("epoch_not_set", "Every epoch has the first one's order", "data"),
+    Planted("leftover_repeated", "Leftover samples are repeated", "data"),
+    Planted("own_batch_in_context", "Ranks that share sequences get other batches", "data"),
+    Planted("resumes_in_first_epoch", "The loader resumes in the wrong epoch", "data"),
+    Planted("none", "Uneven batches, two epochs and a resume"),
+    Planted("context", "Sequences cut in blocks"),
 )

@@ -11,8 +11,10 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.nn.functional import mse_loss
 
 import parity
+from parity.selftest.collectives import own_numbers, whole_name
 
 WIDTH, DEPTH, MICRO_BATCHES = 8, 4, 2
+_rename = partial(whole_name, DEPTH)
 
 
 class _Halves(torch.autograd.Function):
@@ -65,19 +67,9 @@ def subject(fault: str) -> parity.TorchModule:
     )
 
 
-def _own_blocks() -> range:
-    count = DEPTH // dist.get_world_size()
-    return range(count * dist.get_rank(), DEPTH)[:count]
-
-
 def _own_stage(fault: str, copy: Any, mesh: object) -> Stack:
     copy.blocks[2].merges = fault == "output_gradients_merged"
-    return Stack([copy.blocks[number] for number in _own_blocks()])
-
-
-def _rename(name: str) -> str:
-    parts = name.split(".")
-    return ".".join([parts[0], *(str(_own_blocks()[int(each)]) for each in parts[1:2]), *parts[2:]])
+    return Stack([copy.blocks[number] for number in own_numbers(DEPTH)])
 
 
 def _train_step(fault: str, module: Any, optimizer: Any, inputs: Any, target: Tensor) -> Any:

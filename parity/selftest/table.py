@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from parity.selftest.faults import FAULTS
+from parity.selftest.scripts import ENGINE
 from parity.selftest.trials import Trial
 
 _USUAL = ("allclose", "assert_close")
@@ -24,7 +25,10 @@ def print_trials(trials: Sequence[Trial], console: Console) -> None:
         console.print(_table(group))
         for line in _summary(group):
             console.print(Text(line))
-    console.print(Text(f"\nIn all, {next(_summary(trials))}", "bold"))
+    console.print()
+    for name, is_script in (("Cases", False), ("Scripts", True)):
+        if group := [each for each in trials if (each.result.engine == ENGINE) == is_script]:
+            console.print(Text(f"{name} in all, {next(_summary(group))}", "bold"))
     for trial in trials:
         if not trial.as_it_should_be:
             result = trial.result

@@ -62,8 +62,8 @@ class Trainer:
             module.loss_scale /= 2
             return
         if self.fault != "clip_on_one_rank" or dist.get_rank() == 0:
-            for weight in _with_gradients(module):
-                weight.grad *= factor
+            for gradient in transformer.gradients_of(module):
+                gradient *= factor
         optimizer.step()
 
     def save(self, module: Any, optimizer: Any, folder: Path) -> None:
@@ -99,7 +99,7 @@ class Trainer:
     def _clip_factor(self, module: Any) -> Tensor:
         """The norm counts every shard, and rank 0's copy of what is replicated."""
         shards = copies = module.loss_scale.new_zeros(())
-        for weight in _with_gradients(module):
+        for weight in (each for each in module.parameters() if each.grad is not None):
             squares = weight.grad.nan_to_num(posinf=0).square().sum()
             if hasattr(weight, "cut"):
                 shards = shards + squares
@@ -134,7 +134,3 @@ class _WholeMomentum(torch.optim.Optimizer):
             momentum = group["momentum"] * slots.get("momentum_buffer", 0) + gradient
             slots["momentum_buffer"] = momentum
             weight -= group["lr"] * (cut.take(momentum) if cut else momentum)
-
-
-def _with_gradients(module: Any) -> list[Tensor]:
-    return [each for each in module.parameters() if each.grad is not None]

@@ -87,12 +87,16 @@ def step(module: Any, optimizer: Any) -> None:
 
 def unscale(module: Any, plants_overflow: bool) -> bool:
     """Returns whether a gradient overflowed, which one entry is made to do at one scale."""
-    gradients = [each.grad for each in module.parameters() if each.grad is not None]
+    gradients = gradients_of(module)
     if plants_overflow and module.loss_scale == OVERFLOWING_SCALE:
         module.blocks[1].mlp.up.weight.grad[-1, -1] = torch.inf
     for gradient in gradients:
         gradient /= module.loss_scale
     return not all(each.isfinite().all() for each in gradients)
+
+
+def gradients_of(module: nn.Module) -> list[Tensor]:
+    return [each.grad for each in module.parameters() if each.grad is not None]
 
 
 def sgd(parameters: Iterable[Tensor]) -> torch.optim.SGD:

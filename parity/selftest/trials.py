@@ -10,14 +10,13 @@ from parity.core.errors import UsageError
 from parity.core.jobs import Case, Job, Source
 from parity.core.results import Result
 from parity.processes.worker import WorkerError
-from parity.selftest import cases, loaders
+from parity.selftest import cases, scripts
 from parity.selftest.faults import Planted
 from parity.session.executor import Executor
 from parity.session.selection.expand import jobs_for, matching
 from parity.session.selection.settings import Settings
 from parity.session.selection.targets import label
 from parity.subjects import TorchModule
-from parity.subjects.script.running.command import Commands
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def plan(settings: Settings, keyword: str | None) -> list[tuple[Planted, Job]]:
                 if job.backend in axes.installed_backends():
                     own = function is not cases.keras_mlp
                     planned.append((planted, TorchModule.with_own_axes(job) if own else job))
-    planned += loaders.plan(settings) if "torch" in axes.installed_backends() else []
+    planned += scripts.plan(planned, settings)
     chosen = {job.id for job in matching([job for _, job in planned], keyword or "")}
     if not chosen:
         raise UsageError(f"-k {keyword!r} matches no job")
@@ -79,11 +78,11 @@ def plan(settings: Settings, keyword: str | None) -> list[tuple[Planted, Job]]:
 def run(planned: Sequence[tuple[Planted, Job]], timeout: float) -> Iterator[Trial]:
     with (
         contextlib.closing(Executor(timeout)) as executor,
-        contextlib.closing(Commands()) as commands,
+        contextlib.closing(scripts.Runner(timeout)) as runner,
     ):
         for planted, job in planned:
-            if job.engine == loaders.ENGINE:
-                yield Trial(planted, loaders.run(planted, job, timeout, commands))
+            if job.engine == scripts.ENGINE:
+                yield Trial(planted, runner.run(planted, job))
                 continue
             result = executor.run(job)
             assert result is not None
@@ -99,12 +98,11 @@ def run(planned: Sequence[tuple[Planted, Job]], timeout: float) -> Iterator[Tria
 def _case(function: object, planted: Planted) -> Case:
     """As `parity run` lists it, so that the result's `reproduce` command works."""
     declared, name = vars(function)["parity_case"], function.__name__  # type: ignore[attr-defined]
-    arguments = {} if planted.name == "none" else {"fault": planted.name}
-    example = declared.examples.index(arguments) if arguments else None
+    example = declared.examples.index(planted.arguments) if planted.arguments else None
     file = Path(cases.__file__)
     source = Source("function", str(file), name, example)
     op = f"{declared.op}: {planted.text}"
-    return Case(file.name, name, label(name, arguments), op, source, declared.options)
+    return Case(file.name, name, label(name, planted.arguments), op, source, declared.options)
 
 
 def _usual_verdicts(job: Job) -> dict[str, bool]:

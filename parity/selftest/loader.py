@@ -1,12 +1,9 @@
-"""A training script with a loader of its own, for `parity script`. It imports nothing of ours.
+"""A training loop with a loader of its own. Right unless `fault` names a branch.
 
-With no argument it is the reference. With the name of a fault, or `none`, it trains on two ranks.
 Seven samples make an epoch of two steps, the second of which is uneven.
 """
 
 import itertools
-import sys
-import tempfile
 from collections.abc import Iterator
 
 import torch
@@ -32,17 +29,16 @@ def batches(fault: str, rank: int, skip: int = 0) -> Iterator[torch.Tensor]:
         within = 0
 
 
-def train(rank: int = 0, fault: str = "", store: str = "") -> None:
-    torch.manual_seed(0)
+def train(fault: str) -> None:
+    """With an empty `fault` it is the reference, in one process."""
+    rank, size = (dist.get_rank(), RANKS) if fault else (0, 1)
     ids = torch.randint(VOCABULARY, (SAMPLES, LENGTH + 1))
     model: nn.Module = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY))
-    size = RANKS if store else 1
-    if store:
-        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    if fault:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer, loader = torch.optim.SGD(model.parameters(), 0.5), batches(fault, rank)
     for step in range(8):
-        if store and step == RESUMES_AT:
+        if fault and step == RESUMES_AT:
             loader = batches(fault, rank, skip=step)
         rows = ids[samples := next(loader)]
         x, y = rows[:, :-1], rows[:, 1:]
@@ -55,12 +51,3 @@ def train(rank: int = 0, fault: str = "", store: str = "") -> None:
         (total * size / (len(samples) * LENGTH)).backward()
         optimizer.step()
         optimizer.zero_grad()
-
-
-if __name__ == "__main__" and len(sys.argv) == 1:
-    train()
-elif __name__ == "__main__":
-    method = "fork" if sys.platform == "linux" else "spawn"
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = (sys.argv[1], f"{folder}/store")
-        torch.multiprocessing.start_processes(train, arguments, RANKS, start_method=method)

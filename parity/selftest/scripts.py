@@ -1,0 +1,89 @@
+"""Plans and runs the jobs that `parity script` judges: the torch cases again, and a loader."""
+
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from parity.core.jobs import Case, Job, Source
+from parity.core.results import Result
+from parity.selftest.faults import LOADERS, Planted
+from parity.session.selection.settings import Settings
+from parity.session.selection.targets import label
+from parity.subjects import TorchModule
+from parity.subjects.script.job import run_script
+from parity.subjects.script.request import Script
+from parity.subjects.script.running.command import Commands
+
+ENGINE = "script"
+_SCRIPT = Path(__file__).with_name("train.py")
+
+# Where a script first shows a fault, if that is not where a case does.
+_SEEN_ELSEWHERE: dict[str, dict[str, Any]] = {
+    # The weights or buffers are wrong before step 1.
+    "replicas_start_apart": {"check": "start"},
+    "buffer_uninitialised": {"check": "start", "place": "waves.frequencies"},
+    "shards_made_equal": {"check": "start", "place": "experts.*"},
+    # It is only a cast.
+    "narrow_partial_sums": {"check": "precision"},
+    # A script's judge finds where local shards lie, so it sees an earlier layer.
+    "statistic_of_one_shard": {"place": "blocks.1.mlp.norm"},
+    "stale_weights": {"place": "blocks.1.mlp.up"},
+    # The candidate clips by hand, so its gradients are read after clipping.
+    "clip_misses_shards": {"check": "gradient"},
+    "clip_counts_replicas": {"check": "gradient"},
+    "clip_on_one_rank": {"check": "gradient"},
+    # A script shows its rate, and not its scheduler.
+    "schedule_n_times": {"check": "update", "place": "*"},
+    # No optimizer has the weights that the forward pass reads.
+    "runs_unsharded": {"check": "update"},
+}
+
+
+def plan(cases: Sequence[tuple[Planted, Job]], settings: Settings) -> list[tuple[Planted, Job]]:
+    """The script reloads no checkpoint, declares no layout, and scales no loss for float16."""
+    planned = []
+    for planted, job in cases:
+        if job.engine == TorchModule.engine_name and job.dtype != "mixed_float16":
+            planted = replace(planted, **_SEEN_ELSEWHERE.get(planted.name, {}))
+            if planted.check not in ("checkpoint", "placement"):
+                planned.append((planted, _as_script(planted, job)))
+    # Rounding plays no part in a loader's faults, so they have one dtype.
+    if any(job.dtype == "float32" for _, job in planned):
+        case = Case("", "loader", "loader", "A loader", Source("pickle"))
+        job = Job(case, "torch", steps=4, seed=settings.seed)
+        planned += [(planted, _as_script(planted, job)) for planted in LOADERS]
+    return planned
+
+
+def _as_script(planted: Planted, job: Job) -> Job:
+    """It gets a name of its own, so that the `-k` which reruns a case chooses only that case."""
+    name = f"{job.case.name}_script"
+    op = f"{job.case.op.partition(':')[0]} in a script: {planted.text}"
+    case = Case(_SCRIPT.name, name, label(name, planted.arguments), op, Source("pickle"))
+    return replace(job, case=case, engine=ENGINE, engine_name="")
+
+
+class Runner:
+    """All jobs have the same two commands, which read from a file what to train."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._commands = timeout, Commands()
+        self._file = self._commands.new_folder() / "job.json"
+
+    def run(self, planted: Planted, job: Job) -> Result:
+        wanted = {"case": job.case.name.removesuffix("_script"), "fault": planted.name}
+        axes = {"mesh": job.mesh.sizes, "dtype": job.dtype, "seed": job.seed}
+        self._file.write_text(json.dumps(wanted | axes))
+        command = shlex.join([sys.executable, str(_SCRIPT), str(self._file)])
+        script = Script(command, f"{command} sharded", job.steps, self._timeout, mesh=job.mesh)
+        again = ["parity", "selftest", "-k", job.id, "--dtype", job.dtype, "--seed", str(job.seed)]
+        own = {"id": job.id, "op": job.case.op, "case": job.case.name, "world_size": job.world_size}
+        result = run_script(script, self._commands)
+        return result.model_copy(update=own | axes | {"reproduce": shlex.join(again)})
+
+    def close(self) -> None:
+        self._commands.close()
