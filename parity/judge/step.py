@@ -135,7 +135,11 @@ def _without_effect(
         elif key in step.unused or not (key in step.guessed or may_be_a_term) or passes(key):
             continue
         elif key in step.guessed:
-            if all_right(of_role("weight")) or all_right(ends or of_role("loss")):
+            if (
+                all_right(ends)
+                if ends
+                else all_right(of_role("loss")) or all_right(of_role("weight"))
+            ):
                 yield key
         elif adds_up(key) and all_right(of_role("loss")):
             yield key

@@ -32,6 +32,11 @@ def judge_dropout(
         problems = [*_recomputed_apart(runs, step)]
         problems += _replicas_apart(verdict, runs, step) if is_split else ()
         verdict.fact(_key("", "dropout's masks"), step, problems[0] if problems else "")
+        if is_split and _shards_share_a_mask(runs, step):
+            verdict.note(
+                "Ranks that hold different shards of an activation would draw the same dropout "
+                "mask for them. A seed for each rank there makes the masks independent."
+            )
     elif ours.dropout != any(each.dropout for each in theirs):
         side = "reference" if ours.dropout else "candidate"
         verdict.fact(_key(""), step, f"only the {side} has any: look for a model left in eval()")
@@ -151,6 +156,14 @@ def _replicas_apart(verdict: Verdict, runs: Sequence[Rank], step: int) -> Iterat
                     f"{in_words([rank, run.rank], verdict.mesh)} hold the same activation and "
                     "draw different masks for it: ranks along a model axis need the same seed there"
                 )
+
+
+def _shards_share_a_mask(runs: Sequence[Rank], step: int) -> bool:
+    """That is no failure: PyTorch's own tensor parallelism does it, and each entry keeps its rate."""
+    values = defaultdict(set)
+    for each in (each for run in runs for each in _applied(run, step) if each.value is not None):
+        values[each.rows, each.mask].add(each.value)
+    return any(len(each) > 1 for each in values.values())
 
 
 def _key(layer: str, what: str = "dropout") -> Key:

@@ -26,12 +26,14 @@ class Losses:
         counts = [n for n in range(1, len(self.terms) + 1) if len(self.terms) % n == 0]
         return _nearest([self._total * t / n for n in counts for t in (1, passes)], expected)
 
-    def over_a_count(self, expected: np.ndarray) -> np.ndarray:
-        """Where one side has a sum over tokens, and the other their mean."""
+    def over_a_count(self, expected: np.ndarray, rows: int) -> np.ndarray:
+        """Where one side has a sum over these rows or their tokens, and the other their mean."""
         readings = [self._total]
         if 0 < (ratio := self._total / (float(expected) or np.inf)) < np.inf:
-            readings.append(self._total / max(1, round(ratio)))
-            readings.append(self._total / len(self.terms) * round(len(self.terms) / ratio))
+            readings.append(self._total / max(rows, round(ratio)))
+            readings.append(
+                self._total / len(self.terms) * max(rows, round(len(self.terms) / ratio))
+            )
         return _nearest(readings, expected)
 
     def may_be_weighted(self, expected: np.ndarray) -> bool:

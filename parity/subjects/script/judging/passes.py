@@ -65,7 +65,7 @@ class PassJudge:
         else:
             self._gather_gradients(expected)
         self._data(rows)
-        self._gather_loss(expected)
+        self._gather_loss(expected, max(1, total))
         places = set(self._reference.steps[step].unused)
         unused = {key for key, line in lines.items() if line.place in places}
         if self.splits_batch:  # a lone number is then of a rank's own rows, as an accuracy is
@@ -174,7 +174,7 @@ class PassJudge:
         else:
             self._verdict.fact(ROWS, self._step, rows.problem)
 
-    def _gather_loss(self, expected: Expected) -> None:
+    def _gather_loss(self, expected: Expected, rows: int) -> None:
         loss, losses = expected.trace[LOSS], Losses(self._ranks, self._step)
         if loss is None or not losses.terms:
             self._unseen[LOSS] = ""
@@ -185,12 +185,14 @@ class PassJudge:
             return
         found = losses.over_copies(loss, len(self._reference.tensors("loss", self._step)))
         right = self._reference.steps[self._step].skipped or self._gradients_are_right()
-        if right and not self._passes(LOSS, found):
-            found = losses.over_a_count(loss)
+        steps = [each.steps[self._step] for each in (self._reference, *self._ranks)]
+        rescales = any(each.shrunk is not False for each in steps)
+        if right and rescales and not self._passes(LOSS, found):
+            found = losses.over_a_count(loss, rows)
         if self._passes(LOSS, found):
             self._found[LOSS] = found
             self._verdict.waive(waivers.LOSS_DIVISOR, self._step, LOSS)
-        elif right and losses.may_be_weighted(loss):
+        elif right and rescales and losses.may_be_weighted(loss):
             del self._found[LOSS], self._trace[LOSS]
             problem = (
                 "it is neither the sum nor the mean of the ranks' losses, yet the gradients are "

@@ -37,9 +37,10 @@ def judge_placement(verdict: Verdict, placement: Placement, ranks: Sequence[Rank
         verdict.fact(whole.key.under("placement"), 0, problem)
 
     for name, share in placement.lacking.items():
-        holders = in_words((shard.run.rank for shard, _ in placement.parts[name]), verdict.mesh)
+        holders = in_words((s.run.rank for s, _ in placement.parts.get(name, ())), verdict.mesh)
         problem = f"only {share:.0%} of it is held, by {holders}: look for parts that overlap"
-        fact(placement.wholes[name], problem)
+        absent = "no rank has a variable with its name or its first values"
+        fact(placement.wholes[name], problem if share else absent)
     for whole in placement.placed:
         found = placement.joined(whole, "value", 1)
         fact(whole, found.problem and f"it {found.problem}")

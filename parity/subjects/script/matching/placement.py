@@ -15,7 +15,7 @@ from parity.subjects.script.lines import Kind, index_from
 from parity.subjects.script.matching.attempts import Attempts, Cuts
 from parity.subjects.script.matching.names import Names
 from parity.subjects.script.matching.rules import Rules
-from parity.subjects.script.matching.search import Cut
+from parity.subjects.script.matching.search import Cut, is_constant
 from parity.subjects.script.matching.shards import Shard, shards_of
 from parity.subjects.script.matching.wholes import Whole, Wholes
 from parity.subjects.script.recording import Rank
@@ -105,9 +105,13 @@ class Placement:
                 "where it lies, and its first values are not among the reference's. Cut it from "
                 "weights that are seeded as the reference's are, or give a rule with --layout."
             )
-        if absent := [name for name, share in self.lacking.items() if not share]:
+        # With every shard placed, a weight whose values are nowhere is missing: that is a fault.
+        absent = [self.wholes[name] for name, share in self.lacking.items() if not share]
+        if absent and (
+            self.unplaced or all(is_constant(self.wholes.first_value(w)) for w in absent)
+        ):
             yield (
-                f"The reference's {listed(absent)} can't be placed: no rank has a variable with "
+                f"The reference's {listed([each.name for each in absent])} can't be placed: no rank has a variable with "
                 "that name or those first values."
             )
 

@@ -43,8 +43,18 @@ class Held:
         return self.tensor.grad if self.tensor.is_leaf else None
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """FSDP frees a gathered weight's storage, and reading it then would end the process."""
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return not (plain and tensor.numel()) or bool(tensor.untyped_storage().size())
+
+
 def overwrite(tensor: torch.Tensor, array: np.ndarray) -> None:
     """Behind autograd's back. An expanded tensor, whose entries share memory, is left as it is."""
     steps: Iterator[tuple[int, int]] = zip(tensor.stride(), tensor.shape, strict=True)
-    if array.size == tensor.numel() and all(step or size < 2 for step, size in steps):
+    if (
+        array.size == tensor.numel()
+        and has_memory(tensor)
+        and all(step or size < 2 for step, size in steps)
+    ):
         tensor.data.copy_(from_numpy(array).reshape(tensor.shape))

@@ -11,7 +11,7 @@ from parity.frameworks.torch import tensors
 from parity.frameworks.torch.tensors import is_dtensor, local
 from parity.subjects.script.lines import Tensor, runs_of
 from parity.subjects.script.probe.process import Process
-from parity.subjects.script.probe.torch.held import Held, overwrite
+from parity.subjects.script.probe.torch.held import Held, has_memory, overwrite
 from parity.subjects.script.recording import Writer
 
 
@@ -36,7 +36,8 @@ class Tape:
             for piece, _ in dtensors.placed(tensor):
                 line.whole, line.index = tuple(tensor.shape), runs_of(piece.index)
                 line.term, line.factor = piece.term, line.factor * piece.factor  # type: ignore[assignment]
-        tensor = local(tensor)
+        if not has_memory(tensor := local(tensor)):
+            return 0
         if tensor.is_floating_point() and tensor.itemsize == 1:
             tensor = tensor.float()
         if (mark := checksum(array := tensors.to_numpy(tensor))) != unless:

@@ -234,7 +234,7 @@ class Watcher:
         """A new step, unless one is under way."""
         if max(self._passes.count, self._backwards) > MOST_PASSES:
             self._stop(f"it took {MOST_PASSES:,} passes without calling an optimizer's step")
-        if self._step.step and not self._calls:
+        if self._step.step and not self._calls and not self._skipped_by_hand():
             return
         if self._step.step:
             if self._is_last:
@@ -252,6 +252,18 @@ class Watcher:
         self._calls_before, self._calls, self._backwards, self._clips = self._calls, 0, 0, 0
         self._read, self._norms = set(), {}
         self._tape.prepare(self._step.step, self.census.variables)
+        if self._orders.redrawn:  # only the first values are wanted of it
+            self._stop()
+
+    def _skipped_by_hand(self) -> bool:
+        """Ends the step, if its gradients overflowed and the script has thrown them away."""
+        overflowed = [
+            v for v in self.census.variables if not math.isfinite(self._norms.get(v.id, 0))
+        ]
+        if overflowed and all(v.gradient() is None or math.isfinite(_norm(v)) for v in overflowed):
+            self._step.skipped = True
+            self._stepped()
+        return self._step.skipped
 
     def _take_census(self, first: nn.Module | None) -> None:
         self._counted = True
@@ -293,8 +305,7 @@ class Watcher:
             for held in self.census.variables:
                 if held.gradient() is not None:
                     self._reached.add(held.id)
-                    if self._orders.reference:
-                        self._norms[held.id] = _norm(held) / self._scale
+                    self._norms[held.id] = _norm(held) / self._scale
 
     def _entering(self, optimizer: Optimizer, factor: object = 1.0) -> None:
         """The gradients are final, but for a fused optimizer's scale or DeepSpeed's `factor`."""
