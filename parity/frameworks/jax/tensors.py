@@ -1,6 +1,7 @@
 """jax's tensors: a `parity.frameworks.Framework`."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -38,7 +39,7 @@ def pieces(tensor: Any) -> list[Piece]:
     """Every device is read: jax itself reads one replica, and a shard_map can leave them apart."""
     tensor = _readable(tensor)
     found = []
-    for shard in sorted(tensor.addressable_shards, key=lambda each: each.device.id):
+    for shard in shards_of(tensor):
         index = tuple(
             range(size)[part] for size, part in zip(tensor.shape, shard.index, strict=True)
         )
@@ -48,6 +49,18 @@ def pieces(tensor: Any) -> list[Piece]:
             )
         )
     return found
+
+
+def shards_of(tensor: jax.Array) -> list[jax.Shard]:
+    """Those in this process, in the order of the ranks."""
+    return sorted(tensor.addressable_shards, key=lambda each: each.device.id)
+
+
+def with_shards(tensor: jax.Array, parts: Iterable[Any]) -> jax.Array:
+    """Placed as the tensor is, from a copy of each rank's part. Replicas may differ."""
+    pairs = zip(parts, shards_of(tensor), strict=True)
+    placed = [jax.device_put(np.array(part), shard.device) for part, shard in pairs]
+    return jax.make_array_from_single_device_arrays(tensor.shape, tensor.sharding, placed)
 
 
 def gathered(tensor: Any) -> Any:

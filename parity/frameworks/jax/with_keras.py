@@ -14,6 +14,7 @@ from parity.core.holdings import CollectiveLog
 from parity.core.keys import Key
 from parity.frameworks.jax import hlo, rounding
 from parity.frameworks.jax.compiler_private import compiling_quickly as compiling_quickly
+from parity.frameworks.jax.tensors import shards_of, with_shards
 from parity.frameworks.keras import backends, private
 from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
 
@@ -84,16 +85,11 @@ def local_ranks(world_size: int) -> tuple[int, ...]:
 
 
 def local_shards(tensor: Any) -> list[Any]:
-    return [shard.data for shard in tensor.addressable_shards]
+    return [shard.data for shard in shards_of(tensor)]
 
 
 def set_shards(variable: Any, shards: Sequence[np.ndarray]) -> None:
-    old = variable.value
-    parts = [
-        jax.device_put(np.array(new), shard.device)
-        for new, shard in zip(shards, old.addressable_shards, strict=True)
-    ]
-    variable.assign(jax.make_array_from_single_device_arrays(old.shape, old.sharding, parts))
+    variable.assign(with_shards(variable.value, shards))
 
 
 def compiler() -> str:

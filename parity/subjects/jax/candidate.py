@@ -18,7 +18,7 @@ from parity.core.sides import Batch, Observation, Remarks, State, Trace
 from parity.core.wording import listed
 from parity.frameworks.jax import exact as widening
 from parity.frameworks.jax import hlo
-from parity.frameworks.jax.tensors import pieces
+from parity.frameworks.jax.tensors import pieces, shards_of, with_shards
 from parity.subjects.jax.layout import Layout
 from parity.subjects.jax.passes import LOSS
 from parity.subjects.jax.reference import running_on
@@ -106,7 +106,7 @@ class JaxCandidate:
         found = []
         for key in self._keys:
             array = self._values[key]
-            local = [tuple(shard.data.shape) for shard in _shards(array)]
+            local = [tuple(shard.data.shape) for shard in shards_of(array)]
             held = Held(key, tuple(array.shape), local)
             if not held.sharded and key.role != "slot":
                 # How a split weight is used is XLA's choice, so that is read and not declared.
@@ -119,13 +119,12 @@ class JaxCandidate:
     def output_changes(self, batch: Batch, weight: Key, rank: int, training: bool) -> bool:
         """The loss is the only output."""
         clean = self._values[weight]
-        parts = [shard.data for shard in _shards(clean)]
-        poison = np.full(parts[rank].shape, np.nan if is_float(clean) else 1, clean.dtype)
+        parts = [shard.data for shard in shards_of(clean)]
+        parts[rank] = np.full(parts[rank].shape, np.nan if is_float(clean) else 1, clean.dtype)
         with running_on(self._layout.mesh, self._float64), jax.debug_nans(False):
-            parts[rank] = jax.device_put(poison, _shards(clean)[rank].device)
-            poisoned = jax.make_array_from_single_device_arrays(clean.shape, clean.sharding, parts)
+            poisoned = with_shards(clean, parts)
             before, after = (
-                [np.asarray(s.data) for s in _shards(self._run(values, batch).loss)]
+                [np.asarray(s.data) for s in shards_of(self._run(values, batch).loss)]
                 for values in (self._values, self._values | {weight: poisoned})
             )
         return not all(map(identical, before, after))
@@ -215,14 +214,9 @@ def _is_one_device(target: object) -> bool:
     return isinstance(target, jax.Device) or getattr(target, "num_devices", 0) == 1
 
 
-def _shards(array: jax.Array) -> list[jax.Shard]:
-    return sorted(array.addressable_shards, key=lambda each: each.device.id)
-
-
 def _copied(array: jax.Array) -> jax.Array:
     """Device by device, so that replicas that differ still do."""
-    parts = [jax.device_put(np.array(each.data), each.device) for each in _shards(array)]
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+    return with_shards(array, [each.data for each in shards_of(array)])
 
 
 def _pieces(values: Values) -> dict[Key, list[Piece]]:
