@@ -52,7 +52,9 @@ accumulate = click.option(
     metavar="N",
     help="Send the candidate's batch through in N micro-batches before each step.",
 )
-out = click.option("--out", type=FILE, metavar="DIR", default="reports", show_default=True)
+out = click.option(
+    "--out", type=FILE, metavar="DIR", default="reports", show_default=True, help="Where to write."
+)
 seed = click.option("--seed", default=0, show_default=True)
 keyword = click.option("-k", "keyword", metavar="EXPR", help="As pytest's, over id and op.")
 layout = click.option("--layout", type=FILE, help="Weight patterns to axes, as JSON or TOML.")
@@ -69,13 +71,6 @@ unsafe = click.option(
 
 
 def settings_from(flags: dict[str, Any]) -> "Settings":
-    from parity.session.selection.settings import Settings, comma_list, meshes
+    from parity.session.selection.settings import Settings
 
-    lists = {"backend", "engine", "dtype", "optimizer", "mode"}
-    values = dict(flags)
-    values.update({name: comma_list(flags[name]) for name in lists & flags.keys()})
-    values["mesh"] = meshes(values.pop("world_size", None), flags.get("mesh", ()))
-    for name in ("data", "layout"):
-        if values.get(name):
-            values[name] = values[name].absolute()
-    return Settings(**values)
+    return Settings.from_flags(flags)

@@ -9,7 +9,6 @@ from parity.core.errors import CaseError, UsageError
 
 if TYPE_CHECKING:
     from parity.core.jobs import Job
-    from parity.processes.hygiene import Context
 
 
 @click.command(short_help="Show how the engine would split a model, and the memory per rank.")
@@ -37,7 +36,7 @@ def plan(target: str, keyword: str | None, timeout: float, unsafe: bool, **flags
         planned = False
         for job in choose(request, executor, click.echo).jobs:
             try:
-                text = executor.call(job.backend, _plan, job, hygiene.context())
+                text = executor.call(job.backend, hygiene.run, hygiene.context(), _plan, job)
             except (CaseError, WorkerError) as error:
                 raise UsageError(f"{job.case.id}: {getattr(error, 'summary', error)}") from None
             if text:
@@ -47,15 +46,10 @@ def plan(target: str, keyword: str | None, timeout: float, unsafe: bool, **flags
         raise UsageError(f"{target}: it holds no Keras model")
 
 
-def _plan(job: "Job", caller: "Context") -> str | None:
+def _plan(job: "Job") -> str | None:
     from parity.adapters.tensor_parallel import plan_of
     from parity.loop.loading import build_subject
-    from parity.processes import hygiene
     from parity.subjects import KerasModel
 
-    hygiene.begin(caller)
-    try:
-        subject = build_subject(job)
-        return str(plan_of(subject, job.world_size)) if isinstance(subject, KerasModel) else None
-    finally:
-        hygiene.end()
+    subject = build_subject(job)
+    return str(plan_of(subject, job.world_size)) if isinstance(subject, KerasModel) else None

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from parity.cli import options
+
 
 @click.command()
 @click.argument("paths", metavar="RESULTS...", nargs=-1, required=True, type=Path)
@@ -13,9 +15,7 @@ import click
     type=Path,
     help="Earlier results to compare with. A new failure or a vanished job gives exit status 1.",
 )
-@click.option(
-    "--out", metavar="DIR", type=Path, default="reports", show_default=True, help="Where to write."
-)
+@options.out
 def report(paths: tuple[Path, ...], baseline: Path | None, out: Path) -> None:
     """Merge the results of earlier runs and render them.
 

@@ -57,11 +57,11 @@ def search(request: Request, seconds: float, examples: int, timeout: float, out:
     try:
         for backend in backends:
             own = [job for job in jobs if job.backend == backend]
-            arguments = (own, seconds / len(backends), examples, timeout, hygiene.context())
+            arguments = (hunt, own, seconds / len(backends), examples, timeout)
             os.environ.setdefault("KERAS_BACKEND", backend)  # a drawn argument may be Keras' own
             worker = Worker(backend)
             try:
-                haul = worker.call(hunt, *arguments, listener=hear)
+                haul = worker.call(hygiene.run, hygiene.context(), *arguments, listener=hear)
             except WorkerError as error:
                 raise UsageError(f"the search failed on {backend}: {error.summary}") from None
             finally:

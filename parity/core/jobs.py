@@ -4,7 +4,7 @@ import os
 import shlex
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -54,16 +54,10 @@ class Case:
         return f"{self.file}::{self.label}" if self.file else self.label
 
 
-@dataclass(frozen=True)
-class Job:
-    case: Case
-    backend: str
-    engine: str = "tensor-parallel"
-    """As `--engine` takes it."""
-    mesh: Mesh = DEFAULT_MESH
-    dtype: str = "float32"
-    optimizer: str = "sgd"
-    mode: str = "auto"
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What all jobs of a run have in common. Each is named as its flag is."""
+
     seed: int = 0
     steps: int = 2
     accumulate: int = 1
@@ -75,6 +69,21 @@ class Job:
     data: Path | None = None
     layout: Path | None = None
     reference_backend: str = "jax"
+
+    def run_options(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(RunOptions)}
+
+
+@dataclass(frozen=True)
+class Job(RunOptions):
+    case: Case
+    backend: str
+    engine: str = "tensor-parallel"
+    """As `--engine` takes it."""
+    mesh: Mesh = DEFAULT_MESH
+    dtype: str = "float32"
+    optimizer: str = "sgd"
+    mode: str = "auto"
     checkpoint: bool = True
     must_split: bool = True
     """False where a profile chose the world size: if nothing divides by it, the job is a skip."""
@@ -134,20 +143,8 @@ class Job:
             "dtype": self.dtype,
             "optimizer": self.optimizer if self.optimizer in axes.OPTIMIZERS else None,
         }
-        plain = Job(self.case, self.backend)
-        for name in (
-            "mode",
-            "seed",
-            "steps",
-            "accumulate",
-            "device",
-            "atol",
-            "rtol",
-            "data",
-            "layout",
-            "reference_backend",
-        ):
-            if (value := getattr(self, name)) != getattr(plain, name):
+        for name, value in {"mode": self.mode, **self.run_options()}.items():
+            if name != "tf32" and value != getattr(Job, name):
                 flags[name.replace("_", "-")] = _short(value) if isinstance(value, Path) else value
         words = ["parity", "run", target]
         if self._is_selftests(flags):

@@ -1,12 +1,11 @@
 """The verdict on one job, and a whole results.json."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from pydantic import Field
 
 from parity.core.describing import describe, result_html
-from parity.core.records import STATUSES, JobRecord, Record, Status
+from parity.core.records import JobRecord, Record
 
 SCHEMA = 1
 
@@ -33,7 +32,3 @@ class Results(Record):
     problems: list[str] = Field(default_factory=list)
     """What fails the run without belonging to a job, such as a stale known failure."""
     results: list[Result] = Field(default_factory=list)
-
-
-def worst(statuses: Iterable[Status]) -> Status:
-    return min(statuses, key=STATUSES.index)

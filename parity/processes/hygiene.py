@@ -7,6 +7,7 @@ import gc
 import operator
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -45,6 +46,15 @@ _attributes: dict[int, list[Any]] = {}
 
 def context() -> Context:
     return Context(os.getcwd(), tuple(sys.path), dict(os.environ))
+
+
+def run(caller: Context, function: Callable[..., Any], *args: object) -> Any:
+    """Calls it in the caller's surroundings, and cleans up after it."""
+    begin(caller)
+    try:
+        return function(*args)
+    finally:
+        end()
 
 
 def begin(caller: Context) -> None:

@@ -18,8 +18,13 @@ from parity.session.runner import run_one
 from parity.session.selection.choose import catalogue_failures, in_catalogue
 from parity.session.selection.expand import catalogue_jobs, jobs_for
 from parity.session.selection.project import project_at
-from parity.session.selection.settings import Settings, comma_list, meshes
+from parity.session.selection.settings import Settings
 from parity.session.selection.targets import CATALOGUE, cases_in, cases_of
+
+_SETTINGS = (
+    *("backend", "engine", "world_size", "mesh", "dtype", "optimizer", "mode", "profile"),
+    *("steps", "accumulate", "seed", "device", "tf32"),
+)
 
 
 class Run:
@@ -30,20 +35,7 @@ class Run:
         if not option.collectonly:
             check_folder(config.invocation_params.dir / option.parity_out)
         self.strict = option.parity_strict
-        self.settings = Settings(
-            backend=comma_list(option.parity_backend),
-            engine=comma_list(option.parity_engine),
-            mesh=meshes(option.parity_world_size, option.parity_mesh),
-            dtype=comma_list(option.parity_dtype),
-            optimizer=comma_list(option.parity_optimizer),
-            mode=comma_list(option.parity_mode),
-            profile=option.parity_profile,
-            steps=option.parity_steps,
-            accumulate=option.parity_accumulate,
-            seed=option.parity_seed,
-            device=option.parity_device,
-            tf32=option.parity_tf32,
-        )
+        self.settings = Settings.from_flags({n: getattr(option, f"parity_{n}") for n in _SETTINGS})
         file = option.parity_known_failures or project_at(config.rootpath).known_failures
         self.known = known_failures.read_known_failures(Path(file)) if file else None
         self.executor = Executor(option.parity_timeout)

@@ -20,10 +20,6 @@ MAX_BYTES = 2 << 30
 _CHUNK = 4 << 20
 
 
-def results_file(path: Path) -> Path:
-    return path / "results.json" if path.is_dir() else path
-
-
 def read_results(path: Path) -> Results:
     """Reads a results.json, or the one in a folder. If the folder's last run was killed, it reads
     the jobs that had finished."""
@@ -31,7 +27,7 @@ def read_results(path: Path) -> Results:
     try:
         if path.is_dir() and (killed := _journals_since_the_report(path)):
             return _of_killed_runs(killed, path / "results.json")
-        path = results_file(path)
+        path = path / "results.json" if path.is_dir() else path
         return _validate(_parse(_read(path)))
     except FileNotFoundError:
         cause = "no such file"

@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from parity.core.jobs import Case, Job
 from parity.core.records import FAILING
 from parity.core.results import Result
-from parity.processes import hygiene
 from parity.processes.parent import announce
 from parity.session.executor import Executor
 from parity.session.selection.targets import label
@@ -35,16 +34,10 @@ class _TimeIsUp(BaseException):
     """Hypothesis would take an ordinary exception for a failure."""
 
 
-def hunt(
-    jobs: Sequence[Job], seconds: float, examples: int, timeout: float, caller: hygiene.Context
-) -> Haul:
+def hunt(jobs: Sequence[Job], seconds: float, examples: int, timeout: float) -> Haul:
     """`jobs` are each case's defaults at every point of the axes, simplest first."""
-    hygiene.begin(caller)
-    try:
-        with contextlib.closing(Executor(timeout)) as executor:
-            return _hunt(jobs, seconds, examples, executor)
-    finally:
-        hygiene.end()
+    with contextlib.closing(Executor(timeout)) as executor:
+        return _hunt(jobs, seconds, examples, executor)
 
 
 def _hunt(jobs: Sequence[Job], seconds: float, examples: int, executor: Executor) -> Haul:

@@ -1,12 +1,13 @@
 """What a run was asked for, whether by flags, by pytest's options or by `check`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any, Self
 
 from parity.core import axes
 from parity.core.errors import UsageError
+from parity.core.jobs import RunOptions
 from parity.core.mesh import Mesh
 from parity.subjects.keras.registry import engine_named
 
@@ -14,7 +15,7 @@ PROFILES = ("quick", "full")
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(RunOptions):
     """An empty axis is left to the profile."""
 
     backend: tuple[str, ...] = ()
@@ -24,17 +25,16 @@ class Settings:
     optimizer: tuple[str, ...] = ()
     mode: tuple[str, ...] = ()
     profile: str = "quick"
-    steps: int = 2
-    accumulate: int = 1
     layers: int | None = None
-    seed: int = 0
-    device: str = "cpu"
-    tf32: bool = False
-    atol: float | None = None
-    rtol: float | None = None
-    data: Path | None = None
-    layout: Path | None = None
-    reference_backend: str = "jax"
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> Self:
+        """As the user typed them, for the command line or for pytest."""
+        lists = {"backend", "engine", "dtype", "optimizer", "mode"}
+        values = {**flags, **{name: comma_list(flags[name]) for name in lists & flags.keys()}}
+        values["mesh"] = meshes(values.pop("world_size", None), flags.get("mesh", ()))
+        values |= {name: flags[name].absolute() for name in ("data", "layout") if flags.get(name)}
+        return cls(**values)
 
     def __post_init__(self) -> None:
         for axis, values, valid in [

@@ -44,7 +44,7 @@ def cases_of(
 
 def cases_in(path: Path, function: str | None, executor: Executor, backend: str) -> list[Case]:
     try:
-        return executor.call(backend, _list_cases, path, function, hygiene.context())
+        return executor.call(backend, hygiene.run, hygiene.context(), _list_cases, path, function)
     except Skip:  # as its job will be, with the reason
         return [Case(path.name, path.stem, path.stem, path.stem, Source("function", str(path)))]
     except WorkerError as error:
@@ -106,26 +106,22 @@ def _told_apart(cases: list[Case]) -> list[Case]:
     return [qualified(case) for case in cases]
 
 
-def _list_cases(path: Path, wanted: str | None, caller: hygiene.Context) -> list[Case]:
+def _list_cases(path: Path, wanted: str | None) -> list[Case]:
     from parity.loop.loading import import_file
 
-    hygiene.begin(caller)
-    try:
-        module = import_file(path)
-        functions = {name: each for name, each in vars(module).items() if inspect.isfunction(each)}
-        if wanted:
-            names = [one_of(f"function in {path.name}", wanted, functions)]
-        else:
-            # One that is imported from another case file runs as that file's.
-            names = [
-                name
-                for name, each in functions.items()
-                if hasattr(each, "parity_case")
-                and (each.__globals__ is vars(module) or each.__globals__.get(name) is not each)
-            ]
-        return [case for name in names for case in _pinned(path, name, functions[name])]
-    finally:
-        hygiene.end()
+    module = import_file(path)
+    functions = {name: each for name, each in vars(module).items() if inspect.isfunction(each)}
+    if wanted:
+        names = [one_of(f"function in {path.name}", wanted, functions)]
+    else:
+        # One that is imported from another case file runs as that file's.
+        names = [
+            name
+            for name, each in functions.items()
+            if hasattr(each, "parity_case")
+            and (each.__globals__ is vars(module) or each.__globals__.get(name) is not each)
+        ]
+    return [case for name in names for case in _pinned(path, name, functions[name])]
 
 
 def _pinned(path: Path, name: str, function: Any) -> Iterator[Case]:
