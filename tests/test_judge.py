@@ -296,7 +296,7 @@ def test_placement_goes_by_the_evidence_and_not_by_the_plan():
 
 
 def test_the_judge_the_command_line_and_the_plugin_import_no_framework():
-    modules = "judge.verdict", "cli.session", "pytest_plugin.items", "report", "api", "subjects"
+    modules = "judge.verdict", "cli.session", "pytest_plugin.items", "report", "session.api"
     code = f"import sys, {', '.join(f'parity.{each}' for each in modules)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"keras", "jax", "torch", "tensorflow"} & set(loaded)
