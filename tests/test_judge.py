@@ -14,7 +14,7 @@ from parity.calibrate.noise import Calibration
 from parity.calibrate.nudges import nudged
 from parity.core.arrays import eps_of
 from parity.core.errors import CaseError
-from parity.core.holdings import CollectiveLog, Held
+from parity.core.holdings import CollectiveLog, Holding
 from parity.core.keys import Key
 from parity.core.mesh import DEFAULT_MESH, Mesh
 from parity.core.pieces import Piece
@@ -279,11 +279,11 @@ def test_the_first_divergence_is_set_apart_from_what_is_downstream():
 def test_placement_goes_by_the_evidence_and_not_by_the_plan():
     halves, wholes = [(4, 2)] * 2, [(4, 4)] * 2
     holdings = [
-        Held(weight("honest"), (4, 4), halves, "split"),
-        Held(weight("whole"), (4, 4), wholes, "split"),
-        Held(weight("gathers"), (4, 4), halves, "split"),
-        Held(weight("admits it"), (4, 4), halves, "gathered"),
-        Held(weight("honest").slot("momentum"), (4, 4), wholes),
+        Holding(weight("honest"), (4, 4), halves, "split"),
+        Holding(weight("whole"), (4, 4), wholes, "split"),
+        Holding(weight("gathers"), (4, 4), halves, "split"),
+        Holding(weight("admits it"), (4, 4), halves, "gathered"),
+        Holding(weight("honest").slot("momentum"), (4, 4), wholes),
     ]
     log = CollectiveLog({"all-gather": 2}, frozenset({"gathers", "admits it"}))
     assert [key.name for key, _ in problems(holdings, 2, log)] == [

@@ -7,7 +7,7 @@ from parity.core.keys import Key
 
 
 @dataclass(frozen=True)
-class Held:
+class Holding:
     """How one variable is stored, as read from the runtime."""
 
     key: Key

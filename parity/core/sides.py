@@ -13,7 +13,7 @@ from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from parity.core.holdings import CollectiveLog, Held
+from parity.core.holdings import CollectiveLog, Holding
 from parity.core.keys import Key, Role
 from parity.core.mesh import Mesh
 from parity.core.pieces import Value
@@ -117,7 +117,7 @@ class Candidate(Side, Protocol):
 
     def remarks(self) -> Remarks: ...
 
-    def holdings(self) -> list[Held] | None:
+    def holdings(self) -> list[Holding] | None:
         """How each weight and slot is stored; None if there is no `placement` to prove."""
 
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from parity.core.holdings import CollectiveLog, Held
+from parity.core.holdings import CollectiveLog, Holding
 from parity.core.keys import Key
 from parity.core.records import WeightPlacement
 
 
-def describe(holdings: Sequence[Held], log: CollectiveLog | None) -> list[WeightPlacement]:
+def describe(holdings: Sequence[Holding], log: CollectiveLog | None) -> list[WeightPlacement]:
     """Each weight's state, going by the evidence and not by the engine's word."""
     plan = []
     for held in holdings:
@@ -41,10 +41,10 @@ def split_fraction(plan: Sequence[WeightPlacement]) -> float:
 
 
 def problems(
-    holdings: Sequence[Held],
+    holdings: Sequence[Holding],
     world_size: int,
     log: CollectiveLog | None = None,
-    earlier: Sequence[Held] = (),
+    earlier: Sequence[Holding] = (),
 ) -> Iterator[tuple[Key, str]]:
     """Each wrongly placed variable, and what is wrong. `earlier` is a reading of the same mesh."""
     by_key = {held.key: held for held in holdings}
@@ -69,7 +69,7 @@ def problems(
             yield key, "it is declared split, but the runtime gathers it whole"
 
 
-def _misfits(slot: Held, weight: Held) -> bool:
+def _misfits(slot: Holding, weight: Holding) -> bool:
     """A slot is cut as its weight is, or further, as under ZeRO."""
     if weight.shape != slot.shape or set(weight.local_shapes) == set(slot.local_shapes):
         return False

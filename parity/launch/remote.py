@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parity.core.arrays import checksum
-from parity.core.holdings import CollectiveLog, Held
+from parity.core.holdings import CollectiveLog, Holding
 from parity.core.keys import Key
 from parity.core.pieces import Piece, Value
 from parity.core.sides import Batch, Observation, Remarks
@@ -55,7 +55,7 @@ class Remote:
     def step(self, batch: Batch) -> Mapping[Key, Value]:
         return self._pieces("step", batch).trace
 
-    def holdings(self) -> list[Held] | None:
+    def holdings(self) -> list[Holding] | None:
         first, *others = self.each("holdings")
         if first is None:
             return None

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from parity.calibrate.expectation import Expectation
 from parity.core.errors import Skip
-from parity.core.holdings import CollectiveLog, Held
+from parity.core.holdings import CollectiveLog, Holding
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.sides import Candidate, ShardedCandidate
@@ -20,7 +20,7 @@ from parity.processes.parent import progress
 class Proof:
     def __init__(self, job: Job, verdict: Verdict) -> None:
         self._job, self._verdict = job, verdict
-        self._at_first: Sequence[Held] = ()
+        self._at_first: Sequence[Holding] = ()
         self._hides_slots = False
 
     def hidden(self, key: Key) -> bool:
@@ -67,7 +67,7 @@ class Proof:
 
     def reread(
         self,
-        holdings: Sequence[Held] | None,
+        holdings: Sequence[Holding] | None,
         step: int,
         log: CollectiveLog | None = None,
         when: str = "",

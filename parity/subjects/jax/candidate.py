@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from parity.core.arrays import identical, is_float
 from parity.core.errors import in_a_sentence
-from parity.core.holdings import CollectiveLog, Held
+from parity.core.holdings import CollectiveLog, Holding
 from parity.core.keys import Key
 from parity.core.pieces import Piece, Value, stored_pieces
 from parity.core.sides import Batch, Observation, Remarks, State, Trace
@@ -102,17 +102,17 @@ class JaxCandidate:
             notes.append(f"No input or variable is split along the mesh axis {listed(idle)}.")
         return Remarks(notes, problems, only_splits_batch=shares_batch and layout.a_block_each)
 
-    def holdings(self) -> list[Held]:
+    def holdings(self) -> list[Holding]:
         found = []
         for key in self._keys:
             array = self._values[key]
             local = [tuple(shard.data.shape) for shard in shards_of(array)]
-            held = Held(key, tuple(array.shape), local)
+            held = Holding(key, tuple(array.shape), local)
             if not held.sharded and key.role != "slot":
                 # How a split weight is used is XLA's choice, so that is read and not declared.
                 lost = not self._asked[key].is_fully_replicated
                 why = "step= returns it whole" if self._own else self._layout.why_whole()
-                held = Held(key, held.shape, local, "split" if lost else None, why)
+                held = Holding(key, held.shape, local, "split" if lost else None, why)
             found.append(held)
         return found
 

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from parity.core.arrays import identical, is_float
-from parity.core.holdings import CollectiveLog, Held
+from parity.core.holdings import CollectiveLog, Holding
 from parity.core.keys import LOSS, REPORTED_LOSS, Key
 from parity.core.pieces import Piece, Value, stored_pieces
 from parity.core.sides import Batch, Candidate, Observation, Remarks, State, Trace
@@ -117,7 +117,7 @@ class KerasSide:
             return float(self.devices.fetch(optimizer.dynamic_scale.value))
         return float(optimizer.loss_scale_factor or 1)
 
-    def holdings(self) -> list[Held] | None:
+    def holdings(self) -> list[Holding] | None:
         return None
 
     def remarks(self) -> Remarks:
@@ -213,10 +213,10 @@ class ShardedSide(KerasSide):
         mesh = self.recipe.job.mesh
         return Remarks(only_splits_batch=meshes.batch_shares(mesh) == mesh.size > 1)
 
-    def holdings(self) -> list[Held]:
+    def holdings(self) -> list[Holding]:
         declared, variables = self.declared(), self.variables
         return [
-            Held(
+            Holding(
                 key,
                 tuple(variables[key].shape),
                 [shard.shape for shard in self.devices.shards(variables[key].value)],

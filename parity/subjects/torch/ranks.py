@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from parity.core.blocks import Blocks
-from parity.core.holdings import Held
+from parity.core.holdings import Holding
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.mesh import Mesh
@@ -57,7 +57,7 @@ class OnRank:
     def step(self, batch: Batch) -> Mapping[Key, Value]:
         raise NotImplementedError
 
-    def holdings(self) -> list[Held]:
+    def holdings(self) -> list[Holding]:
         return self._sharded.holdings()
 
     def remarks(self) -> Remarks:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from parity.core.blocks import Blocks, Shape
 from parity.core.errors import CaseError
-from parity.core.holdings import Held
+from parity.core.holdings import Holding
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.pieces import Value
@@ -107,13 +107,13 @@ class Sharded:
         found = self._shards.pieces(gradients)
         return {key.gradient: found.get(key.gradient) for key in self.survey.weights}
 
-    def holdings(self) -> list[Held]:
+    def holdings(self) -> list[Holding]:
         survey, parameters, slots = self.survey, self.matched.parameters(), self.slots()
         modules, holdings = self.matched.modules(), {}
         for key in survey.parameters.values():
             declared = self._declared(key.name, parameters.get(key), modules)
             here = self._local_shape(key, parameters)
-            holdings[key] = Held(key, survey.shapes[key], [here], declared)
+            holdings[key] = Holding(key, survey.shapes[key], [here], declared)
         ndims = from_every_rank({key: each.ndim for key, each in slots.items()})
         for key, ndim in {key: ndim for each in ndims for key, ndim in each.items()}.items():
             if (whole := survey.shape_of(key, ndim)) is None:
@@ -125,7 +125,7 @@ class Sharded:
                 here = whole
             else:
                 here = weight.local_shapes[0] if weight.key in self.kept else (0,) * len(whole)
-            holdings[key] = Held(key, whole, [here])
+            holdings[key] = Holding(key, whole, [here])
         return list(holdings.values())
 
     @contextlib.contextmanager

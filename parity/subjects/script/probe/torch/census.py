@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from parity.frameworks.torch.tensors import is_dtensor
 from parity.subjects.script import lines
 from parity.subjects.script.probe.torch import runtimes_private as runtimes
-from parity.subjects.script.probe.torch.held import Held
+from parity.subjects.script.probe.torch.held import LocalVariable
 from parity.subjects.script.recording import Writer
 
 
@@ -24,10 +24,10 @@ class Census:
         self._optimizers = weakref.WeakValueDictionary()
         self._modules: dict[int, nn.Module] = {}
         self._names: dict[int, list[lines.Name]] = {}
-        self._by_tensor: dict[int, list[Held]] = {}
+        self._by_tensor: dict[int, list[LocalVariable]] = {}
         self.layers: dict[int, int] = {}
         """By a module's `id`. A wrapper is the same layer as what it wraps."""
-        self.variables: list[Held] = []
+        self.variables: list[LocalVariable] = []
 
     def add_module(self, module: nn.Module) -> None:
         self._made[next(self._serial)] = module
@@ -71,16 +71,18 @@ class Census:
                 if (key, name) not in homes and runtimes.is_real(each):
                     yield self.layers[key], name, each
 
-    def of(self, optimizer: Optimizer, writer: Writer) -> Iterator[tuple[Held, dict[str, object]]]:
+    def of(
+        self, optimizer: Optimizer, writer: Writer
+    ) -> Iterator[tuple[LocalVariable, dict[str, object]]]:
         """The variables that it would step now, each with its group."""
         for group in optimizer.param_groups:
             for tensor in group["params"]:
                 if id(tensor) not in self._by_tensor:
-                    for held in list(self._viewed_by(tensor)) or [Held(tensor)]:
+                    for held in list(self._viewed_by(tensor)) or [LocalVariable(tensor)]:
                         self._register(held, writer)
                 yield from ((held, group) for held in self._by_tensor[id(tensor)])
 
-    def _viewed_by(self, tensor: torch.Tensor) -> Iterator[Held]:
+    def _viewed_by(self, tensor: torch.Tensor) -> Iterator[LocalVariable]:
         """The parts of whole parameters that an optimizer's own tensor shares its memory with."""
         if is_dtensor(tensor) or not tensor.is_contiguous():
             return
@@ -92,7 +94,9 @@ class Census:
             start, stop = max(0, shift), min(other.numel(), shift + tensor.numel())
             if start < stop and other.is_contiguous() and other.device == tensor.device:
                 span = slice(start - shift, stop - shift)
-                yield Held(tensor, each.homes, whole=tuple(other.shape), start=start, span=span)
+                yield LocalVariable(
+                    tensor, each.homes, whole=tuple(other.shape), start=start, span=span
+                )
 
     def _name(self, module: nn.Module, model: int, path: str) -> None:
         self._modules[id(module)] = module
@@ -102,7 +106,7 @@ class Census:
             if (model, "") not in self._names.get(id(child), ()):  # a child may know its root
                 self._name(child, model, path if is_wrapper else _joined(path, name))
 
-    def _register(self, held: Held, writer: Writer) -> None:
+    def _register(self, held: LocalVariable, writer: Writer) -> None:
         if is_dtensor(held.tensor):
             from parity.frameworks.torch.dtensors import has_its_shape, index_of
 

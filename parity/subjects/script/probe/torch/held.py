@@ -13,7 +13,7 @@ from parity.frameworks.torch.tensors import from_numpy, local
 
 
 @dataclass(eq=False)
-class Held:
+class LocalVariable:
     tensor: torch.Tensor
     """As a module or an optimizer has it. Several variables may lie in one flat tensor."""
     homes: list[tuple[nn.Module, str]] = field(default_factory=list)

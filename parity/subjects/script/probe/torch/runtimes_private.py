@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from parity.core.pieces import positions
-from parity.subjects.script.probe.torch.held import Held
+from parity.subjects.script.probe.torch.held import LocalVariable
 
 _WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -31,11 +31,11 @@ def is_real(tensor: torch.Tensor) -> bool:
     return not (fake or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
-def variables(modules: Sequence[nn.Module]) -> list[Held]:
+def variables(modules: Sequence[nn.Module]) -> list[LocalVariable]:
     """The parameters, their master copies, and the buffers that a checkpoint would hold."""
     found = [held for module in modules for held in (*_of_fsdp1(module), *_of_fsdp2(module))]
     taken = {(id(module), name) for held in found for module, name in held.homes}
-    plain: dict[int, Held] = {}
+    plain: dict[int, LocalVariable] = {}
     for module in modules:
         saved = {
             k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set
@@ -44,7 +44,7 @@ def variables(modules: Sequence[nn.Module]) -> list[Held]:
             if tensor is None or (id(module), name) in taken or name == "_flat_param":
                 continue
             if not nn.parameter.is_lazy(tensor) and is_real(tensor):
-                held = plain.setdefault(id(tensor), Held(tensor))
+                held = plain.setdefault(id(tensor), LocalVariable(tensor))
                 held.homes.append((module, name))
                 held.role = "buffer" if name in saved else _role(tensor)
     for held in plain.values():
@@ -57,17 +57,19 @@ def _role(tensor: torch.Tensor) -> Any:
     return "weight" if tensor.requires_grad else "frozen"
 
 
-def _of_fsdp1(module: nn.Module) -> Iterator[Held]:
+def _of_fsdp1(module: nn.Module) -> Iterator[LocalVariable]:
     if "torch.distributed.fsdp" not in sys.modules:  # it is slow to import
         return
     from parity.frameworks.torch.fsdp_private import own_flat_runs
 
     for _, run in own_flat_runs(module):
         role = _role(run.parameter)
-        yield Held(run.parameter, run.owners, role, run.shape, start=run.start, span=run.span)
+        yield LocalVariable(
+            run.parameter, run.owners, role, run.shape, start=run.start, span=run.span
+        )
 
 
-def _of_fsdp2(module: nn.Module) -> Iterator[Held]:
+def _of_fsdp2(module: nn.Module) -> Iterator[LocalVariable]:
     """After a pass with no backward, the root's modules still hold the gathered parameters."""
     if not hasattr(type(module), "_get_fsdp_state"):
         return
@@ -76,10 +78,10 @@ def _of_fsdp2(module: nn.Module) -> Iterator[Held]:
         for each in group.fsdp_params:
             info, tensor = each._module_info, each.sharded_param
             shared = zip(info.shared_modules, info.shared_param_names, strict=True)
-            yield Held(tensor, [(info.module, info.param_name), *shared], _role(tensor))
+            yield LocalVariable(tensor, [(info.module, info.param_name), *shared], _role(tensor))
 
 
-def _mark_megatrons(held: Held) -> None:
+def _mark_megatrons(held: LocalVariable) -> None:
     tensor, state = held.tensor, sys.modules.get("megatron.core.parallel_state")
     split = getattr(tensor, "tensor_model_parallel", False) and getattr(tensor, "allreduce", True)
     if not (split and state and state.model_parallel_is_initialized()):
@@ -93,12 +95,14 @@ def _mark_megatrons(held: Held) -> None:
     held.whole, held.index = tuple(whole), tuple(index)
 
 
-def _with_masters(held: Held) -> Iterator[Held]:
+def _with_masters(held: LocalVariable) -> Iterator[LocalVariable]:
     tensor: Any = held.tensor
 
-    def flat(source: torch.Tensor, whole: Any, start: int, offset: int, count: int) -> Held:
+    def flat(
+        source: torch.Tensor, whole: Any, start: int, offset: int, count: int
+    ) -> LocalVariable:
         span = slice(offset, offset + count)
-        return Held(source, held.homes, held.role, tuple(whole), start=start, span=span)
+        return LocalVariable(source, held.homes, held.role, tuple(whole), start=start, span=span)
 
     if hasattr(tensor, "ds_tensor"):  # ZeRO-3, where the parameter itself is empty between uses
         size = tensor.ds_tensor.ds_numel
@@ -117,4 +121,4 @@ def _with_masters(held: Held) -> Iterator[Held]:
         yield flat(master, tensor.shape, ours.start, theirs.start, ours.numel)
     master = getattr(tensor, "main_param", None)
     if master is not None and master.shape == tensor.shape:
-        yield Held(master, held.homes, held.role, held.whole, held.index)
+        yield LocalVariable(master, held.homes, held.role, held.whole, held.index)

@@ -11,7 +11,7 @@ from parity.frameworks.torch import tensors
 from parity.frameworks.torch.tensors import is_dtensor, local
 from parity.subjects.script.lines import Tensor, runs_of
 from parity.subjects.script.probe.process import Process
-from parity.subjects.script.probe.torch.held import Held, has_memory, overwrite
+from parity.subjects.script.probe.torch.held import LocalVariable, has_memory, overwrite
 from parity.subjects.script.recording import Writer
 
 
@@ -44,16 +44,16 @@ class Tape:
             self.writer.add_array(line, array)
         return mark
 
-    def gradient_if_changed(self, line: Tensor, held: Held) -> None:
+    def gradient_if_changed(self, line: Tensor, held: LocalVariable) -> None:
         gradient, mark = held.gradient(), self._marks.get(("gradient", held.id))
         if gradient is not None and mark is not None:
             self.write(line, held.part_of(gradient), unless=mark)
 
-    def values(self, step: int, variables: Iterable[Held]) -> None:
+    def values(self, step: int, variables: Iterable[LocalVariable]) -> None:
         for held in variables:
             self.write(Tensor(kind="value", step=step, of=held.id), held.value())
 
-    def prepare(self, step: int, variables: Iterable[Held]) -> None:
+    def prepare(self, step: int, variables: Iterable[LocalVariable]) -> None:
         """Record each variable as a step begins, once, and then give it its value."""
         for held in variables:
             if (step, held.id) in self._prepared:
@@ -66,7 +66,7 @@ class Tape:
                 overwrite(held.value(), given)
                 self.write(line, held.value())
 
-    def gradient(self, line: Tensor, held: Held, scale: float = 1.0) -> None:
+    def gradient(self, line: Tensor, held: LocalVariable, scale: float = 1.0) -> None:
         """Record it, and then give the optimizer another if there is one."""
         if (gradient := held.gradient()) is None:
             return

@@ -30,7 +30,7 @@ from parity.subjects.script.orders import Orders
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch.census import Census, has_parameters
-from parity.subjects.script.probe.torch.held import Held
+from parity.subjects.script.probe.torch.held import LocalVariable
 from parity.subjects.script.probe.torch.passes import Passes
 from parity.subjects.script.probe.torch.runtimes_private import is_real
 from parity.subjects.script.probe.torch.tape import Tape
@@ -369,7 +369,7 @@ class Watcher:
     def _is_last(self) -> bool:
         return self._counts and self._taken + 1 >= self._orders.steps
 
-    def _line(self, kind: Any, held: Held, part: str = "") -> Tensor:
+    def _line(self, kind: Any, held: LocalVariable, part: str = "") -> Tensor:
         return Tensor(kind=kind, step=self._step.step, of=held.id, part=part)
 
     def _round(self, on: bool) -> None:
@@ -420,7 +420,7 @@ def _settings(group: dict[str, Any]) -> dict[str, float]:
     return found
 
 
-def _norm(held: Held) -> float:
+def _norm(held: LocalVariable) -> float:
     gradient = held.gradient()
     assert gradient is not None
     return float(held.part_of(gradient.to_dense() if gradient.is_sparse else gradient).norm())
