@@ -26,7 +26,7 @@ _SEEN_ELSEWHERE: dict[str, dict[str, Any]] = {
     # The weights or buffers are wrong before step 1.
     "replicas_start_apart": {"check": "start"},
     "buffer_uninitialised": {"check": "start", "place": "waves.frequencies"},
-    "shards_made_equal": {"check": "start", "place": "experts.*"},
+    "shards_made_equal": {"check": "placement", "place": "experts.*"},
     # It is only a cast.
     "narrow_partial_sums": {"check": "precision"},
     # A script's judge finds where local shards lie, so it sees an earlier layer.
@@ -41,6 +41,9 @@ _SEEN_ELSEWHERE: dict[str, dict[str, Any]] = {
     # No optimizer has the weights that the forward pass reads.
     "runs_unsharded": {"check": "update"},
 }
+# A script does not catch these two. Dropout is off, so the first never acts. In the second the
+# ranks take different numbers of steps, and the job ends in a timeout.
+_UNSEEN = ("same_dropout_mask", "skip_unshared")
 
 
 def plan(cases: Sequence[tuple[Planted, Job]], settings: Settings) -> list[tuple[Planted, Job]]:
@@ -48,8 +51,9 @@ def plan(cases: Sequence[tuple[Planted, Job]], settings: Settings) -> list[tuple
     planned = []
     for planted, job in cases:
         if job.engine == TorchModule.engine_name and job.dtype != "mixed_float16":
-            planted = replace(planted, **_SEEN_ELSEWHERE.get(planted.name, {}))
-            if planted.check not in ("checkpoint", "placement"):
+            cannot_show = planted.check in ("checkpoint", "placement") or planted.name in _UNSEEN
+            if planted.name in _SEEN_ELSEWHERE or not cannot_show:
+                planted = replace(planted, **_SEEN_ELSEWHERE.get(planted.name, {}))
                 planned.append((planted, _as_script(planted, job)))
     # Rounding plays no part in a loader's faults, so they have one dtype.
     if any(job.dtype == "float32" for _, job in planned):

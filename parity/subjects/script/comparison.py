@@ -74,7 +74,9 @@ class Comparison:
             elif ties.may_be_a_tie(judged.verdict) and first.row.step > steered_at:
                 steered_at, outputs = first.row.step, outputs + judged.outputs
                 purpose = f"{self.purpose}on the candidate's side of any tie"
-                runs = replace(runs, steered=self.reference(purpose, given=self._give(outputs)))
+                steered = self.reference(purpose, given=self._give(outputs))
+                places = frozenset((line.step, line.place) for line, _ in outputs)
+                runs = replace(runs, steered=steered, steered_outputs=places)
             else:
                 self._doubt_jumps(judged.verdict, runs.question)
                 break

@@ -15,6 +15,8 @@ Runs = list[list[tuple[NonNegativeInt, NonNegativeInt]]]
 """An `Index`: for each axis, the start and stop of each run of positions."""
 Name = tuple[int, str]
 """The number of a model, and a path in it."""
+Place = tuple[int, str, int, int]
+"""What tells a tensor from the others of its kind in a step: `of`, `part`, `batch` and `call`."""
 Kind = Literal[
     "value", "start", "gradient", "unclipped", "reduced", "slot", "input", "output", "loss", "cache"
 ]
@@ -84,8 +86,7 @@ class Tensor(_Line):
     """Of an input: it wants a gradient, as what an earlier stage of a pipeline sends does."""
 
     @property
-    def place(self) -> tuple[int, str, int, int]:
-        """What tells it from the others of its kind in a step."""
+    def place(self) -> Place:
         return self.of, self.part, self.batch, self.call
 
 
@@ -133,8 +134,8 @@ class Step(_Line):
     """Whether the gradients got smaller on their way to the optimizer, if that could be seen."""
     dropouts: list[Dropout] | None = None
     """None if they could not be told apart, as in compiled code."""
-    unused: list[tuple[int, str, int, int]] = []
-    """Of the reference: the outputs that no gradient came back through, as `Tensor.place`."""
+    unused: list[Place] = []
+    """Of the reference: the outputs that no gradient came back through."""
     autocast: str = ""
     """The dtype of any autocast that a layer was called under."""
     devices: list[str] = []

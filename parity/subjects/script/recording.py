@@ -68,7 +68,7 @@ class Rank:
         self.variables: dict[int, Variable] = {}
         self.steps: dict[int, Step] = {}
         self.end: End | None = None
-        self._tensors: dict[tuple[Kind, int], dict[tuple[int, str, int, int], Tensor]]
+        self._tensors: dict[tuple[Kind, int], dict[lines.Place, Tensor]]
         self._tensors = defaultdict(dict)
         first, *rest = self._lines()
         if not isinstance(first, Header):

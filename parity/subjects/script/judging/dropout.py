@@ -81,7 +81,10 @@ def _judge_rates(
         text, only_more_often = problems.get(place, ("", False))
         if only_more_often:
             text += ": that is right only if each time is for another part of the tensor"
-        verdict.fact(key, step, text, if_so="inconclusive" if only_more_often else "fail")
+        is_unknown = not text and None in ours[place]
+        if is_unknown:
+            text = "its rate is unknown: keep that in a float attribute of the module"
+        verdict.fact(key, step, text, "inconclusive" if only_more_often or is_unknown else "fail")
 
 
 def _calls(run: Rank, step: int, as_references: Callable[[int], int | None]) -> Counter[int]:

@@ -18,7 +18,7 @@ from parity.core.spill import stored
 from parity.judge.constants import DRAWS_BESIDE_TWIN, NARROW_EPS, SUM_IN_TURN, WORSE_FORMULA, K
 from parity.judge.floors import Floor, distance
 from parity.judge.step import Expected
-from parity.subjects.script.lines import Kind, Tensor
+from parity.subjects.script.lines import Kind, Place, Tensor
 from parity.subjects.script.matching.names import is_under
 from parity.subjects.script.matching.wholes import Whole, Wholes
 from parity.subjects.script.recording import Rank
@@ -43,6 +43,8 @@ class References:
     """The same run, nudged and rounded at random."""
     steered: Rank | None = None
     """The same run, but on the candidate's side of every tie. It takes the base's place."""
+    steered_outputs: frozenset[tuple[int, Place]] = frozenset()
+    """Those that it was given, by step. What follows such an output says nothing of it."""
     stated_eps: float = 0.0
     """Of `--dtype`, if that is narrower than the reference."""
 
@@ -96,6 +98,9 @@ class Expectation:
             if self._eps > NARROW_EPS and not runs.stated_eps:
                 share = DRAWS_BESIDE_TWIN
         return self._expected(trace, pairs, self._floors(calibration, pairs, share))
+
+    def is_steered(self, line: Tensor) -> bool:
+        return (line.step, line.place) in self._runs.steered_outputs
 
     @property
     def clipped(self) -> bool:

@@ -93,7 +93,8 @@ class PassJudge:
                 if value is None or not (found := outputs.like(line, value)):
                     self._unseen[key] = ""
                     continue
-                if same_maths is None and (found.guessed or key.role == "layer"):
+                is_open = same_maths is None and not self._expectation.is_steered(line)
+                if is_open and (found.guessed or key.role == "layer"):
                     guessed.add(key)
                 self._expect(key, key, expected)
                 yield key, found.joined

@@ -28,6 +28,8 @@ _SPARE_WORD, _SPARE_BITS = slice(24, 28), 0x7FFFFFFF
 ever read again, so the others can count masks, and be saved, restored and seeded with the rest."""
 Notify = Callable[[float | None, Any], None]
 """It is told the rate, and what the mask would have been for."""
+_calls_in_modules: list[int] = []
+"""For each module that `off_in` holds in eval mode, the dropout operators that it has called."""
 _libraries: list[torch.library.Library] = []
 """A kernel lasts as long as its library."""
 
@@ -45,7 +47,7 @@ def turn_off(notify: Notify) -> None:
 
 @contextlib.contextmanager
 def off_in(module: nn.Module, args: Any, notify: Notify) -> Iterator[None]:
-    """For the modules that draw their masks without those operators."""
+    """For the modules that may draw their masks without those operators."""
     own = not type(module).__module__.startswith("torch.") and not any(module.children())
     if isinstance(module, nn.RNNBase) and module.training:
         name, off, rate = "dropout", 0.0, module.dropout
@@ -55,14 +57,15 @@ def off_in(module: nn.Module, args: Any, notify: Notify) -> Iterator[None]:
     else:
         yield
         return
-    if rate != 0:
-        notify(rate, args[0] if args else None)
     before = getattr(module, name)
     setattr(module, name, off)
+    _calls_in_modules.append(0)
     try:
         yield
     finally:
         setattr(module, name, before)
+        if not _calls_in_modules.pop() and rate != 0:
+            notify(rate, args[0] if args else None)
 
 
 def draw_a_mask(entries: int, device: torch.device) -> int:
@@ -96,7 +99,9 @@ def _without_dropout(name: str, key: str, notify: Notify) -> Callable[..., Any]:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False))  # defaults at the end are left out
         for rate in given.keys() & {"p", "dropout_p"}:
-            if given[rate] and given.get("train") is not False:
+            if given[rate] and (given.get("train") is not False or _calls_in_modules):
+                if _calls_in_modules:
+                    _calls_in_modules[-1] += 1
                 notify(given[rate], args[0])
                 given[rate] = 0.0
                 # TorchScript's optimizer would derive a backward pass from the rate as written.

@@ -11,7 +11,7 @@ import torch
 from parity.core.arrays import is_float
 from parity.frameworks.torch.tensors import local, to_numpy
 from parity.judge.constants import NEAR_ZERO
-from parity.subjects.script.lines import Tensor
+from parity.subjects.script.lines import Place, Tensor
 from parity.subjects.script.probe.torch.held import overwrite
 from parity.subjects.script.probe.torch.runtimes_private import is_real
 from parity.subjects.script.probe.torch.tape import Tape
@@ -29,7 +29,7 @@ class Passes:
         """Whether the backward pass under way is one that leaves gradients on the weights."""
         self.rows = 0
         """A checksum of the inputs of this pass."""
-        self.unused: set[tuple[int, str, int, int]] = set()
+        self.unused: set[Place] = set()
         """The places of the outputs that no gradient has come back through."""
         self._open: list[int] = []
         self._calls: Counter[int] = Counter()

@@ -68,29 +68,32 @@ class Watcher:
         atexit.register(self._at_exit)
 
     def call(self, plain: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        with dropout.off_in(module, args, self.saw_dropout):
-            if self._hidden or self._in_backward or not self._is_the_loop():
+        def run() -> Any:
+            with dropout.off_in(module, args, self.saw_dropout):
                 return plain(module, *args, **kwargs)
-            depth = len(self._stack)
-            with self._guarded():
-                layer, is_root = self._enter(module, args, kwargs)
-            hides = bool(self._stack) and not self._tracking  # a pass that trains nothing
-            watched = layer is not None and self._orders.reference
-            drawn = dropout.generator_states() if watched else None
-            self._hidden += hides
-            try:
-                output = plain(module, *args, **kwargs)
-            finally:
-                self._hidden -= hides
-                del self._stack[depth:]
-            with self._guarded():
-                if layer is not None:
-                    self._passes.returned(layer, output, is_root)
-                    if drawn and drawn != dropout.generator_states():
-                        self._step.random.append(layer)
-                elif is_root:
-                    self._passes.made(output)
-            return output
+
+        if self._hidden or self._in_backward or not self._is_the_loop():
+            return run()
+        depth = len(self._stack)
+        with self._guarded():
+            layer, is_root = self._enter(module, args, kwargs)
+        hides = bool(self._stack) and not self._tracking  # a pass that trains nothing
+        watched = layer is not None and self._orders.reference
+        drawn = dropout.generator_states() if watched else None
+        self._hidden += hides
+        try:
+            output = run()
+        finally:
+            self._hidden -= hides
+            del self._stack[depth:]
+        with self._guarded():
+            if layer is not None:
+                self._passes.returned(layer, output, is_root)
+                if drawn and drawn != dropout.generator_states():
+                    self._step.random.append(layer)
+            elif is_root:
+                self._passes.made(output)
+        return output
 
     def backward(self, plain: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward or not self._is_the_loop():
