@@ -28,7 +28,7 @@ _SEEN_ELSEWHERE: dict[str, dict[str, Any]] = {
     "buffer_uninitialised": {"check": "start", "place": "waves.frequencies"},
     "shards_made_equal": {"check": "placement", "place": "experts.*"},
     # It is only a cast.
-    "narrow_partial_sums": {"check": "precision"},
+    "narrow_partial_sums": {"check": "precision", "place": "blocks.1.mlp.down (forward)"},
     # A script's judge finds where local shards lie, so it sees an earlier layer.
     "statistic_of_one_shard": {"place": "blocks.1.mlp.norm"},
     "stale_weights": {"place": "blocks.1.mlp.up"},

@@ -162,7 +162,7 @@ def _replicas_apart(verdict: Verdict, runs: Sequence[Rank], step: int) -> Iterat
 
 
 def _shards_share_a_mask(runs: Sequence[Rank], step: int) -> bool:
-    """That is no failure: PyTorch's own tensor parallelism does it, and each entry keeps its rate."""
+    """That is no failure: it is common under tensor parallelism, and every entry has its rate."""
     values = defaultdict(set)
     for each in (each for run in runs for each in _applied(run, step) if each.value is not None):
         values[each.rows, each.mask].add(each.value)

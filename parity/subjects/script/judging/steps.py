@@ -53,7 +53,7 @@ def judge_steps(
         verdict.biases = {name: each for name, each in starts if each is not None}
         first = len(verdict.rows)
         passes = PassJudge(verdict, placement, layers, base, expectation, step)
-        passes.judge(maths and {each.key for each in maths.compared if each.row.step == step})
+        passes.judge({c.key for c in maths.compared if c.row.step == step} if maths else None)
         if not expectation.outputs:
             key, reason = Key.of_output(), "no module is called where it can be seen"
             verdict.waive(waivers.UNSEEN_OUTPUT, step, key, reason)

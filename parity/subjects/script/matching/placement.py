@@ -110,8 +110,9 @@ class Placement:
         if absent and (
             self.unplaced or all(is_constant(self.wholes.first_value(w)) for w in absent)
         ):
+            names = listed([each.name for each in absent])
             yield (
-                f"The reference's {listed([each.name for each in absent])} can't be placed: no rank has a variable with "
+                f"The reference's {names} can't be placed: no rank has a variable with "
                 "that name or those first values."
             )
 
