@@ -1,7 +1,7 @@
 """The verdict on one step's tensors, whether they come from a case, a script or a trace."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ from parity.core.keys import Key, Role
 from parity.core.pieces import Joined, Value, join, stored_joins
 from parity.core.sides import Trace
 from parity.judge import waivers
-from parity.judge.constants import NARROW_EPS, K
+from parity.judge.constants import NARROW_EPS, NEXT_TO_NOTHING, K
 from parity.judge.floors import Floor, distance
 from parity.judge.verdict import Verdict
 from parity.judge.waivers import Waiver
@@ -67,20 +67,10 @@ def judge_step(
             verdict.waive(_IF_UNSEEN[key.role], number, key, reason)
     reference = {key: value for key, value in expected.trace.items() if key not in unseen}
 
-    @functools.cache
-    def passes(key: Key) -> bool:
-        floor = expected.floors.get(key, Floor())
-        return verdict.passes(key, reference.get(key), join(found.get(key)), floor)
-
-    def adds_up(key: Key) -> bool:
-        return _adds_up(forward[key], reference[key], expected.floors.get(key, Floor()))
-
-    outputs = {key: forward[key] for key in reference if key in forward}
-    for key in list(_without_effect(reference, outputs, step, passes, adds_up)):
-        if adds_up(key):
-            verdict.waive(waivers.PARTIAL_SUM, number, key)
-        elif key in step.guessed and _is_covered(key, step, outputs[key], verdict):
-            verdict.waive(waivers.OTHER_MEANING, number, key)
+    differences = _Differences(verdict, Expected(reference, expected.floors), found, step)
+    for key, waiver in list(differences.without_effect()):
+        if waiver:
+            verdict.waive(waiver, number, key)
         else:
             doubt = (
                 "it differs and is no partial sum, yet what follows it is right. If it is meant "
@@ -104,66 +94,83 @@ def _why_uncovered(key: Key, step: Step) -> str:
     return ""
 
 
-def _is_covered(key: Key, step: Step, found: Joined, verdict: Verdict) -> bool:
-    """In 16 bits the gradients are judged too coarsely to clear a tensor that is plainly off."""
-    coarse = verdict.tolerance.eps > NARROW_EPS and len(found.copies) == 1
-    return key not in step.unused and not coarse
+class _Differences:
+    """Finds the forward tensors that differ while what is computed from them does not."""
 
+    def __init__(
+        self, verdict: Verdict, expected: Expected, found: Mapping[Key, Value], step: Step
+    ) -> None:
+        self._verdict, self._expected, self._found, self._step = verdict, expected, found, step
+        self._outputs = {
+            k: join(found[k]) for k in expected.trace if k.check == "forward" and k in found
+        }
+        self._is_coarse = verdict.tolerance.eps > NARROW_EPS
+        self._passes = functools.cache(self._compare)
 
-def _without_effect(
-    reference: Trace,
-    outputs: Mapping[Key, Joined],
-    step: Step,
-    passes: Callable[[Key], bool],
-    adds_up: Callable[[Key], bool],
-) -> Iterator[Key]:
-    """The forward tensors that differ, while what is computed from them does not."""
+    def without_effect(self) -> Iterator[tuple[Key, Waiver | None]]:
+        """Each with its waiver, or with None if it is too little known to fail or to pass."""
+        step, completed = self._step, set(self._completed_later())
+        for key, found in self._outputs.items():
+            is_guess = key in step.guessed and key not in step.unused
+            may_be_summed = step.loss_may_sum and key.is_models_output and key not in step.unused
+            if not (key in completed or is_guess or may_be_summed) or self._passes(key):
+                continue
+            is_term = _adds_up(found, self._expected.trace[key], self._floor(key))
+            if is_term and (key in completed or self._all_pass(self._of_role("loss"))):
+                yield key, waivers.PARTIAL_SUM
+            elif key in completed:
+                yield key, waivers.OTHER_MEANING if is_guess else None
+            elif is_guess and self._leaves_no_trace(key):
+                # In 16 bits the gradients are judged too coarsely to clear what is plainly off.
+                yield key, None if self._is_coarse else waivers.OTHER_MEANING
 
-    def all_right(keys: Iterable[Key]) -> bool:
-        keys = [key for key in keys if reference[key] is not None]
-        return bool(keys) and all(map(passes, keys))
+    def _leaves_no_trace(self, key: Key) -> bool:
+        """A small fault may fade below the limit on its way to the output, but not to nothing."""
+        ends = [k for k in self._outputs if k.is_models_output and k not in self._step.guessed]
+        options = [ends] if ends else [self._of_role("loss"), self._of_role("weight")]
+        if not (after := next(filter(self._all_pass, options), None)):
+            return False
+        left = float(np.median([self._share_wrong(each) for each in after]))
+        return self._is_coarse or left <= NEXT_TO_NOTHING * self._share_wrong(key)
 
-    def of_role(*roles: Role) -> Iterator[Key]:
-        return (key for key in reference if key.role in roles)
+    def _completed_later(self) -> Iterator[Key]:
+        """Inside a right row-parallel layer each rank has only its share of a sum.
 
-    completed = set(_completed_later(outputs, passes))
-    ends = [key for key in outputs if key.is_models_output and key not in step.guessed]
-    for key, found in outputs.items():
-        may_be_a_term = step.loss_may_sum and key.is_models_output and len(found.copies) > 1
-        if key in completed:
-            yield key
-        elif key in step.unused or not (key in step.guessed or may_be_a_term) or passes(key):
-            continue
-        elif key in step.guessed:
-            if (
-                all_right(ends)
-                if ends
-                else all_right(of_role("loss")) or all_right(of_role("weight"))
-            ):
-                yield key
-        elif adds_up(key) and all_right(of_role("loss")):
-            yield key
+        Such a tensor is to blame only if the next one that can be judged is wrong too, and is not
+        the output of an enclosing module that has brought the ranks to agree.
+        """
+        waiting: list[Key] = []
+        for key, found in self._outputs.items():
+            ranks_differ = len(found.copies) > 1
+            if ranks_differ and key.role == "layer":
+                if not self._passes(key):
+                    waiting.append(key)
+            elif waiting and (key.role == "layer" or key.is_models_output):
+                for each in waiting:
+                    inside = key.is_models_output or each.layer.startswith(f"{key.layer}.")
+                    if self._passes(key) or (inside and not ranks_differ):
+                        yield each
+                waiting = []
+        yield from waiting
 
+    def _compare(self, key: Key) -> bool:
+        found = join(self._found.get(key))
+        return self._verdict.passes(key, self._expected.trace[key], found, self._floor(key))
 
-def _completed_later(outputs: Mapping[Key, Joined], passes: Callable[[Key], bool]) -> Iterator[Key]:
-    """Inside a right row-parallel layer each rank has only its share of a sum.
+    def _all_pass(self, keys: list[Key]) -> bool:
+        return bool(keys) and all(map(self._passes, keys))
 
-    Such a tensor is to blame only if the next one that can be judged is wrong too, and is not the
-    output of an enclosing module that has brought the ranks to agree.
-    """
-    waiting: list[Key] = []
-    for key, found in outputs.items():
-        ranks_differ = len(found.copies) > 1
-        if ranks_differ and key.role == "layer":
-            if not passes(key):
-                waiting.append(key)
-        elif waiting and (key.role == "layer" or key.is_models_output):
-            for each in waiting:
-                inside = key.is_models_output or each.layer.startswith(f"{key.layer}.")
-                if passes(key) or (inside and not ranks_differ):
-                    yield each
-            waiting = []
-    yield from waiting
+    def _of_role(self, role: Role) -> list[Key]:
+        return [k for k, v in self._expected.trace.items() if k.role == role and v is not None]
+
+    def _floor(self, key: Key) -> Floor:
+        return self._expected.floors.get(key, Floor())
+
+    def _share_wrong(self, key: Key) -> float:
+        expected, copies = self._expected.trace[key], join(self._found[key]).copies
+        if expected is None or not copies or any(each.shape != expected.shape for each in copies):
+            return 1.0
+        return max(distance(each, expected).two for each in copies) / (distance(expected).two or 1)
 
 
 def _adds_up(found: Joined, expected: np.ndarray | None, floor: Floor) -> bool:

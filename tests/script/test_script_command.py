@@ -138,8 +138,8 @@ def test_a_recording_must_be_whole_and_of_this_version(tmp_path):
     with pytest.raises(UsageError, match="cut short"):
         second.get("value", 1, 0)
     index = tmp_path / "rank1.jsonl"
-    index.write_text(index.read_text().replace('"format":1', '"format":2'))
-    with pytest.raises(UsageError, match="format version is 2"):
+    index.write_text(index.read_text().replace('"format":2', '"format":3'))
+    with pytest.raises(UsageError, match="format version is 3"):
         open_recording(tmp_path)
     index.unlink()
     with pytest.raises(UsageError, match="though 2 ranks ran"):

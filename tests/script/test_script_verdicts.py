@@ -32,7 +32,7 @@ def test_a_right_script_passes_with_every_layer_compared(zoo, form):
     result = zoo(form)
     assert result.status == "pass", result
     assert {check: result.checks.get(check) for check in ALL} == dict.fromkeys(ALL, "pass")
-    assert [note for note in result.notes if "Left out" in note] == []
+    assert all(judged == total for judged, total in result.compared.values())
     assert "Dropout is off" in result.notes[0]
     assert {row.step for row in result.tensors if row.check == "gradient"} == {1, 2}
 
@@ -71,10 +71,10 @@ def test_a_script_may_end_with_its_last_step(zoo):
     assert (result.status, result.checks["update"]) == ("pass", "pass"), result
 
 
-def test_a_rate_that_rounding_hides_is_judged_by_its_value(zoo):
+def test_a_rate_that_rounding_hides_is_judged_in_float64(zoo):
     result = zoo("ddp! sgd small-rate")
     assert result.status == "pass", result
-    assert any("mostly rounding" in note for note in result.notes)
+    assert (result.waivers, result.sensitivity["update"] < 1e-3) == ([], True)
 
 
 def test_loss_scaling_must_skip_on_all_ranks(zoo):
@@ -85,11 +85,13 @@ def test_loss_scaling_must_skip_on_all_ranks(zoo):
     assert where(apart) == ("update", "the optimizer's step", 1)
 
 
-def test_shards_with_other_values_need_a_layout(zoo):
+def test_shards_with_other_values_may_need_a_layout(zoo):
+    """Blocks in the order of the ranks are guessed. A fused kernel is not cut so."""
     form = "by-hand! blocks! ddp! 2x2 other-seed!"
-    unplaced = zoo(form)
+    assert zoo(form).status == "pass"
+    unplaced = zoo("by-hand! 1x2 other-seed!")
     assert unplaced.status == "error"
-    assert "1.up.weight" in unplaced.message
+    assert "1.qkv.weight" in unplaced.message
     assert "--layout" in unplaced.message
     layout = {"up.weight": ["model", None], "up.bias": ["model"], "down.weight": [None, "model"]}
     placed = zoo(form, layout=layout, mesh=Mesh.named("data=2,model=2"))

@@ -123,21 +123,22 @@ def test_a_fault_is_still_seen(verdict, form):
 
 
 def test_a_fault_in_compiled_bfloat16_is_still_seen(verdict):
-    result = verdict("compiled bfloat16 far-off!")
+    result = verdict("compiled bfloat16 wrong!")
     assert (result.status, result.checks["gradient"]) == ("fail", "fail")
 
 
 @pytest.mark.parametrize(
-    "form", ["update-1.00002!", "slow-beta update-1.0001!", "compiled-step! update-1.0001!"]
+    "form", ["update-1.00002!", "slow-beta update-1.0001!", "compiled-step! update-1.00002!"]
 )
-def test_the_room_for_a_float32_bias_correction_hides_no_more_than_that(verdict, form):
+def test_the_room_for_a_float32_bias_correction_hides_no_fault(verdict, form):
     result = verdict(f"long-steps {form}")
     assert (result.status, result.first_divergence.check) == ("fail", "update")
 
 
-def test_what_a_compiled_step_hides_is_not_shown_as_compared(verdict):
+def test_what_a_compiled_step_hides_is_compared_without_the_compiler(verdict):
     result = verdict("compiled-step!")
-    assert "pass" not in (result.checks["data"], result.checks["forward"])
+    assert (result.checks["data"], result.checks["forward"]) == ("pass", "pass")
+    assert result.compared["forward"][0] == result.compared["forward"][1] > 2
 
 
 def test_compiled_code_without_dropout_stays_out_of_the_users_cache(tmp_path, spelled, monkeypatch):

@@ -52,6 +52,8 @@ class Widening:
 
     def __init__(self, strict: bool) -> None:
         self._strict, self.refusal = strict, ""
+        self.casts: set[str] = set()
+        """The types that were asked for, and not given."""
 
     def __call__(self, operation: Operation) -> Any:
         name, arguments = operation.name, operation.arguments
@@ -59,7 +61,8 @@ class Widening:
             source = arguments[0].dtype
             if source != dtype and (source.is_floating_point or dtype.is_floating_point):
                 self._refuse("it reads the bits of a float")
-            return operation.run()
+            from_a_file = source == torch.uint8
+            return self._widened(operation.run()) if from_a_file else operation.run()
         if operation.is_view or operation.is_collective or _awaits_a_storage(operation):
             return operation.run()
         # Another dtype would draw other numbers from the same seed.
@@ -83,8 +86,9 @@ class Widening:
         return result
 
     def _widened(self, value: Any) -> Any:
-        if isinstance(value, torch.dtype):
-            return WIDER.get(value, value)
+        if isinstance(value, torch.dtype) and value in WIDER:
+            self.casts.add(_named(value))
+            return WIDER[value]
         if not (isinstance(value, torch.Tensor) and value.dtype in WIDER):
             return value
         # The other side may compute the same constant, and now without its rounding.

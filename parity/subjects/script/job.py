@@ -13,7 +13,7 @@ from parity.core.credentials.hiding import Credentials
 from parity.core.errors import CaseError, UsageError
 from parity.core.mesh import Mesh
 from parity.core.results import Result
-from parity.core.wording import count
+from parity.core.wording import count, listed
 from parity.judge import constants
 from parity.judge.placement import split_fraction
 from parity.judge.summary import first_failure
@@ -23,8 +23,13 @@ from parity.subjects.script.comparison import Comparison
 from parity.subjects.script.judging import remarks, repeats
 from parity.subjects.script.judging.expected import Question, References, dtype_of_run
 from parity.subjects.script.judging.idle import Training
-from parity.subjects.script.judging.precision import add_precision, made_by_widening
-from parity.subjects.script.judging.start import StartJudge, judge_placement, never_initialised
+from parity.subjects.script.judging.precision import add_precision, made_by_widening, narrower_casts
+from parity.subjects.script.judging.start import (
+    StartJudge,
+    judge_placement,
+    left_empty,
+    never_initialised,
+)
 from parity.subjects.script.judging.steps import Judged
 from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement, place
@@ -107,11 +112,20 @@ class _Job:
         opening.expect("start", "data", "placement", "forward", "loss", "gradient", "update")
         self._opening = opening
         self._learn_from(survey, ranks)
+        for key, problem in left_empty(ranks):
+            opening.fact(key, 0, problem)
+        if opening.failed():  # such a shard could not be placed by its values
+            return opening.fields()
         placement = self._placed(ranks)
         plan = placement.plan()
         self.facts |= {"plan": plan, "split_fraction": split_fraction(plan)}
         judged = self._judged(placement, ranks)
         verdict, first = judged.verdict, first_failure(judged.verdict.rows)
+        if first and placement.doubt and first.check not in ("start", "data", "precision"):
+            raise CaseError(
+                f"{placement.doubt} Taken as blocks in the order of the ranks, {first.check} fails "
+                f"at {first.name}."
+            )
         if first and first.check in ("data", "loss"):
             self._refuse_if_unseeded(weights=False)
         if first and (cause := remarks.draws_at_random(self._wholes, first)):
@@ -254,6 +268,12 @@ class _Job:
             self._not_widened(f"In float64: {error}")
             return None
         runs = self._references(written, "precision", twin)
+        if casts := narrower_casts(wide.base, wide.ranks, opening.tolerance.eps):
+            self.notes.append(
+                f"The candidate casts to {listed(casts)}, and the reference does not."
+            )
+        elif opening.tolerance.eps < constants.NARROW_EPS:
+            runs = replace(runs, room=constants.WORSE_FORMULA / constants.K)
         judged = written.judged(opening, runs, maths.verdict)
         if row := made_by_widening(maths.verdict, judged.verdict):
             self._not_widened(
@@ -269,9 +289,8 @@ class _Job:
                 "The gap is there in float64: it is a bug, not rounding."
             )
         if not maths.verdict.failed():
-            add_precision(
-                maths.verdict, written.settled(judged, opening, runs, maths.verdict).verdict
-            )
+            judged = written.settled(judged, opening, runs, maths.verdict)
+            add_precision(maths.verdict, judged.verdict, runs.room)
         return maths
 
     def _as_written(self, written: Comparison, twin: Rank | None) -> Judged:

@@ -134,10 +134,14 @@ class Step(_Line):
     """Whether the gradients got smaller on their way to the optimizer, if that could be seen."""
     dropouts: list[Dropout] | None = None
     """None if they could not be told apart, as in compiled code."""
+    rescaled: bool | None = None
+    """Whether the gradients changed in size after the backward pass, but for torch's clipping."""
     unused: list[Place] = []
     """Of the reference: the outputs that no gradient came back through."""
     autocast: str = ""
     """The dtype of any autocast that a layer was called under."""
+    casts: list[str] = []
+    """Of a run in float64: the narrower types that its training has asked for."""
     devices: list[str] = []
     """Those that hold this rank's variables. An accelerator's name tells its host apart too."""
     idle_patterns: list[str] = []

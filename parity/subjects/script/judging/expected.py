@@ -15,7 +15,7 @@ from parity.core.arrays import eps_of, identical, is_float
 from parity.core.keys import LOSS, Key
 from parity.core.sides import Trace
 from parity.core.spill import stored
-from parity.judge.constants import DRAWS_BESIDE_TWIN, NARROW_EPS, SUM_IN_TURN, WORSE_FORMULA, K
+from parity.judge.constants import DRAWS_BESIDE_TWIN, NARROW_EPS, SUM_IN_TURN, K
 from parity.judge.floors import Floor, distance
 from parity.judge.step import Expected
 from parity.subjects.script.lines import Kind, Place, Tensor
@@ -45,6 +45,8 @@ class References:
     """The same run, but on the candidate's side of every tie. It takes the base's place."""
     steered_outputs: frozenset[tuple[int, Place]] = frozenset()
     """Those that it was given, by step. What follows such an output says nothing of it."""
+    room: float = 1.0
+    """How many times the floors are widened, for another formula in the same types."""
     stated_eps: float = 0.0
     """Of `--dtype`, if that is narrower than the reference."""
 
@@ -157,8 +159,7 @@ class Expectation:
                 calibration.add({key: value}, share)
         if self._runs.question == "both":
             return calibration.floors()
-        room = WORSE_FORMULA / K if self._eps < NARROW_EPS else 1.0
-        return {key: floor * room for key, floor in calibration.floors().items()}
+        return {key: floor * self._runs.room for key, floor in calibration.floors().items()}
 
     def _expected(
         self, trace: Trace, pairs: Callable[[Rank], Pairs], floors: dict[Key, Floor]

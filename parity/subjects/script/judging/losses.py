@@ -16,6 +16,7 @@ class Losses:
         own = [[float(r.read(t).item()) * t.factor for t in r.tensors("loss", step)] for r in ranks]
         self.terms = [each for terms in own for each in terms]
         self._total, self._holders = sum(self.terms), sum(map(bool, own))
+        self._copies = own.count(next(filter(None, own), []))
 
     def plain(self, expected: np.ndarray) -> np.ndarray:
         """Their sum, or its mean over the ranks."""
@@ -27,13 +28,17 @@ class Losses:
         return _nearest([self._total * t / n for n in counts for t in (1, passes)], expected)
 
     def over_a_count(self, expected: np.ndarray, rows: int) -> np.ndarray:
-        """Where one side has a sum over these rows or their tokens, and the other their mean."""
+        """Where one side has a sum over these rows or their tokens, and the other their mean.
+
+        Where ranks hold copies of a loss, a factor of their number is a known fault, and no count.
+        """
         readings = [self._total]
         if 0 < (ratio := self._total / (float(expected) or np.inf)) < np.inf:
-            readings.append(self._total / max(rows, round(ratio)))
-            readings.append(
-                self._total / len(self.terms) * max(rows, round(len(self.terms) / ratio))
-            )
+            ours, theirs = round(ratio), round(len(self.terms) / ratio)
+            if ours and (ours >= rows or self._copies**2 % ours):
+                readings.append(self._total / ours)
+            if theirs:
+                readings.append(self._total / len(self.terms) * theirs)
         return _nearest(readings, expected)
 
     def may_be_weighted(self, expected: np.ndarray) -> bool:

@@ -187,7 +187,7 @@ class PassJudge:
         found = losses.over_copies(loss, len(self._reference.tensors("loss", self._step)))
         right = self._reference.steps[self._step].skipped or self._gradients_are_right()
         steps = [each.steps[self._step] for each in (self._reference, *self._ranks)]
-        rescales = any(each.shrunk is not False for each in steps)
+        rescales = any(each.rescaled is not False for each in steps)
         if right and rescales and not self._passes(LOSS, found):
             found = losses.over_a_count(loss, rows)
         if self._passes(LOSS, found):

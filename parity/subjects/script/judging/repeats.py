@@ -45,6 +45,8 @@ def data_apart(a: Rank, b: Rank) -> str:
             [line for lines in inputs_by_pass(run, step).values() for line in lines]
             for run in (a, b)
         )
+        if not (ours and theirs):  # a compiled step shows none
+            continue
         if len(ours) != len(theirs):
             return f"the number of batches at step {step}"
         for one, other in zip(ours, theirs, strict=True):

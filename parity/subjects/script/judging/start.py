@@ -18,10 +18,11 @@ from parity.judge.verdict import Verdict
 from parity.subjects.script import marks
 from parity.subjects.script.judging.updates import own_rounding
 from parity.subjects.script.lines import Tensor
-from parity.subjects.script.matching.names import joined
+from parity.subjects.script.matching.names import Names, joined
 from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.search import comparable, is_constant
+from parity.subjects.script.matching.shards import shards_of
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Rank
 
@@ -89,9 +90,6 @@ class StartJudge:
         copies = found.copies[:1] if whole.role == "buffer" else found.copies
         if not copies:
             self.verdict.waive(waivers.UNTRAINED, 0, key)
-        elif whole.trained and not all(np.isfinite(each).all() for each in copies):
-            marked = any(map(marks.is_uninitialised, copies))
-            self.verdict.fact(key, 0, _UNINITIALISED if marked else "it is not finite")
         elif self._compare(key, ours, copies, lambda: whole.read(self.redrawn(), "value", 1)):
             self.drawn.add(whole.name)
             self._drawn(key, ours, found)
@@ -165,6 +163,14 @@ class StartJudge:
                         f"{where} has the same values as {other}: shards that are drawn after "
                         "the split need a seed of their own"
                     )
+
+
+def left_empty(ranks: Sequence[Rank]) -> Iterator[tuple[Key, str]]:
+    """The weights that are trained and don't start finite, as after `to_empty`."""
+    for shard in (each for run in ranks for each in shards_of(Names(run)) if each.reached):
+        if not np.isfinite(value := shard.first_value()).all():
+            marked = marks.is_uninitialised(value)
+            yield _key(shard.name), _UNINITIALISED if marked else "it is not finite"
 
 
 def never_initialised(placement: Placement, reference: Rank) -> Iterator[tuple[Key, str]]:

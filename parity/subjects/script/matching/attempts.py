@@ -120,6 +120,10 @@ class Attempts:
         return (shard.variable.role == "buffer") == (whole.role == "buffer")
 
     def _by_rule(self, shard: Shard, whole: Whole) -> Cut | None:
+        if self._rules.guesses and not shard.constant:
+            local, value = comparable(shard.first_value(), self._wholes.first_value(whole))
+            if np.isin(local, value).all():  # it is cut from this one, in a way that is unknown
+                return None
         shapes = {each.run.rank: each.shape for each in self._shards if each.name == shard.name}
         return self._rules.cut(whole.name, whole.shape, shard.run.rank, shapes)
 

@@ -1,5 +1,6 @@
 """Where each of the candidate's variables lies in the reference's, and their tensors joined."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,8 @@ Part = tuple[Shard, Cut]
 class Placement:
     def __init__(self, wholes: Wholes, shards: Sequence[Shard], cuts: Cuts) -> None:
         self.wholes, self.cuts = wholes, cuts
+        self.doubt = ""
+        """If some cuts are only guessed: the error to give if the sides then differ."""
         self.unplaced = [each for each in shards if each.stepped and each not in cuts]
         parts: dict[str, list[Part]] = defaultdict(list)
         for shard in shards:
@@ -127,9 +130,14 @@ def place(wholes: Wholes, ranks: Sequence[Rank], rules: Rules) -> Placement:
         if not (placement.unplaced or placement.lacking):
             return placement
     best = min(tried, key=lambda p: (any(p.objections()), len(p.unplaced) + len(p.lacking)))
-    if objection := next(best.objections(), None):
-        raise CaseError(objection)
-    return best
+    if not (objection := next(best.objections(), None)):
+        return best
+    with contextlib.suppress(CaseError):  # the guess does not fit
+        guess = Placement(wholes, shards, next(iter(Attempts(wholes, by_rank, rules.guessing()))))
+        if not (guess.unplaced or guess.lacking):
+            guess.doubt = objection
+            return guess
+    raise CaseError(objection)
 
 
 def _in_charge(whole: Whole, parts: Sequence[Part]) -> list[Part]:

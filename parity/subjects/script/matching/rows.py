@@ -208,7 +208,8 @@ def _by_mark(
 
 def _equal_rows(local: np.ndarray, wholes: dict[int, np.ndarray]) -> list[tuple[Row, ...]]:
     """Floats may differ by the rounding of whatever prepared them."""
-    eps = max(eps_of(each.dtype) for each in (local, *wholes.values())) if is_float(local) else 0
+    dtypes = ("float32", local.dtype, *(each.dtype for each in wholes.values()))
+    eps = max(map(eps_of, dtypes)) if is_float(local) else 0
     pairs = {batch: comparable(local, each) for batch, each in wholes.items()}
     dtype = np.float64 if is_float(local) else np.int64
     local = next(iter(pairs.values()))[0].astype(dtype).reshape(len(local), -1)

@@ -11,8 +11,14 @@ Shape = tuple[int, ...]
 
 
 class Rules:
-    def __init__(self, layout: Mapping[str, Sequence[str | None]], mesh: Mesh) -> None:
-        self._layout, self._mesh = layout, mesh
+    def __init__(
+        self, layout: Mapping[str, Sequence[str | None]], mesh: Mesh, guesses: bool = False
+    ) -> None:
+        """With `guesses`, a weight with no rule is taken to be cut where it is shorter."""
+        self._layout, self._mesh, self.guesses = layout, mesh, guesses
+
+    def guessing(self) -> "Rules":
+        return Rules(self._layout, self._mesh, guesses=True)
 
     def unused(self, names: Sequence[str]) -> list[str]:
         return [each for each in self._layout if not any(re.search(each, n) for n in names)]
@@ -20,9 +26,14 @@ class Rules:
     def cut(self, name: str, whole: Shape, rank: int, shapes: Mapping[int, Shape]) -> Cut | None:
         """`shapes` are those of the ranks that hold a part. The parts lie end to end."""
         pattern = next((each for each in self._layout if re.search(each, name)), None)
-        if pattern is None:
+        local, index = shapes[rank], []
+        if pattern is not None:
+            axes = self._layout[pattern]
+        elif self.guesses and len(local) == len(whole):
+            last = self._mesh.names[-1] if self._mesh.names else "world"
+            axes = [None if a == b else last for a, b in zip(local, whole, strict=True)]
+        else:
             return None
-        axes, local, index = self._layout[pattern], shapes[rank], []
         if not len(axes) == len(whole) == len(local):
             raise CaseError(f"--layout gives {len(axes)} axes for {name}, whose shape is {whole}")
         for dim, axis in enumerate(axes):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parity.frameworks.torch.dispatch_private import InPlaceOfEachOperation, Operation
+from parity.frameworks.torch.dispatch_private import InPlaceOfEachOperation, Operation, tree_leaves
 from parity.frameworks.torch.exact import WIDER, Widening
 from parity.subjects.script.marks import LOADED, UNINITIALISED
 from parity.subjects.script.orders import Orders
@@ -15,9 +15,13 @@ from parity.subjects.script.orders import Orders
 _ONLY_ALLOCATE = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
 
 
-def enter(orders: Orders, is_training: Callable[[], bool]) -> None:
-    """Until training begins, memory that is allocated and not filled gets a mark."""
-    run = Widening(strict=False) if orders.float64 else Operation.run
+def enter(orders: Orders, is_training: Callable[[], bool]) -> set[str]:
+    """Until training begins, memory that is allocated and not filled gets a mark.
+
+    Returns the set that fills with the types that the script casts to.
+    """
+    widening = Widening(strict=False)
+    run = widening if orders.float64 else Operation.run
 
     def marking(operation: Operation) -> Any:
         if orders.redrawn and operation.is_random:
@@ -30,9 +34,18 @@ def enter(orders: Orders, is_training: Callable[[], bool]) -> None:
     if orders.float64:
         torch.set_default_dtype(torch.float64)
         torch.set_default_dtype = lambda dtype: None
-        nn.modules.module.register_module_parameter_registration_hook(_widen_in_place)
+        nn.modules.module.register_module_parameter_registration_hook(
+            lambda module, name, parameter: _widen_in_place(parameter)
+        )
     if orders.float64 or orders.redrawn:
         InPlaceOfEachOperation(marking).__enter__()
+    return widening.casts
+
+
+def widen_loaded(load: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    for each in tree_leaves(result := load(*args, **options)):
+        _widen_in_place(each.double() if isinstance(each, nn.Module) else each)
+    return result
 
 
 def mark_uninitialised(to_empty: Callable[..., Any], module: nn.Module, **options: Any) -> Any:
@@ -61,10 +74,10 @@ def widen_policy(policy: Any) -> None:
             object.__setattr__(policy, each.name, WIDER.get(dtype, dtype))
 
 
-def _widen_in_place(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-    """One that was read from a file has been through no operation."""
-    if type(parameter) is nn.Parameter and parameter is not None and parameter.dtype in WIDER:
-        parameter.data = parameter.data.to(WIDER[parameter.dtype])
+def _widen_in_place(value: Any) -> None:
+    """What was read from a file has been through no operation."""
+    if type(value) in (torch.Tensor, nn.Parameter) and value.dtype in WIDER:
+        value.data = value.data.to(WIDER[value.dtype])
 
 
 def _fill(tensor: torch.Tensor, mark: float) -> None:

@@ -57,7 +57,9 @@ def imported(module: ModuleType, process: Process) -> None:
         compiler.run_eagerly()  # no mode reaches the operations of compiled code
     if orders.redrawn:
         _around(torch.nn.Module, "_load_from_state_dict", modes.mark_loaded)
-    modes.enter(orders, lambda: watcher.is_training)
+    if orders.float64:
+        _around(torch, "load", modes.widen_loaded)
+    watcher.casts = modes.enter(orders, lambda: watcher.is_training)
 
 
 def _watch_calls(watcher: Watcher) -> None:

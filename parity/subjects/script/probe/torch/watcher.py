@@ -20,19 +20,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from parity.core.arrays import checksum
 from parity.core.errors import summary_of
 from parity.frameworks.torch import rounding
-from parity.frameworks.torch.tensors import is_dtensor, local, to_numpy
+from parity.frameworks.torch.tensors import is_dtensor, local
 from parity.judge.constants import SHRUNK_GRADIENT
 from parity.subjects.script.lines import Dropout, Step, Tensor
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import dropout_private as dropout
+from parity.subjects.script.probe.torch import masks
 from parity.subjects.script.probe.torch.census import Census, has_parameters
 from parity.subjects.script.probe.torch.held import LocalVariable
 from parity.subjects.script.probe.torch.passes import Passes
-from parity.subjects.script.probe.torch.runtimes_private import is_real
 from parity.subjects.script.probe.torch.tape import Tape
 
 MOST_PASSES = 1024
@@ -45,6 +44,7 @@ Function = Callable[..., Any]
 class Watcher:
     def __init__(self, process: Process) -> None:
         self.census = Census()
+        self.casts: set[str] = set()
         self._process, self._tape = process, Tape(process)
         self._step, self._passes = Step(step=0), Passes(self._tape, 0)
         self._counted = self._over = self._dropout = False
@@ -116,6 +116,7 @@ class Watcher:
             with self._guarded():
                 for held in self.census.variables:
                     self._tape.gradient(self._line("unclipped", held), held)
+                    self._step.rescaled = self._step.rescaled or self._is_rescaled(held)
         return plain(*args, **kwargs)
 
     def loss_scaled(self, scaler: Any) -> None:
@@ -132,31 +133,16 @@ class Watcher:
 
     def saw_dropout(self, rate: float | None, given: Any) -> None:
         self._dropout = True
-        tensor = local(given.detach()) if isinstance(given, torch.Tensor) else None
-        if torch.compiler.is_compiling() or not (
-            tensor is None or tensor.is_nested or is_real(tensor)
-        ):
+        if masks.is_traced(given):
             self._compiled_dropout |= self.census.has_optimizer
             return
-        mask = value = None
-        if tensor is not None and not tensor.is_nested:
-            mask = dropout.draw_a_mask(tensor.numel(), tensor.device)
+        line = Dropout(layers=[], batch=self._passes.count, rate=rate, rows=self._passes.rows)
+        line.layers = [each for each in self._stack if each is not None]
+        line.recomputed, (line.mask, line.value) = bool(self._in_backward), masks.draw(given)
         trains = self._tracking if self._stack else self._in_backward or torch.is_grad_enabled()
-        if not (trains and self.census.has_optimizer and self._is_the_loop()):
-            return
-        if mask is not None and (array := to_numpy(tensor)).size and (array != array.flat[0]).any():
-            value = checksum(array)
-        self._dropouts.append(
-            Dropout(
-                layers=[each for each in self._stack if each is not None],
-                batch=self._passes.count,
-                rate=rate,
-                recomputed=bool(self._in_backward),
-                mask=mask,
-                value=value,
-                rows=self._passes.rows,
-            )
-        )
+        if trains and self.census.has_optimizer and self._is_the_loop():
+            self._dropouts.append(line)
+        masks.save_for_backward(given)
 
     @property
     def is_training(self) -> bool:
@@ -270,6 +256,7 @@ class Watcher:
 
     def _take_census(self, first: nn.Module | None) -> None:
         self._counted = True
+        self.casts.clear()  # `start` shows what those of the set-up did
         self.census.take(self._tape.writer, first)
         for layer, name, tensor in self.census.caches():
             self._tape.write(Tensor(kind="cache", step=1, of=layer, part=name), tensor)
@@ -327,12 +314,19 @@ class Watcher:
                     continue
                 self._read.add(held.id)
                 self._reached.add(held.id)
+                if not self._clips:
+                    step.rescaled = step.rescaled or self._is_rescaled(held, scale)
                 if before := self._norms.get(held.id):
                     step.shrunk = (
                         bool(step.shrunk) or _norm(held) / scale < SHRUNK_GRADIENT * before
                     )
                 self._tape.gradient(self._line("gradient", held), held, scale)
             self._round(True)
+
+    def _is_rescaled(self, held: LocalVariable, scale: float = 1.0) -> bool | None:
+        if not (before := self._norms.get(held.id)) or held.gradient() is None:
+            return self._step.rescaled
+        return not SHRUNK_GRADIENT < _norm(held) / scale / before < 1 / SHRUNK_GRADIENT
 
     def _stepped(self) -> None:
         step = self._step
@@ -344,6 +338,7 @@ class Watcher:
             None if self._compiled_dropout else [*(step.dropouts or ()), *self._dropouts]
         )
         self._dropouts = []
+        step.casts = sorted(self.casts)
         step.devices = sorted({_name_of(held.tensor.device) for held in self.census.variables})
         self._tape.writer.add(step)
         if self._is_last:
