@@ -24,7 +24,7 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[all,hub,transformers,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[all,hub,transformers,engines,dev]'
 	@# pip would compile on one core. A few packages ship files that are for a newer Python.
 	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/(?!auto)' \
 	  .venv/lib parity tensor_parallel_keras || true

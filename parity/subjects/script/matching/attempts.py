@@ -39,8 +39,9 @@ class Attempts:
             if not whole or shard.constant:
                 continue
             cut = shard.declared_in(whole)
-            if with_values:
-                cut = self._search(shard, whole) or cut
+            if with_values and (found := self._search(shard, whole)):
+                # Values that one stream has put in other places match only in part.
+                cut = cut if self._rules.guesses and found.source else found
             if cut := cut or self._by_rule(shard, whole):
                 cuts[shard] = {whole.name: cut}
         for shard, whole in named.items():

@@ -1,7 +1,8 @@
-"""Keras scripts on each backend. `tox -e scripts` runs these."""
+"""Keras scripts on each backend."""
 
 import pytest
 
+pytestmark = pytest.mark.needs("jax", "tensorflow", "torch")
 SCRIPT = "{python} {here}/keras_training.py"
 
 

@@ -1,4 +1,4 @@
-"""Scripts that start afresh under a launcher. `tox -e scripts` runs these."""
+"""Scripts that start afresh under a launcher."""
 
 import os
 import shlex
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.needs("torch")
 REFERENCE = "{python} {examples}/script_training.py"
 
 

@@ -1,0 +1,34 @@
+"""Engines that nobody here wrote, each through its own script."""
+
+import pytest
+
+
+def engine(package, *values, slow=False):
+    return pytest.param(*values, marks=[pytest.mark.needs(package), *[pytest.mark.slow] * slow])
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "fault", "check"),
+    [
+        engine("transformers", "trainer", "--accumulate 2", "--mean-of-means", "loss"),
+        engine(
+            "accelerate", "accelerate", "--accumulate 2", "--fast-schedule", "update", slow=True
+        ),
+        engine("deepspeed", "deepspeed", "--stage 1", "--divide-again", "gradient", slow=True),
+        engine("deepspeed", "deepspeed", "--stage 2", "--divide-again", "gradient"),
+        engine("deepspeed", "deepspeed", "--stage 3", "--divide-again", "gradient", slow=True),
+        engine("megatron", "megatron", "--sequence-parallel --seed 1", "--unsummed", "gradient"),
+    ],
+)
+@pytest.mark.parametrize("planted", [False, True], ids=["right", "wrong"])
+def test_an_engine(judge, script, flags, fault, check, planted):
+    path = f"{{here}}/engines/with_{script}.py"
+    candidate = f"{{torchrun}} --nproc-per-node 2 {path} {flags} {fault * planted}"
+    result = judge(f"{{python}} {path}", candidate, timeout=900)
+    assert result.status == ("fail" if planted else "pass"), result
+    assert result.checks["data"] == "pass"
+    print(result)
+    if planted:
+        assert result.first_divergence.check == check, result
+    else:
+        assert result.checks["state"] == "pass"
