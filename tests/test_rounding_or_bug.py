@@ -175,3 +175,28 @@ def test_a_gradient_from_the_last_micro_batch_alone_is_named(backend):
     tensors = normal(x=(8, 5), u=(8, 3))
     result = run(backend, tensors, lambda t: t["x"].T @ t["u"], lambda t: t["x"][6:].T @ t["u"][6:])
     assert "only part of the batch, block 4 of 4" in said(result)
+
+
+@on_torch
+def test_the_same_maths_in_the_same_types_may_round_a_few_times_worse(backend):
+    import torch
+    from functions_support import normal, said
+
+    def by_halves(z):
+        return (
+            z - torch.stack([each.logsumexp(-1) for each in z.chunk(2, -1)]).logsumexp(0)[:, None]
+        )
+
+    def judge(candidate):
+        tensors = normal(z=(16, 32))
+        tensors["z"][:, 0] += 12
+        tensors["z"] += 30
+        return run(backend, tensors, lambda t: t["z"].log_softmax(-1), lambda t: candidate(t["z"]))
+
+    right = judge(by_halves)
+    assert (right.status, right.checks["precision"]) == ("pass", "pass"), str(right)
+    assert [each.name for each in right.waivers] == ["rounds worse"]
+    wrong = judge(lambda z: by_halves(z) * (1 + 1e-5))
+    assert "a bug, not rounding" in said(wrong), str(wrong)
+    narrow = judge(lambda z: by_halves(z).half().to(z.dtype))
+    assert (narrow.status, narrow.checks["precision"]) == ("fail", "fail"), str(narrow)

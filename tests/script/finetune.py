@@ -3,6 +3,7 @@
 Like zoo.py it reads its form from `form.txt`, and words that end in `!` are for the candidate.
 """
 
+import copy
 import sys
 import tempfile
 from pathlib import Path
@@ -150,6 +151,7 @@ class Momentum(torch.optim.Optimizer):
 
 def train(rank=0, size=1):
     model, source = build(), torch.Generator().manual_seed(2)
+    average = copy.deepcopy(model) if on("average") else None
     if on("fsdp"):
         from torch.distributed import fsdp
 
@@ -188,6 +190,10 @@ def train(rank=0, size=1):
         optimizer.step()
         if on("decays") and not on("no-decay"):
             torch._foreach_mul_([each.data for each in weights], 1 - 1e-7)
+        for ours, theirs in (
+            zip(average.parameters(), model.parameters(), strict=True) if average else ()
+        ):
+            ours.data.lerp_(theirs.data, 0.02 if on("faster") else 0.01)
         optimizer.zero_grad()
         schedule.step()
 

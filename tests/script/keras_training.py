@@ -21,6 +21,9 @@ if "mirrored" in FORM:
 if "model-parallel" in FORM:
     layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["data", "model"]))
     layouts[".*up/kernel"], layouts[".*down/kernel"] = (None, "model"), ("model", None)
+    if "misspelt" in FORM:
+        layouts = keras.distribution.LayoutMap(layouts.device_mesh)
+        layouts[".*upp/kernel"] = (None, "model")
     keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
 
 keras.utils.set_random_seed(0)
@@ -28,7 +31,7 @@ with scope:
     model = keras.Sequential(
         [
             keras.layers.Dense(32, "tanh", name="up"),
-            keras.layers.Dropout(0.2),
+            keras.layers.Dropout(0.4 if "other-rate" in FORM else 0.2),
             keras.layers.Dense(8, name="down"),
         ]
     )

@@ -47,6 +47,7 @@ def waivers(result):
         ("bfloat16-weights fsdp!", set()),
         ("ddp! token-sum! own-clip", {"loss divisor"}),
         ("momentum reduces-itself! own-slots!", {"reduced in the optimizer", "unseen slot"}),
+        ("average split! other-seed!", {"drawn at random", "partial sum"}),
         ("ddp! overflows", {"skipped step"}),
     ],
 )
@@ -87,6 +88,7 @@ def test_right_code_passes_both_questions(tuned, form, waived):
         ("decays no-decay!", "update", "blocks.0.norm.weight", ""),
         ("momentum reduces-itself! own-slots! sum!", "update", "blocks.0.norm.weight", ""),
         ("momentum own-slots! other-momentum!", "update", "blocks.0.norm.weight", "step 2"),
+        ("average faster!", "state", "second Model.blocks.0.norm.weight", ""),
         ("narrow-cast!", "precision", "blocks.0.drop (forward)", "the same maths"),
         ("bfloat16 fast-waves narrow-table!", "precision", "waves (forward)", "the same maths"),
         ("bfloat16!", "precision", "blocks.0.up (forward)", "say --dtype bfloat16"),

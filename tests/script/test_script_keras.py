@@ -33,3 +33,16 @@ def test_a_right_script_passes(judge, reference, candidate, ranks):
 def test_a_wrong_update_fails(judge, reference, candidate):
     result = judge(f"{SCRIPT} {reference}", f"{SCRIPT} {candidate}")
     assert (result.status, result.first_divergence.check) == ("fail", "update"), result
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "check", "said"),
+    [
+        ("jax clip", "jax clip model-parallel misspelt", "placement", "'.*upp/kernel'"),
+        ("torch", "torch other-rate", "forward", "the rate 0.4"),
+    ],
+)
+def test_what_changes_no_number_fails_too(judge, reference, candidate, check, said):
+    result = judge(f"{SCRIPT} {reference}", f"{SCRIPT} {candidate}")
+    assert (result.status, result.first_divergence.check) == ("fail", check), result
+    assert said in result.message

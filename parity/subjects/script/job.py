@@ -201,11 +201,15 @@ class _Job:
 
     def _placed(self, ranks: Sequence[Rank]) -> Placement:
         self._runs.progress("Finding each shard in the reference's weights")
+        rules = Rules(self._script.layout, self._opening.mesh)
         try:
-            return place(self._wholes, ranks, Rules(self._script.layout, self._opening.mesh))
+            placement = place(self._wholes, ranks, rules)
         except CaseError:
             self._refuse_if_unseeded()
             raise
+        if not (followers := Wholes(self._wholes.survey, followers=True)).names.is_empty:
+            placement.followers = place(followers, ranks, rules)
+        return placement
 
     def _judged(self, placement: Placement, ranks: list[Rank]) -> Judged:
         opening, stated = self._opening, self._script.dtype

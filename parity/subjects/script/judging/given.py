@@ -35,9 +35,9 @@ def write_given(
                 writer.add_array(Tensor(kind=kind, step=step, of=variable), array)
 
     for step in range(1, steps + 1):
-        for whole in placement.placed:
-            value = placement.joined(whole, "value", step).first
-            if whole.role != "buffer" or whole.name in drawn or _has_moved(placement, whole, value):
+        for owner, whole in placement.with_followers():
+            value = owner.joined(whole, "value", step).first
+            if whole.role != "buffer" or whole.name in drawn or _has_moved(owner, whole, value):
                 give(whole, "start", step, value)
             if whole.trained:
                 found = gradient_of(placement, whole, step)

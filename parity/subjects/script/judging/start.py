@@ -69,8 +69,8 @@ class StartJudge:
 
     def judge(self, ranks: Sequence[Layers]) -> None:
         wholes = self.placement.wholes
-        for whole in self.placement.placed:
-            self._variable(whole)
+        for owner, whole in self.placement.with_followers():
+            self._variable(owner, whole)
         for name in self.placement.left_out:
             self.verdict.waive(waivers.UNTRAINED, 0, _key(name))
         for line in wholes.survey.tensors("cache", 1):
@@ -84,9 +84,9 @@ class StartJudge:
                 found = next((a for a in theirs if a is not None and a.shape == line.shape), None)
                 self._cache(_key(joined(layer, line.part)), line, found)
 
-    def _variable(self, whole: Whole) -> None:
-        key, ours = _key(whole.name), self.placement.wholes.first_value(whole)
-        found = self.placement.joined(whole, "value", 1)
+    def _variable(self, owner: Placement, whole: Whole) -> None:
+        key, ours = _key(whole.name), owner.wholes.first_value(whole)
+        found = owner.joined(whole, "value", 1)
         copies = found.copies[:1] if whole.role == "buffer" else found.copies
         if not copies:
             self.verdict.waive(waivers.UNTRAINED, 0, key)
@@ -218,6 +218,6 @@ def _distribution_apart(ours: np.ndarray, theirs: np.ndarray) -> str:
         return ""
     return (
         f"it is drawn from another distribution: mean {b.mean():.3g} and deviation {b.std():.3g}, "
-        f"where the reference has {a.mean():.3g} and {a.std():.3g}. A shard's own shape gives "
-        "another fan-in"
+        f"where the reference has {a.mean():.3g} and {a.std():.3g}. Look at the initialiser, and "
+        "for a fan-in that is taken from a shard's own shape"
     )

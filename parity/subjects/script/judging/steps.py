@@ -65,6 +65,10 @@ def judge_steps(
         if not (base.steps[step].skipped or "gradient" in compared or verdict.failed()):
             raise CaseError(f"no weight has a gradient at step {step}, so nothing was compared")
         UpdateJudge(verdict, placement, base, step).judge(expectation, step == steps[-1])
+        # The last step ends with the optimizer, before the script has updated those.
+        if (followers := placement.followers) and step != steps[-1]:
+            theirs = Expectation(followers.wholes, runs, step, verdict.tolerance.eps)
+            UpdateJudge(verdict, followers, base, step).judge(theirs, is_last=False)
     verdict.rows.sort(key=lambda row: (row.step, CHECKS.index(row.check)))
     if not (verdict.failed() or maths):
         judged.unexercised = [
@@ -83,6 +87,8 @@ def _unexercised(placement: Placement, reference: Rank) -> Iterator[str]:
     weights = [each for each in wholes.values() if each.role == "weight"]
     if idle := [w.name for w in weights if not (w.trained and w.variables[0] in stepped)]:
         yield f"No gradient reached an optimizer for {listed(idle)} in these steps."
+    if placement.followers and (lost := placement.followers.left_out):
+        yield f"The reference also updates {listed(lost)}, and no rank has that in a module."
     if names := _idle_copies(placement):
         yield (
             f"Some ranks have a copy of {listed(names)} that never gets a gradient, as in another "

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
+from parity.core.arrays import identical
 from parity.subjects.script.lines import Name
 from parity.subjects.script.recording import Rank
 
@@ -11,18 +12,27 @@ from parity.subjects.script.recording import Rank
 class Names:
     """With one model in use, a name is its path in that. With several, their classes come first."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, followers: bool = False) -> None:
+        """`followers` are the other models: never called, but changed, as a moving average is."""
         self.rank, steps = rank, rank.steps.values()
         self.stepped = {each for step in steps for each in step.optimizers}
         self.reached = {each for step in steps for each in step.reached}
         in_use = [rank.layers[each] for step in steps for each in step.called]
         in_use += [rank.variables[each].names for each in self.reached]
         used = sorted({names[0][0] for names in in_use if names})
+        if followers:
+            idle = [v for v in rank.variables.values() if v.names and v.names[0][0] not in used]
+            moving = [each for each in idle if _moves(rank, each.id)]
+            used = sorted({each.names[0][0] for each in moving or idle})
+            self.stepped, self.reached = set(), set()
+        self.is_empty = not used or (followers and not moving)
         met: Counter[str] = Counter()
         self._prefixes = {}
         for model in used:
             met[label := rank.models[model]] += 1
-            self._prefixes[model] = (label + f"#{met[label]}" * (met[label] > 1)) * (len(used) > 1)
+            prefix = label if met[label] == 1 else f"{label}#{met[label]}"
+            prefix = f"second {prefix}" if followers else prefix
+            self._prefixes[model] = prefix if followers or len(used) > 1 else ""
 
     @cached_property
     def variables(self) -> dict[int, list[str]]:
@@ -46,6 +56,11 @@ class Names:
 
     def _full(self, names: Iterable[Name]) -> list[str]:
         return [joined(self._prefixes[m], path) for m, path in names if m in self._prefixes]
+
+
+def _moves(rank: Rank, variable: int) -> bool:
+    first, last = (rank.get("value", step, variable) for step in (1, max(rank.steps)))
+    return first is not None and last is not None and not identical(first, last)
 
 
 def joined(*parts: str) -> str:

@@ -27,6 +27,8 @@ Part = tuple[Shard, Cut]
 class Placement:
     def __init__(self, wholes: Wholes, shards: Sequence[Shard], cuts: Cuts) -> None:
         self.wholes, self.cuts = wholes, cuts
+        self.followers: Placement | None = None
+        """Of the models that only follow the trained one, as a moving average does."""
         self.doubt = ""
         """If some cuts are only guessed: the error to give if the sides then differ."""
         self.unplaced = [each for each in shards if each.stepped and each not in cuts]
@@ -46,7 +48,13 @@ class Placement:
     def on(self, runs: Sequence[Rank]) -> "Placement":
         """Of another run of the same command."""
         cuts = {replace(each, run=runs[each.run.rank]): cut for each, cut in self.cuts.items()}
-        return Placement(self.wholes, list(cuts), cuts)
+        moved = Placement(self.wholes, list(cuts), cuts)
+        moved.followers = self.followers and self.followers.on(runs)
+        return moved
+
+    def with_followers(self) -> list[tuple["Placement", Whole]]:
+        owners = [self, self.followers] if self.followers else [self]
+        return [(owner, whole) for owner in owners for whole in owner.placed]
 
     def joined(self, whole: Whole, kind: Kind, step: int) -> Joined:
         """A value or a gradient. A shard with no gradient has zeros, if others have one."""
@@ -121,14 +129,18 @@ class Placement:
 
 
 def place(wholes: Wholes, ranks: Sequence[Rank], rules: Rules) -> Placement:
-    by_rank = [shards_of(Names(each)) for each in ranks]
+    by_rank = [shards_of(Names(each, wholes.are_followers)) for each in ranks]
     shards, tried = [each for rank in by_rank for each in rank], []
-    if unused := rules.unused(list(wholes)):
+    if not wholes.are_followers and (unused := rules.unused(list(wholes))):
         raise CaseError(f"--layout's pattern {unused[0]!r} matches no weight of the reference")
     for cuts in Attempts(wholes, by_rank, rules):
         tried.append(placement := Placement(wholes, shards, cuts))
-        if not (placement.unplaced or placement.lacking):
+        if not (
+            placement.unplaced or placement.lacking or (wholes.are_followers and placement.left_out)
+        ):
             return placement
+    if wholes.are_followers:
+        return max(tried, key=lambda each: len(each.placed))
     best = min(tried, key=lambda p: (any(p.objections()), len(p.unplaced) + len(p.lacking)))
     if not (objection := next(best.objections(), None)):
         return best

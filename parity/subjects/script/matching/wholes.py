@@ -46,9 +46,10 @@ class Whole:
 
 
 class Wholes(dict[str, Whole]):
-    def __init__(self, survey: Rank) -> None:
+    def __init__(self, survey: Rank, followers: bool = False) -> None:
         super().__init__()
-        self.survey, self.names = survey, Names(survey)
+        self.survey, self.names = survey, Names(survey, followers)
+        self.are_followers = followers
         by_path: dict[str, set[str]] = {}
         for key, aliases in self.names.variables.items():
             variable = survey.variables[key]
@@ -57,7 +58,8 @@ class Wholes(dict[str, Whole]):
             shape, name = variable.whole or line.shape, aliases[0]
             if math.prod(line.shape) != math.prod(shape):
                 raise CaseError(f"the reference holds only a part of {name}: it must be unsharded")
-            whole = self.setdefault(name, Whole(name, aliases, shape, variable.role))
+            role = "frozen" if followers and variable.role == "weight" else variable.role
+            whole = self.setdefault(name, Whole(name, aliases, shape, role))
             whole.variables.insert(0 if key in self.names.stepped else len(whole.variables), key)
             whole.trained |= key in self.names.reached
             for path in self.names.paths(key):
