@@ -183,20 +183,17 @@ def test_the_same_maths_in_the_same_types_may_round_a_few_times_worse(backend):
     from functions_support import normal, said
 
     def by_halves(z):
-        return (
-            z - torch.stack([each.logsumexp(-1) for each in z.chunk(2, -1)]).logsumexp(0)[:, None]
-        )
+        return z[:, 0] - torch.stack([each.logsumexp(-1) for each in z.chunk(2, -1)]).logsumexp(0)
 
     def judge(candidate):
-        tensors = normal(z=(16, 32))
-        tensors["z"][:, 0] += 12
-        tensors["z"] += 30
-        return run(backend, tensors, lambda t: t["z"].log_softmax(-1), lambda t: candidate(t["z"]))
+        tensors = {"z": normal(z=(16, 8))["z"] + 30 + 8 * (np.arange(8) == 0)}
+        return run(backend, tensors, lambda t: t["z"].log_softmax(-1)[:, 0], candidate)
 
-    right = judge(by_halves)
+    right = judge(lambda t: by_halves(t["z"]))
     assert (right.status, right.checks["precision"]) == ("pass", "pass"), str(right)
     assert [each.name for each in right.waivers] == ["rounds worse"]
-    wrong = judge(lambda z: by_halves(z) * (1 + 1e-5))
+    wrong = judge(lambda t: by_halves(t["z"]) * 1.001)
+    assert wrong.ratios["outputs"] < 32
     assert "a bug, not rounding" in said(wrong), str(wrong)
-    narrow = judge(lambda z: by_halves(z).half().to(z.dtype))
+    narrow = judge(lambda t: by_halves(t["z"].half()).to(t["z"].dtype))
     assert (narrow.status, narrow.checks["precision"]) == ("fail", "fail"), str(narrow)

@@ -70,8 +70,10 @@ def judge(
         if size.largest and is_float(reference):
             must_see = tolerance.must_see(reference.dtype)
             of_entry = _sensitivity(floor, scales, must_see)
-            of_whole = K * min(floor.two / size.two, floor.largest / size.largest)
-            row.sensitivity, blind = of_entry if of_entry < 1 else of_whole, of_whole >= must_see
+            of_whole = K * floor.two / size.two
+            of_factor = min(of_whole, K * floor.largest / size.largest)
+            row.sensitivity = next((each for each in (of_entry, of_whole) if each < 1), of_factor)
+            blind = of_factor >= must_see
     if floor.zero or not is_float(reference):
         row.sensitivity, blind = None, False
         row.note = "truly zero" if floor.zero else ""

@@ -3,6 +3,14 @@
 import pytest
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _one_cache(tmp_path_factory):
+    """DeepSpeed compiles an extension for a minute, and a run's own files are thrown away."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("extensions")))
+        yield
+
+
 def engine(package, *values, slow=False):
     return pytest.param(*values, marks=[pytest.mark.needs(package), *[pytest.mark.slow] * slow])
 
@@ -27,7 +35,6 @@ def test_an_engine(judge, script, flags, fault, check, planted):
     result = judge(f"{{python}} {path}", candidate, timeout=900)
     assert result.status == ("fail" if planted else "pass"), result
     assert result.checks["data"] == "pass"
-    print(result)
     if planted:
         assert result.first_divergence.check == check, result
     else:
