@@ -20,9 +20,9 @@ def test_a_script_is_told_each_rate_that_was_switched_off():
         [keras.Input((4, 3)), dropout, layers.Dropout(0.0), noise, lstm, dense]
     )
 
-    expected = {id(dropout): [0.2], id(noise): [1.0], id(lstm.cell): [0.1, 0.3]}
-    assert turn_dropout_off(model) == expected
-    assert (turn_dropout_off(model), dense.rate) == ({}, 0.5)
+    watched = [model, dropout, noise, lstm, dense]
+    assert turn_dropout_off(watched) == {1: [0.2], 2: [1.0], 3: [0.1, 0.3]}
+    assert (turn_dropout_off(watched), dense.rate) == ({}, 0.5)
     x = np.ones((2, 4, 3), np.float32)
     assert keras.ops.all(model(x, training=True) == model(x))
 

@@ -192,7 +192,7 @@ def test_the_same_maths_in_the_same_types_may_round_a_few_times_worse(backend):
     right = judge(lambda t: by_halves(t["z"]))
     assert (right.status, right.checks["precision"]) == ("pass", "pass"), str(right)
     assert [each.name for each in right.waivers] == ["rounds worse"]
-    wrong = judge(lambda t: by_halves(t["z"]) * 1.001)
+    wrong = judge(lambda t: by_halves(t["z"]) + 2e-6)
     assert wrong.ratios["outputs"] < 32
     assert "a bug, not rounding" in said(wrong), str(wrong)
     narrow = judge(lambda t: by_halves(t["z"].half()).to(t["z"].dtype))

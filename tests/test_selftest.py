@@ -81,7 +81,7 @@ def test_scripts_have_all_torch_faults_but_those_of_checkpoints_and_layouts():
     scripts, cases = (trials.plan(Settings(), keyword) for keyword in ("script", "not script"))
     assert {job.engine for _, job in scripts} == {"script"}
     assert "script" not in {job.engine for _, job in cases}
-    assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (77, 57)
+    assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (75, 55)
     texts = {planted.text for planted, _ in scripts}
     left_out = [p.check for p, job in cases if job.engine == "torch-module" and p.text not in texts]
     assert sorted(left_out) == 7 * ["checkpoint"] + 2 * ["placement"]
@@ -89,7 +89,7 @@ def test_scripts_have_all_torch_faults_but_those_of_checkpoints_and_layouts():
 
 def test_each_check_of_a_model_has_a_keras_fault():
     assert [each.check for each in KERAS_FAULTS] == [
-        each for each in CHECKS if each not in ("data", "outputs")
+        each for each in CHECKS if each not in ("start", "data", "outputs", "precision")
     ]
 
 

@@ -102,10 +102,10 @@ def test_a_layer_may_mean_something_else_only_if_it_has_no_effect(changes, optio
     assert verdict.fields()["status"] == status
 
 
-@pytest.mark.parametrize("key", [LAYER, OUTPUT, LOSS])
-def test_what_is_unseen_hides_no_wrong_gradient(key):
+@pytest.mark.parametrize(("key", "cover"), [(LAYER, LOSS), (OUTPUT, LOSS), (LOSS, WEIGHT.gradient)])
+def test_what_is_unseen_hides_no_fault_in_its_cover(key, cover):
     assert judged(unseen={key: ""}).fields()["status"] == "pass"
-    fields = judged({WEIGHT.gradient: VALUE * 1.001}, unseen={key: ""}).fields()
+    fields = judged({cover: np.asarray(TRACE[cover] * 1.001)}, unseen={key: ""}).fields()
     assert (fields["status"], fields["checks"][key.check]) == ("fail", "inconclusive")
 
 

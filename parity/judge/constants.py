@@ -135,6 +135,8 @@ SCRIPT_STEPS, MOST_SCRIPT_STEPS = 2, 8
 """By default: at least, and while some weight has yet to get a gradient and move."""
 SAME_DISTRIBUTION = 6.5
 """In standard errors. Two samples of one distribution are further apart about once in 1e9."""
+BY_CHANCE = 1e-9
+"""A whole slice of a tensor that is drawn twice is the same more seldom than this."""
 NEAR_LAYOUT = 0.05
 """A layout that is only a guess is taken if the gap is under this share. It is then judged."""
 NEAR_LIMIT = 8 * K

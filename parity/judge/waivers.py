@@ -29,8 +29,8 @@ DRAWN = Waiver(
 UNTRAINED = Waiver("untrained variable", "forward", "it is untrained, and not found on the ranks")
 UNSEEN_DATA = Waiver("unseen data", "gradient", "the sides give no module inputs of one kind")
 OTHER_ENCODING = Waiver("other encoding", "gradient", "it differs, but the gradients are right")
-UNSEEN_OUTPUT = Waiver("unseen output", "gradient", "only one side shows it in a known layout")
-PARTIAL_SUM = Waiver("partial sum", "gradient", "the ranks hold partial sums that add up to it")
+UNSEEN_OUTPUT = Waiver("unseen output", "loss", "only one side shows it in a known layout")
+PARTIAL_SUM = Waiver("partial sum", "loss", "the ranks hold partial sums that add up to it")
 OTHER_MEANING = Waiver(
     "other meaning",
     "gradient",

@@ -38,6 +38,7 @@ _STYLES = {
     "pass": "green",
 }
 _SHORT = {
+    "start": "init",
     "placement": "place",
     "forward": "fwd",
     "outputs": "out",
@@ -89,7 +90,7 @@ def _print(lines: list[Text], console: Console) -> None:
 def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:
     ops = [one_line(op) for op in matrix.ops]
     op_width = max(map(cell_len, [*ops, "operation"]))
-    cell_width = 2 * len(matrix.backends) - 1
+    gap, cell_width = " ", 2 * len(matrix.backends) - 1
 
     def room_for_names(titles: list[str]) -> int:
         return width - sum(max(len(title), cell_width) + 2 for title in titles)
@@ -97,6 +98,8 @@ def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:
     titles: list[str] = list(matrix.checks)
     if room_for_names(titles) < op_width:
         titles = [_SHORT.get(title, title) for title in titles]
+    if room_for_names(titles) < len("operation"):
+        gap, cell_width = "", len(matrix.backends)
     op_width = min(op_width, max(room_for_names(titles), len("operation")))
     widths = [max(len(title), cell_width) for title in titles]
     header = ["operation".ljust(op_width), *map(str.ljust, titles, widths)]
@@ -107,10 +110,10 @@ def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:
             name = f"{name[: op_width - 6]}…{name[-5:]}"
         line = Text(set_cell_size(name, op_width))
         for check, column_width in zip(matrix.checks, widths, strict=True):
-            line.append(" ")
-            for backend in matrix.backends:
+            for number, backend in enumerate(matrix.backends):
                 status = matrix.cells.get((op, backend, check), "")
-                line.append(f" {SYMBOLS.get(status, _NO_CHECK)}", _STYLES.get(status, "dim"))
+                line.append(gap if number else "  ")
+                line.append(SYMBOLS.get(status, _NO_CHECK), _STYLES.get(status, "dim"))
             line.append(" " * (column_width - cell_width))
         line.rstrip()
         yield line

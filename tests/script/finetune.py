@@ -57,7 +57,8 @@ class Block(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH, 2e-5 if on("other-epsilon") else 1e-5)
         self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH, bias=False)
-        self.drop = nn.Dropout(0.3 if on("other-rate") else 0.1 * on("dropout"))
+        kind = nn.Dropout1d if on("by-channel") else nn.Dropout
+        self.drop = kind(0.3 if on("other-rate") else 0.1 * on("dropout"))
 
     def forward(self, x):
         h = self.norm(x)
@@ -66,7 +67,7 @@ class Block(nn.Module):
         h = Sum.apply(h, True) if on("split") else h
         if on("functional-dropout"):
             return x + F.dropout(h, self.drop.p, self.training)
-        return x + self.drop(h)
+        return self.drop(x + h) if on("drops-residual") else x + self.drop(h)
 
 
 class Model(nn.Module):
@@ -110,8 +111,10 @@ def build():
             rates = model.waves.rates
             model.to_empty(device="cpu").waves.rates = rates
         if on("misses-one"):
-            del state["blocks.1.up.weight"]
+            del state["head.weight" if on("new-rows") else "blocks.1.up.weight"]
         model.load_state_dict(state, strict=False)
+        if on("new-rows"):
+            model.head.weight.data[-1].uniform_(-0.25, 0.25)
     if on("other-scale"):
         nn.init.normal_(model.blocks[0].up.weight, std=0.02)
     if on("narrow-buffer"):
@@ -151,7 +154,7 @@ class Momentum(torch.optim.Optimizer):
 
 def train(rank=0, size=1):
     model, source = build(), torch.Generator().manual_seed(2)
-    average = copy.deepcopy(model) if on("average") else None
+    average = (Model() if on("not-copied") else copy.deepcopy(model)) if on("average") else None
     if on("fsdp"):
         from torch.distributed import fsdp
 
@@ -167,6 +170,8 @@ def train(rank=0, size=1):
     for step in range(10):
         x = torch.randn(ROWS, 4, WIDTH, generator=source)[mine].to(weights[0].dtype)
         y = torch.randint(CLASSES, (ROWS, 4), generator=source)[mine]
+        if on("noisy"):
+            x = x * torch.bernoulli(torch.full_like(x, 0.9), generator=source) + torch.randn_like(x)
         with torch.autocast("cpu", torch.bfloat16, enabled=on("bfloat16")):
             out = run(x)
         logits = (out[0] if on("side") else out).float().flatten(0, 1)

@@ -39,6 +39,8 @@ def waivers(result):
     ("form", "waived"),
     [
         ("pretrained deferred! ddp!", set()),
+        ("pretrained new-rows other-seed!", {"drawn at random"}),
+        ("bfloat16-weights noisy", set()),
         ("other-seed! raw-memory", {"drawn at random"}),
         ("split! dropout recomputes side", {"partial sum"}),
         ("ddp! dropout own-masks!", set()),
@@ -68,6 +70,18 @@ def test_right_code_passes_both_questions(tuned, form, waived):
         ("pretrained deferred! misses-one!", "start", "blocks.1.up.weight", "never initialised"),
         ("raw-memory forgets!", "start", "gain", ""),
         ("raw-memory forgets", "start", "gain", ""),
+        ("pretrained new-rows misses-one!", "start", "head.weight", "loads or computes it"),
+        (
+            "average other-seed! not-copied!",
+            "start",
+            "second Model.blocks.0.up.weight",
+            "a copy of",
+        ),
+        ("dropout by-channel!", "forward", "blocks.0.drop (dropout)", "feature_dropout"),
+        ("dropout drops-residual!", "forward", "blocks.0.drop", ""),
+        ("bfloat16 noisy slightly-more!", "gradient", "head.bias", "1.001"),
+        ("bfloat16-weights noisy slightly-more!", "gradient", "head.bias", "1.001"),
+        ("average warm-up faster!", "state", "second Model.blocks.0.norm.weight", "step 2"),
         ("other-scale!", "start", "blocks.0.up.weight", "another distribution"),
         ("narrow-buffer!", "start", "waves.rates", "its dtype is bfloat16"),
         ("bfloat16-weights!", "start", "blocks.0.norm.weight", "--dtype bfloat16"),
@@ -149,6 +163,7 @@ def test_the_verdict_says_what_was_tested(tuned, judge):
 @pytest.mark.parametrize(
     ("form", "status", "check"),
     [
+        ("raw-memory forgets!", "fail", "start"),
         ("own-clip slightly-more!", "inconclusive", "gradient"),
         ("bfloat16 fast-waves narrow-table!", "fail", "forward"),
         ("tiny-rate decays no-decay!", "inconclusive", "update"),

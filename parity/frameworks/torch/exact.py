@@ -1,6 +1,7 @@
 """Exact float64 on torch: the code's own casts and factories give float64, whatever they name."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +16,7 @@ WIDER = {
     torch.complex64: torch.complex128,
 }
 """A cast to 8 bits or to integers is quantisation, and so part of the function."""
-_DRAWS = frozenset({"rand", "rand_like", "randn", "randn_like"})
-_DRAWS_IN_PLACE = frozenset({"normal_", "uniform_"})
+_RANDOM_LAYERS = re.compile("attention|dropout|rnn|lstm|gru|rrelu")
 _PICK_ENTRIES = frozenset({"index", "index_select"})
 _DATA_SET = 1 << 24
 """An array from NumPy with more entries is widened only as parts of it are read."""
@@ -65,13 +65,8 @@ class Widening:
             return self._widened(operation.run()) if from_a_file else operation.run()
         if operation.is_view or operation.is_collective or _awaits_a_storage(operation):
             return operation.run()
-        # Another dtype would draw other numbers from the same seed.
-        if name in _DRAWS:
-            asked = operation.named().get("dtype")
-            return operation.run(dtype=asked or torch.float32).double()
-        if name in _DRAWS_IN_PLACE and arguments[0].dtype == torch.float64:
-            drawn = torch.empty_like(arguments[0], dtype=torch.float32)
-            return arguments[0].copy_(operation.on(drawn).run())
+        if operation.is_random and not _RANDOM_LAYERS.search(name):
+            return _drawn_as_written(operation)
         if name in _PICK_ENTRIES:  # the source may be a whole data set
             return self._widened(operation.run())
         if name == "lift_fresh" and arguments[0].numel() > _DATA_SET:
@@ -100,6 +95,22 @@ class Widening:
         if self._strict:
             self.refusal = reason
             raise CaseError(reason)
+
+
+def _drawn_as_written(operation: Operation) -> Any:
+    """float64 would draw other numbers from the same seed."""
+
+    def narrowed(value: Any) -> Any:
+        is_wide = isinstance(value, torch.Tensor) and value.dtype == torch.float64
+        return value.float() if is_wide else value
+
+    given = operation.named()
+    narrow = operation.given({name: narrowed(each) for name, each in given.items()})
+    if operation.name.endswith("_") or "out" in given:
+        return given["out" if "out" in given else "self"].copy_(narrow.run())
+    takes_default = operation.name in ("rand", "randn", "normal") and "size" in given
+    drawn = narrow.run(dtype=given.get("dtype") or torch.float32) if takes_default else narrow.run()
+    return drawn.double() if drawn.is_floating_point() else drawn
 
 
 def _awaits_a_storage(operation: Operation) -> bool:

@@ -117,6 +117,8 @@ class JaxExperiment(Experiment):
 
     def annotated(self, result: Result) -> Result:
         result.accumulate = self._micro_batches
+        if result.status == "pass" and result.checks["gradient"] != "pass":  # all are ignored
+            result.status, result.message = "inconclusive", "No gradient was compared."
         return result
 
     @cached_property

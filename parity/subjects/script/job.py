@@ -28,7 +28,6 @@ from parity.subjects.script.judging.start import (
     StartJudge,
     judge_placement,
     left_empty,
-    never_initialised,
 )
 from parity.subjects.script.judging.steps import Judged
 from parity.subjects.script.matching.outputs import Layers
@@ -43,6 +42,10 @@ from parity.subjects.script.running.runs import Progress, Runs
 
 _NO_DROPOUT = "Dropout is off on both sides. Its rates, and who would share a mask, are compared."
 _IN_FLOAT64 = "Both sides were run in float64, to judge the maths, and as written, for `precision`."
+_ONLY_IN_16_BITS = (
+    "The stated sensitivity is that of float64. Code that runs only in 16 bits, or only compiled, "
+    "is judged by `precision` alone, which may miss an error of several per cent."
+)
 
 
 def run_scripts(
@@ -161,7 +164,7 @@ class _Job:
     def _survey(self) -> Rank:
         """The reference as it is written, for as many steps as it takes to train every weight."""
         survey = self._runs.survey(self.facts["steps"])
-        if self._script.steps or not Training(Wholes(survey), survey).waiting:
+        if self._script.steps or not Training(Wholes(survey), survey).wants_more:
             return survey
         try:
             longer = self._runs.survey(constants.MOST_SCRIPT_STEPS)
@@ -227,33 +230,34 @@ class _Job:
             return Judged(opening)
         written = Comparison(self._runs, placement, ranks, start.drawn, {}, "")
         self._refuse(repeats.data_apart(self._wholes.survey, written.base))
-        twin = self._twin(written)
-        judged = self._two_questions(written, twin) if twin else None
+        wide = self._in_float64(written)
+        twin = wide if wide and self._is_the_same_run(written.base, wide) else None
+        judged = self._two_questions(written, twin) if wide else None
         judged = judged or self._as_written(written, twin)
         self.notes += written.notes
         return judged
 
-    def _twin(self, written: Comparison) -> Rank | None:
-        """The reference in float64, if it can be had and is still the same run."""
-        base, tolerance = written.base, self._opening.tolerance
+    def _in_float64(self, written: Comparison) -> Rank | None:
+        """The reference, from the weights that the candidate has as it is written."""
+        tolerance = self._opening.tolerance
         if tolerance.fixed or tolerance.eps == eps_of("float64"):
             return None
-        if base.steps[1].uncompiled:
+        if written.base.steps[1].uncompiled:
             self._not_widened("Keras scripts have no such mode.")
             return None
         try:
-            twin = written.reference("in float64", float64=True)
+            self._learn_from(wide := written.reference("in float64", float64=True))
         except Unfinished as error:
             self._not_widened(f"In float64: {error}")
             return None
-        self._learn_from(twin)
-        eps = self._opening.tolerance.eps
-        if what := repeats.data_apart(base, twin) or repeats.loss_apart(base, [twin], eps):
-            self._not_widened(f"In float64 the reference differs in {what}.")
-            return None
-        return twin
+        return wide
 
-    def _two_questions(self, written: Comparison, twin: Rank) -> Judged | None:
+    def _is_the_same_run(self, base: Rank, wide: Rank) -> bool:
+        """Noise that is drawn in 16 bits, for one, is other noise in float64."""
+        eps = self._opening.tolerance.eps
+        return not (repeats.data_apart(base, wide) or repeats.loss_apart(base, [wide], eps))
+
+    def _two_questions(self, written: Comparison, twin: Rank | None) -> Judged | None:
         """None if the candidate can't be widened."""
         opening, command = self._opening, self._script.candidate
         if isinstance(command, Path):
@@ -261,11 +265,7 @@ class _Job:
             return None
         try:
             wide = written.in_mode(command, "in float64", float64=True)
-            self._learn_from(twin, wide.ranks)
-            for key, problem in never_initialised(wide.placement, wide.base):
-                opening.fact(key, 0, problem)
-            if opening.failed():
-                return Judged(opening)
+            self._learn_from(wide.base, wide.ranks)
             exact = References(wide.base, "maths")
             maths = wide.settled(wide.judged(opening, exact), opening, exact)
         except (Unfinished, CaseError) as error:
@@ -285,6 +285,8 @@ class _Job:
             )
             return None
         self.notes.append(_IN_FLOAT64)
+        if opening.tolerance.eps > constants.NARROW_EPS:
+            self.notes.append(_ONLY_IN_16_BITS)
         maths.verdict.expect("precision")
         if maths.clipping_hides and not maths.verdict.failed():
             wide.look_behind_clipping(maths.verdict, command)

@@ -96,6 +96,8 @@ class Dropout(_Line):
     layers: list[int]
     """Those that it is inside, from the outermost."""
     batch: int
+    kind: str = ""
+    """The operator, if it is no plain dropout: `feature_dropout` drops whole channels."""
     rate: float | None
     """None for a module of the script's own whose rate is unknown."""
     recomputed: bool = False

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 
 VARIABLE = "PARITY_SCRIPT"
 """`site/sitecustomize.py` knows it by this name too."""
+LOADED = 0.15625
+"""In a `redrawn` run, the value of all that is loaded. It is exact in every float type."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from parity.subjects.script.lines import Dropout
 from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.recording import Rank
 
-Rates = Mapping[float | None, float]
-"""How often each rate is applied in one call of a layer."""
+Rates = Mapping[str, float]
+"""How often each rate, in words, is applied in one call of a layer."""
+_UNKNOWN = "a rate of its own"
 
 
 def judge_dropout(
@@ -58,7 +59,7 @@ def _judge_rates(
     shared = {layer: layer for each in calls for layer in each if layer in our_calls}
     ours = _rates(reference, step, shared, our_calls)
     problems: dict[int | None, tuple[str, bool]] = {}
-    elsewhere: set[float | None] = set()
+    elsewhere: set[str] = set()
     for rank, own, called in zip(ranks, sure, calls, strict=True):
         theirs = _rates(rank.run, step, {k: v for k, v in own.items() if v in shared}, called)
         elsewhere |= set(theirs[None])
@@ -81,7 +82,7 @@ def _judge_rates(
         text, only_more_often = problems.get(place, ("", False))
         if only_more_often:
             text += ": that is right only if each time is for another part of the tensor"
-        is_unknown = not text and None in ours[place]
+        is_unknown = not text and _UNKNOWN in ours[place]
         if is_unknown:
             text = "its rate is unknown: keep that in a float attribute of the module"
         verdict.fact(key, step, text, "inconclusive" if only_more_often or is_unknown else "fail")
@@ -106,10 +107,10 @@ def _rates(
     run: Rank, step: int, shared: Mapping[int, int], calls: Counter[int]
 ) -> dict[int | None, Rates]:
     """By the reference's layer, or None for those outside all that are shared."""
-    found: dict[int | None, Counter[float | None]] = defaultdict(Counter)
+    found: dict[int | None, Counter[str]] = defaultdict(Counter)
     for each in _applied(run, step):
         layer = next((shared[own] for own in reversed(each.layers) if own in shared), None)
-        found[layer][each.rate and float(f"{each.rate:.6g}")] += 1
+        found[layer][_named(each)] += 1
     rates: dict[int | None, Rates] = defaultdict(dict)
     for layer, counts in found.items():
         times = 1 if layer is None else calls[layer] or 1
@@ -117,17 +118,20 @@ def _rates(
     return rates
 
 
-def _sequences(run: Rank, step: int) -> set[tuple[float | None, ...]]:
+def _sequences(run: Rank, step: int) -> set[tuple[str, ...]]:
     applied = [each for each in _applied(run, step) if each.layers]
-    return {tuple(e.rate for e in applied if e.batch == batch) for batch in run.steps[step].batches}
+    return {
+        tuple(_named(e) for e in applied if e.batch == batch) for batch in run.steps[step].batches
+    }
+
+
+def _named(dropout: Dropout) -> str:
+    rate = _UNKNOWN if dropout.rate is None else f"the rate {dropout.rate:.6g}"
+    return f"{rate} of {dropout.kind}" if dropout.kind else rate
 
 
 def _in_words(rates: Rates) -> str:
-    texts = [
-        ("a rate of its own" if rate is None else f"the rate {rate:g}")
-        + ("" if times == 1 else f" {times:g} times")
-        for rate, times in rates.items()
-    ]
+    texts = [rate if times == 1 else f"{rate} {times:g} times" for rate, times in rates.items()]
     return " and ".join(texts) or "none, as in eval()"
 
 

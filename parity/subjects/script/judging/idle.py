@@ -14,42 +14,48 @@ from parity.subjects.script.recording import Rank
 
 
 class Training:
-    """What a run of the reference did to each weight that an optimizer has."""
+    """What a run of the reference did to each weight."""
 
     def __init__(self, wholes: Wholes, run: Rank) -> None:
         self._last = max(run.steps)
-        self._first_steps: dict[str, int] = {}
-        """For each weight, the first step that gave it a gradient at a rate above 0."""
-        self._in_the_graph: set[str] = set()
-        stepped: set[str] = set()
+        weights = [each for each in wholes.values() if each.role == "weight"]
+        self._stepped: dict[str, list[int]] = {each.name: [] for each in weights}
+        """The steps at which an optimizer was given a gradient for it."""
+        self._first_moves: dict[str, int] = {}
+        """The first of those at which neither the gradient nor the rate was 0."""
         for number, step in run.steps.items():
-            for whole in (each for each in wholes.values() if each.role == "weight"):
-                if whole.variables[0] not in step.optimizers or whole.name in self._first_steps:
+            for whole in weights if not step.skipped else ():
+                if not run.find("gradient", number, whole.variables[0]):
                     continue
-                stepped.add(whole.name)
-                if (gradient := whole.read(run, "gradient", number)) is None or step.skipped:
-                    continue
-                self._in_the_graph.add(whole.name)
+                self._stepped[whole.name].append(number)
                 settings = step.settings.get(whole.variables[0], {})
-                if (
-                    settings.get("lr", settings.get("learning_rate")) != 0
-                    and distance(gradient).two
-                ):
-                    self._first_steps[whole.name] = number
-        self.waiting = sorted(stepped - self._first_steps.keys())
+                rate = settings.get("lr", settings.get("learning_rate"))
+                if whole.name not in self._first_moves and rate != 0:
+                    gradient = whole.read(run, "gradient", number)
+                    if gradient is not None and distance(gradient).two:
+                        self._first_moves[whole.name] = number
+        self._zeros = [
+            n for n, steps in self._stepped.items() if steps and n not in self._first_moves
+        ]
+
+    @property
+    def wants_more(self) -> bool:
+        """Two optimizers may take turns, and each is to have two steps."""
+        waiting = (len(v) < 2 or name not in self._first_moves for name, v in self._stepped.items())
+        return any(waiting) or self.steps_needed > self._last
 
     @property
     def steps_needed(self) -> int:
-        """A step after the last weight has begun to move shows whether the rest ever will."""
-        if not self._first_steps:
+        """A step after the first move shows what is stale, and after the last what is still 0."""
+        if not (moves := self._first_moves.values()):
             return self._last
-        zeros = bool(self._in_the_graph.intersection(self.waiting))
-        return max(self._first_steps.values()) + zeros
+        seconds = [steps[1] for steps in self._stepped.values() if len(steps) > 1]
+        return max(min(moves) + 1, max(moves) + bool(self._zeros), *seconds)
 
     def judge(self, verdict: Verdict) -> Iterator[str]:
         """Yields what was not exercised."""
-        zeros = [name for name in self.waiting if name in self._in_the_graph]
-        if zeros and (not self._first_steps or self.steps_needed > self._last):
+        zeros = self._zeros
+        if zeros and (max(self._first_moves.values(), default=self._last) == self._last):
             problem = (
                 "no step so far has given it a gradient at a rate above 0, so only zeros were "
                 "compared. Raise --steps, in a recording too"

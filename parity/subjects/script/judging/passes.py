@@ -16,6 +16,7 @@ from parity.subjects.script.judging.deferred import gradient_of, reduced_unseen
 from parity.subjects.script.judging.expected import Expectation
 from parity.subjects.script.judging.losses import Losses
 from parity.subjects.script.lines import Tensor
+from parity.subjects.script.matching.names import is_under
 from parity.subjects.script.matching.outputs import Layers, Outputs
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.rows import Rows, match_rows
@@ -82,6 +83,14 @@ class PassJudge:
     ) -> set[Key]:
         """Returns those that may mean something else. A script does not say what its layers do."""
         outputs, guessed = Outputs(self._reference, self._layers, rows, self._step), set()
+        # A dropout that is off changes nothing, so only its own output shows where it stands.
+        applied = [each.layers for each in self._reference.steps[self._step].dropouts or ()]
+        names = self._placement.wholes.names.layers
+        dropouts = {
+            layers[-1]
+            for layers in filter(None, applied)
+            if not any(is_under(name, names.get(layers[-1], "")) for name in names.values())
+        }
 
         def placed() -> Iterator[tuple[Key, Joined]]:
             for key, line in self._expectation.outputs.items():
@@ -94,7 +103,7 @@ class PassJudge:
                     self._unseen[key] = ""
                     continue
                 is_open = same_maths is None and not self._expectation.is_steered(line)
-                if is_open and (found.guessed or key.role == "layer"):
+                if is_open and (found.guessed or (key.role == "layer" and line.of not in dropouts)):
                     guessed.add(key)
                 self._expect(key, key, expected)
                 yield key, found.joined

@@ -1,5 +1,6 @@
 """What was tested, and what a failure may come from other than the sharding."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from parity.core.records import SideRecord, TensorResult, WeightPlacement
@@ -52,8 +53,9 @@ def what_was_tested(
     if (size := found["candidate"].ranks) == 1:
         return f"{text}, so nothing was sharded."
     text += f", with {percent(split_fraction(plan))} of the weights split"
-    if kept := sum(each.state != "split" and len(each.local_shapes) < size for each in plan):
-        text += f", and {count(kept, 'weight')} trained on some ranks only"
+    if kept := [each for each in plan if each.state != "split" and len(each.local_shapes) < size]:
+        share = sum(math.prod(w.shape) for w in kept) / sum(math.prod(w.shape) for w in plan)
+        text += f", and {percent(share)} each kept whole by some of the ranks"
     return f"{text}."
 
 

@@ -10,26 +10,26 @@ from parity.core.arrays import checksum, eps_of, is_float, widened
 from parity.core.keys import Key
 from parity.core.pieces import Joined, join, selection
 from parity.judge import waivers
-from parity.judge.constants import NARROW_EPS, SAME_DISTRIBUTION, SAMPLED_ENTRIES, K
+from parity.judge.constants import BY_CHANCE, NARROW_EPS, SAME_DISTRIBUTION, SAMPLED_ENTRIES, K
 from parity.judge.floors import Floor, distance
 from parity.judge.ranks import in_words
 from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
-from parity.subjects.script import marks
 from parity.subjects.script.judging.updates import own_rounding
-from parity.subjects.script.lines import Tensor
+from parity.subjects.script.lines import Shape, Tensor
 from parity.subjects.script.matching.names import Names, joined
 from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.search import comparable, is_constant
 from parity.subjects.script.matching.shards import shards_of
 from parity.subjects.script.matching.wholes import Whole
+from parity.subjects.script.orders import LOADED
 from parity.subjects.script.recording import Rank
 
 _UNINITIALISED = "it was never initialised: look for `to_empty` or `empty` with nothing after it"
 _NOT_DRAWN = (
-    "The reference loads or computes it, so no seed explains the gap. Look at what is loaded: a "
-    "key that is missing under strict=False, a prefix, a slice or an order."
+    "The reference loads or computes it, so no seed of the framework's explains the gap. Look for "
+    "a key that is missing under strict=False, a prefix, a slice, or another seed of NumPy's."
 )
 
 
@@ -69,8 +69,14 @@ class StartJudge:
 
     def judge(self, ranks: Sequence[Layers]) -> None:
         wholes = self.placement.wholes
-        for owner, whole in self.placement.with_followers():
-            self._variable(owner, whole)
+        originals: dict[tuple[Shape, int], tuple[Placement, Whole]] = {}
+        for owner, whole in sorted(self.placement.with_followers(), key=lambda p: not p[1].trained):
+            ours = owner.wholes.first_value(whole)
+            original = originals.setdefault((whole.shape, checksum(ours)), (owner, whole))
+            if original[1].name in self.drawn and original[1].trained and not whole.trained:
+                self._copy(owner, whole, *original)
+            else:
+                self._variable(owner, whole)
         for name in self.placement.left_out:
             self.verdict.waive(waivers.UNTRAINED, 0, _key(name))
         for line in wholes.survey.tensors("cache", 1):
@@ -94,6 +100,18 @@ class StartJudge:
             self.drawn.add(whole.name)
             self._drawn(key, ours, found)
 
+    def _copy(self, owner: Placement, whole: Whole, its_owner: Placement, original: Whole) -> None:
+        """The reference has copied it from a weight that is drawn, as a teacher from a student."""
+        copy, theirs = (
+            p.joined(w, "value", 1).first for p, w in ((owner, whole), (its_owner, original))
+        )
+        same = copy is not None and theirs is not None and np.array_equal(*comparable(copy, theirs))
+        problem = (
+            f"in the reference it is a copy of {original.name}, and in the candidate it is not"
+        )
+        self.verdict.fact(_key(whole.name), 0, "" if same else problem)
+        self.drawn.add(whole.name)
+
     def _cache(self, key: Key, line: Tensor, found: np.ndarray | None) -> None:
         """One that is drawn can't be given to the reference, so `forward` will tell."""
         ours = self.placement.wholes.survey.read(line)
@@ -111,7 +129,7 @@ class StartJudge:
         copies: Sequence[np.ndarray],
         redrawn: Callable[[], np.ndarray | None],
     ) -> bool:
-        """Returns True, with nothing recorded, if it differs and is drawn at random."""
+        """Returns True if it differs and is drawn at random."""
         verdict, dtype = self.verdict, copies[0].dtype
         if dtype != ours.dtype:
             differs = f"its dtype is {dtype}, and the reference's is {ours.dtype}"
@@ -123,22 +141,22 @@ class StartJudge:
         if all(np.array_equal(a, b, equal_nan=is_float(a)) for a, b in pairs):
             verdict.fact(key, 0)
             return False
-        again = redrawn()
-        if again is not None and is_float(again) and marks.is_uninitialised(again):
-            verdict.waive(waivers.UNTRAINED, 0, key, "neither side has filled it yet")
-        elif any(is_float(each) and marks.is_uninitialised(each) for each in copies):
-            verdict.fact(key, 0, _UNINITIALISED)
-        elif again is not None and _is_drawn(ours, again):
-            return True
-        else:
-            expected = pairs[0][0]
-            found = Joined(tuple(np.asarray(b, expected.dtype) for _, b in pairs))
-            floor = _of_computing(expected, min(dtype, ours.dtype, key=lambda d: d.itemsize))
-            judge_step(verdict, 0, Expected({key: expected}, {key: floor}), Step({key: found}))
-            verdict.rows[-1].sensitivity = None
-            if verdict.rows[-1].status == "fail" and _NOT_DRAWN not in verdict.diagnosis:
-                verdict.diagnosis.append(_NOT_DRAWN)
-        return False
+        if any(is_float(b) and (np.isnan(a) != np.isnan(b)).any() for a, b in pairs):
+            side = "in the reference " if np.isnan(pairs[0][0]).any() else ""
+            verdict.fact(key, 0, side + _UNINITIALISED)
+            return False
+        if not (fixed := _not_drawn(ours, redrawn())).all():
+            pairs = [(a, np.where(fixed, b, a)) for a, b in pairs]
+            if all(np.array_equal(a, b) for a, b in pairs):
+                return True
+        expected = pairs[0][0]
+        found = Joined(tuple(np.asarray(b, expected.dtype) for _, b in pairs))
+        floor = _of_computing(expected, min(dtype, ours.dtype, key=lambda each: each.itemsize))
+        judge_step(verdict, 0, Expected({key: expected}, {key: floor}), Step({key: found}))
+        verdict.rows[-1].sensitivity = None
+        if verdict.rows[-1].status == "fail" and _NOT_DRAWN not in verdict.diagnosis:
+            verdict.diagnosis.append(_NOT_DRAWN)
+        return not fixed.all() and verdict.rows[-1].status == "pass"
 
     def _is_narrower(self, dtype: np.dtype, ours: np.dtype) -> bool:
         return eps_of(dtype) > max(eps_of(ours), self.stated_eps)
@@ -166,29 +184,32 @@ class StartJudge:
 
 
 def left_empty(ranks: Sequence[Rank]) -> Iterator[tuple[Key, str]]:
-    """The weights that are trained and don't start finite, as after `to_empty`."""
+    """The weights that are trained and don't start finite."""
     for shard in (each for run in ranks for each in shards_of(Names(run)) if each.reached):
         if not np.isfinite(value := shard.first_value()).all():
-            marked = marks.is_uninitialised(value)
-            yield _key(shard.name), _UNINITIALISED if marked else "it is not finite"
-
-
-def never_initialised(placement: Placement, reference: Rank) -> Iterator[tuple[Key, str]]:
-    """From runs in float64, in which all memory that was not filled has a mark."""
-    for whole in placement.placed:
-        copies, ours = placement.joined(whole, "value", 1).copies, whole.read(reference, "value", 1)
-        marked = any(is_float(each) and marks.is_uninitialised(each) for each in copies)
-        if marked and (whole.trained or ours is None or not marks.is_uninitialised(ours)):
-            yield _key(whole.name), _UNINITIALISED
+            yield _key(shard.name), _UNINITIALISED if np.isnan(value).any() else "it is not finite"
 
 
 def _key(name: str) -> Key:
     return Key.named("start", name)
 
 
-def _is_drawn(first: np.ndarray, again: np.ndarray) -> bool:
-    loaded = is_constant(again) and (again.size > 1 or again.item() == marks.LOADED)
-    return not (loaded or np.array_equal(first, again))
+def _not_drawn(first: np.ndarray, again: np.ndarray | None) -> np.ndarray:
+    """A mask of the entries that other random numbers leave as they are, or that are loaded.
+
+    In a tensor that is drawn in part, as a table with new rows is, only whole slices count.
+    """
+    if again is None or again.shape != first.shape or (again.size > 1 and is_constant(again)):
+        return np.ones(first.shape, bool)
+    if (same := np.asarray((again == first) | (again == LOADED))).all():
+        return same
+    fixed = np.zeros(first.shape, bool)
+    for axis in range(first.ndim) if first.ndim > 1 else ():
+        slices = same.all(tuple(a for a in range(first.ndim) if a != axis), keepdims=True)
+        by_chance = same[~np.broadcast_to(slices, same.shape)].mean()
+        if by_chance ** (same.size / slices.size) * slices.size < BY_CHANCE:
+            fixed |= slices
+    return fixed
 
 
 def _of_computing(value: np.ndarray, dtype: np.dtype) -> Floor:

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -34,6 +35,7 @@ class Process:
         self.unnudged: Rank | None = None
         self.watched_by = ""
         """Keras on torch is watched through Keras, and not through torch as well."""
+        self.as_training_begins: list[Callable[[], None]] = []
         self._writers: dict[int, Writer] = {}
         self._supervised = 0
         """The process that follows the supervisor. A forked rank has to do so anew."""
@@ -48,6 +50,11 @@ class Process:
         if not orders.reference and (launched := launched_as()) and launched[1] > 1:
             self._own_log(launched[0])
         self._be_supervised()
+
+    def begin_training(self) -> None:
+        self.mark("training")
+        while self.as_training_begins:
+            self.as_training_begins.pop()()
 
     def mark(self, name: str) -> None:
         """Tell the supervisor that something has happened. The mark keeps the first time."""

@@ -26,8 +26,8 @@ _TRACING = torch._C.DispatchKey.PythonDispatcher
 _SPARE_WORD, _SPARE_BITS = slice(24, 28), 0x7FFFFFFF
 """In the state of the CPU's generator: the first word of the Mersenne Twister. Only its top bit is
 ever read again, so the others can count masks, and be saved, restored and seeded with the rest."""
-Notify = Callable[[float | None, Any], None]
-"""It is told the rate, and what the mask would have been for."""
+Notify = Callable[[str, float | None, Any], None]
+"""It is told the kind, the rate, and what the mask would have been for."""
 _calls_in_modules: list[int] = []
 """For each module that `off_in` holds in eval mode, the dropout operators that it has called."""
 _libraries: list[torch.library.Library] = []
@@ -52,7 +52,7 @@ def off_in(module: nn.Module, args: Any, notify: Notify) -> Iterator[None]:
     if isinstance(module, nn.RNNBase) and module.training:
         name, off, rate = "dropout", 0.0, module.dropout
     elif own and module.training and _LAYERS.search(type(module).__name__):
-        rates = (each for each in vars(module).values() if isinstance(each, float))
+        rates = (float(each) for each in vars(module).values() if _is_a_rate(each))
         name, off, rate = "training", False, next(rates, None)
     else:
         yield
@@ -65,7 +65,12 @@ def off_in(module: nn.Module, args: Any, notify: Notify) -> Iterator[None]:
     finally:
         setattr(module, name, before)
         if not _calls_in_modules.pop() and rate != 0:
-            notify(rate, args[0] if args else None)
+            notify("", rate, args[0] if args else None)
+
+
+def _is_a_rate(value: Any) -> bool:
+    is_number = type(value) in (int, float, np.float32, np.float64)
+    return (is_number or (isinstance(value, torch.Tensor) and not value.ndim)) and 0 <= value <= 1
 
 
 def draw_a_mask(entries: int, device: torch.device) -> int:
@@ -102,7 +107,11 @@ def _without_dropout(name: str, key: str, notify: Notify) -> Callable[..., Any]:
             if given[rate] and (given.get("train") is not False or _calls_in_modules):
                 if _calls_in_modules:
                     _calls_in_modules[-1] += 1
-                notify(given[rate], args[0])
+                notify(
+                    name.rstrip("_") if "feature" in name or "alpha" in name else "",
+                    given[rate],
+                    args[0],
+                )
                 given[rate] = 0.0
                 # TorchScript's optimizer would derive a backward pass from the rate as written.
                 torch._C._set_graph_executor_optimize(False)

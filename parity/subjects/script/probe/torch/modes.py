@@ -9,50 +9,39 @@ from torch import nn
 
 from parity.frameworks.torch.dispatch_private import InPlaceOfEachOperation, Operation, tree_leaves
 from parity.frameworks.torch.exact import WIDER, Widening
-from parity.subjects.script.marks import LOADED, UNINITIALISED
-from parity.subjects.script.orders import Orders
-
-_ONLY_ALLOCATE = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
+from parity.subjects.script.orders import LOADED
 
 
-def enter(orders: Orders, is_training: Callable[[], bool]) -> set[str]:
-    """Until training begins, memory that is allocated and not filled gets a mark.
-
-    Returns the set that fills with the types that the script casts to.
-    """
-    widening = Widening(strict=False)
-    run = widening if orders.float64 else Operation.run
-
-    def marking(operation: Operation) -> Any:
-        if orders.redrawn and operation.is_random:
-            run(operation)
-        result = run(operation)
-        if operation.name in _ONLY_ALLOCATE and not is_training():
-            _fill(result, UNINITIALISED)
-        return result
-
-    if orders.float64:
-        torch.set_default_dtype(torch.float64)
-        torch.set_default_dtype = lambda dtype: None
-        nn.modules.module.register_module_parameter_registration_hook(
-            lambda module, name, parameter: _widen_in_place(parameter)
-        )
-    if orders.float64 or orders.redrawn:
-        InPlaceOfEachOperation(marking).__enter__()
+def in_float64() -> set[str]:
+    """Returns the set that fills with the types that the script casts to."""
+    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype = lambda dtype: None
+    nn.modules.module.register_module_parameter_registration_hook(
+        lambda module, name, parameter: _widen_in_place(parameter)
+    )
+    InPlaceOfEachOperation(widening := Widening(strict=False)).__enter__()
     return widening.casts
+
+
+def with_other_draws() -> None:
+    def run(operation: Operation) -> Any:
+        if operation.is_random:
+            operation.run()
+        return operation.run()
+
+    InPlaceOfEachOperation(run).__enter__()
+
+
+def keep_epsilon(
+    rms_norm: Callable[..., Any], x: Any, shape: Any, weight: Any = None, eps: Any = None
+) -> Any:
+    """Its default is the eps of the type that it computes in, which is float32 for 16 bits too."""
+    return rms_norm(x, shape, weight, torch.finfo(torch.float32).eps if eps is None else eps)
 
 
 def widen_loaded(load: Callable[..., Any], *args: Any, **options: Any) -> Any:
     for each in tree_leaves(result := load(*args, **options)):
         _widen_in_place(each.double() if isinstance(each, nn.Module) else each)
-    return result
-
-
-def mark_uninitialised(to_empty: Callable[..., Any], module: nn.Module, **options: Any) -> Any:
-    """In every run, since freed memory often holds just the values that were to be there."""
-    result, recurse = to_empty(module, **options), options.get("recurse", True)
-    for each in (*module.parameters(recurse), *module.buffers(recurse)):
-        _fill(each.data, UNINITIALISED)
     return result
 
 
@@ -62,8 +51,8 @@ def mark_loaded(
     """What comes from a file is not drawn at random, even if the script has made that file."""
     result = load(module, state, prefix, *args)
     for name, each in (*module.named_parameters("", False), *module.named_buffers("", False)):
-        if prefix + name in state:
-            _fill(each.data, LOADED)
+        if prefix + name in state and each.is_floating_point():
+            each.data.fill_(LOADED)
     return result
 
 
@@ -78,8 +67,3 @@ def _widen_in_place(value: Any) -> None:
     """What was read from a file has been through no operation."""
     if type(value) in (torch.Tensor, nn.Parameter) and value.dtype in WIDER:
         value.data = value.data.to(WIDER[value.dtype])
-
-
-def _fill(tensor: torch.Tensor, mark: float) -> None:
-    if tensor.is_floating_point() and tensor.layout == torch.strided:
-        tensor.fill_(mark)

@@ -17,6 +17,7 @@ from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import compiler_private as compiler
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch import modes
+from parity.subjects.script.probe.torch.memory_private import Filling
 from parity.subjects.script.probe.torch.watcher import Watcher
 
 
@@ -49,7 +50,6 @@ def imported(module: ModuleType, process: Process) -> None:
         _around(torch.nn.utils.clip_grad, name, watcher.clip)
     _watch_scalers(watcher)
     dropout.turn_off(watcher.saw_dropout)
-    _around(torch.nn.Module, "to_empty", modes.mark_uninitialised)
     template.serve(imports=compiler.MODULE)  # as the first optimizer would, in each run
     process.begin()
     orders = process.orders
@@ -57,9 +57,13 @@ def imported(module: ModuleType, process: Process) -> None:
         compiler.run_eagerly()  # no mode reaches the operations of compiled code
     if orders.redrawn:
         _around(torch.nn.Module, "_load_from_state_dict", modes.mark_loaded)
+        modes.with_other_draws()
     if orders.float64:
         _around(torch, "load", modes.widen_loaded)
-    watcher.casts = modes.enter(orders, lambda: watcher.is_training)
+        _around(torch, "rms_norm", modes.keep_epsilon)
+        watcher.casts = modes.in_float64()
+    _around(torch, "use_deterministic_algorithms", (filling := Filling()).asked)
+    process.as_training_begins.append(filling.end)
 
 
 def _watch_calls(watcher: Watcher) -> None:

@@ -131,22 +131,20 @@ class Watcher:
                 self._stepped()
         return result
 
-    def saw_dropout(self, rate: float | None, given: Any) -> None:
+    def saw_dropout(self, kind: str, rate: float | None, given: Any) -> None:
         self._dropout = True
         if masks.is_traced(given):
             self._compiled_dropout |= self.census.has_optimizer
             return
-        line = Dropout(layers=[], batch=self._passes.count, rate=rate, rows=self._passes.rows)
+        line = Dropout(
+            layers=[], kind=kind, batch=self._passes.count, rate=rate, rows=self._passes.rows
+        )
         line.layers = [each for each in self._stack if each is not None]
         line.recomputed, (line.mask, line.value) = bool(self._in_backward), masks.draw(given)
         trains = self._tracking if self._stack else self._in_backward or torch.is_grad_enabled()
         if trains and self.census.has_optimizer and self._is_the_loop():
             self._dropouts.append(line)
         masks.save_for_backward(given)
-
-    @property
-    def is_training(self) -> bool:
-        return bool(self._step.step)
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self.census.add_optimizer(optimizer)
@@ -231,7 +229,7 @@ class Watcher:
             self._taken += self._counts
         if self._step.step - self._taken > MOST_SKIPPED:
             self._stop(f"loss scaling skipped {MOST_SKIPPED} steps, as its gradients overflow")
-        self._process.mark("training")
+        self._process.begin_training()
         if not self._counted:
             self._take_census(first)
             layers = (self.census.layers.get(id(each)) for each in self._early)
