@@ -37,7 +37,7 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="allow", ser_json_inf_nan="strings", populate_by_name=True)
 
 
-class Shard(Record):
+class HeatMapShard(Record):
     """A rectangle of a heat map, as start and stop in units of its `shape`, and who holds it."""
 
     ranks: list[int]
@@ -57,7 +57,7 @@ class HeatMap(Record):
     row_boundaries: list[int] = []
     """Where one rank's shard ends and the next begins, in units of `shape`."""
     column_boundaries: list[int] = []
-    shards: list[Shard] = []
+    shards: list[HeatMapShard] = []
     """Empty where it is not known which rank holds what."""
     mesh: dict[str, int] = {}
     """That of `shards`. A checkpoint is reloaded on another mesh than the job's."""

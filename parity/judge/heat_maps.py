@@ -8,7 +8,7 @@ import numpy as np
 from parity.core.arrays import widened
 from parity.core.mesh import Mesh
 from parity.core.pieces import Index, Joined, Place
-from parity.core.records import HeatMap, Shard
+from parity.core.records import HeatMap, HeatMapShard
 from parity.judge import ranks
 from parity.judge.constants import HEAT_MAP_BLOCKS
 
@@ -48,14 +48,14 @@ def heat_map(reference: np.ndarray, joined: Joined, copy: int, mesh: Mesh) -> He
 
 def _shards(
     places: Sequence[Place], copy: int, shape: tuple[int, ...], others: list[int], axis: int
-) -> list[Shard]:
+) -> list[HeatMapShard]:
     """Those that make up this copy of the tensor."""
     if not ranks.holders(places):
         return []
     replicas: dict[Index, list[Place]] = {}
     for place in places:
         replicas.setdefault(place.index or tuple(map(range, shape)), []).append(place)
-    shards: list[Shard] = []
+    shards: list[HeatMapShard] = []
     for index, group in replicas.items():
         shown = min(copy, max(each.copy for each in group))
         holders = sorted({each.rank for each in group if each.copy == shown})
@@ -66,7 +66,8 @@ def _shards(
         if len(shards) + len(down) * len(across) > _MOST_SHARDS:
             return []
         shards += [
-            Shard(ranks=holders, rows=r, columns=c) for r, c in itertools.product(down, across)
+            HeatMapShard(ranks=holders, rows=r, columns=c)
+            for r, c in itertools.product(down, across)
         ]
     return shards
 

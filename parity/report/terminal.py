@@ -38,7 +38,6 @@ _STYLES = {
     "pass": "green",
 }
 _SHORT = {
-    "start": "init",
     "placement": "place",
     "forward": "fwd",
     "outputs": "out",
@@ -99,7 +98,7 @@ def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:
     if room_for_names(titles) < op_width:
         titles = [_SHORT.get(title, title) for title in titles]
     if room_for_names(titles) < len("operation"):
-        gap, cell_width = "", len(matrix.backends)
+        gap, cell_width, titles = "", len(matrix.backends), [title[:4] for title in titles]
     op_width = min(op_width, max(room_for_names(titles), len("operation")))
     widths = [max(len(title), cell_width) for title in titles]
     header = ["operation".ljust(op_width), *map(str.ljust, titles, widths)]

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -133,7 +134,12 @@ def test_a_toml_layout_gives_the_same_plan_and_a_failure_gives_status_1(folder, 
 
 @pytest.mark.needs("torch")
 @each_side
-def test_a_script_recording_gives_the_same_verdict(later, shell, monkeypatch, name, status):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_script_recording_gives_the_same_verdict(
+    later, shell, monkeypatch, name, status, version
+):
+    if version == 2:
+        shutil.copytree(Path(__file__).parent / "recording-2", later, dirs_exist_ok=True)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     stored = jobs_in(later / "results.json")[f"{name} against python train.py"]
     shell(stored["reproduce"], status)

@@ -86,7 +86,7 @@ def test_a_watched_run_ends_with_the_weights_of_an_unwatched_one(watched, unwatc
     assert not saw_dropout
 
 
-@pytest.mark.parametrize("form", HABITS)
+@pytest.mark.parametrize("form", [*HABITS, "noise"])
 def test_with_dropout_it_ends_as_if_the_rate_were_0(watched, unwatched, form):
     found, saw_dropout = watched(f"{form} dropout")
     assert found.keys() == unwatched[form].keys()

@@ -41,7 +41,7 @@ from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.runs import Progress, Runs
 
 _NO_DROPOUT = "Dropout is off on both sides. Its rates, and who would share a mask, are compared."
-_IN_FLOAT64 = "Both sides were run in float64, to judge the maths, and as written, for `precision`."
+_IN_FLOAT64 = "The maths is judged in float64, and `precision` on both sides as they are written."
 _ONLY_IN_16_BITS = (
     "The stated sensitivity is that of float64. Code that runs only in 16 bits, or only compiled, "
     "is judged by `precision` alone, which may miss an error of several per cent."
@@ -328,7 +328,9 @@ class _Job:
         seed = self._script.seed + 1
         other = self._runs.reference("to see if it is seeded", seed=seed, steps=self.facts["steps"])
         survey, apart = self._wholes.survey, repeats.weights_apart(self._wholes, other)
-        self._refuse(apart * weights or repeats.data_apart(survey, other))
+        if weights:
+            self._refuse(apart)
+        self._refuse(repeats.data_apart(survey, other))
         if not apart and not survey.steps[1].random:
             self._refuse(repeats.loss_apart(survey, [other], self._opening.tolerance.eps))
 

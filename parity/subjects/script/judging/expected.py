@@ -64,7 +64,7 @@ def loss_of(run: Rank, step: int) -> np.ndarray | None:
     return np.asarray(total, lines[0].dtype) if lines else None
 
 
-class Expectation:
+class ReferenceStep:
     def __init__(self, wholes: Wholes, runs: References, step: int, eps: float) -> None:
         self._wholes, self._runs, self._step, self._eps = wholes, runs, step, eps
         base = runs.base

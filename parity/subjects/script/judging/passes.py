@@ -13,7 +13,7 @@ from parity.judge.floors import Floor
 from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.deferred import gradient_of, reduced_unseen
-from parity.subjects.script.judging.expected import Expectation
+from parity.subjects.script.judging.expected import ReferenceStep
 from parity.subjects.script.judging.losses import Losses
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.matching.names import is_under
@@ -33,7 +33,7 @@ class PassJudge:
         placement: Placement,
         layers: Sequence[Layers],
         reference: Rank,
-        expectation: Expectation,
+        expectation: ReferenceStep,
         step: int,
     ) -> None:
         self._verdict, self._placement, self._layers = verdict, placement, layers

@@ -12,7 +12,7 @@ from parity.core.wording import listed
 from parity.judge import waivers
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.dropout import judge_dropout
-from parity.subjects.script.judging.expected import Expectation, References
+from parity.subjects.script.judging.expected import References, ReferenceStep
 from parity.subjects.script.judging.idle import Training
 from parity.subjects.script.judging.passes import PassJudge
 from parity.subjects.script.judging.updates import UpdateJudge, compare_skips
@@ -47,7 +47,7 @@ def judge_steps(
     for step in steps:
         if verdict.failed() or not compare_skips(verdict, base, ranks, step):
             break
-        expectation = Expectation(wholes, runs, step, verdict.tolerance.eps)
+        expectation = ReferenceStep(wholes, runs, step, verdict.tolerance.eps)
         vectors = (each for each in expectation.weights if len(each.shape) == 1)
         starts = ((each.name, each.start(base, step)) for each in vectors)
         verdict.biases = {name: each for name, each in starts if each is not None}
@@ -67,7 +67,7 @@ def judge_steps(
         UpdateJudge(verdict, placement, base, step).judge(expectation, step == steps[-1])
         # The last step ends with the optimizer, before the script has updated those.
         if (followers := placement.followers) and step != steps[-1]:
-            theirs = Expectation(followers.wholes, runs, step, verdict.tolerance.eps)
+            theirs = ReferenceStep(followers.wholes, runs, step, verdict.tolerance.eps)
             UpdateJudge(verdict, followers, base, step).judge(theirs, is_last=False)
     verdict.rows.sort(key=lambda row: (row.step, CHECKS.index(row.check)))
     if not (verdict.failed() or maths):

@@ -16,7 +16,7 @@ from parity.judge.constants import NARROW_EPS, SAME_SETTING, SAME_WEIGHTS
 from parity.judge.floors import Floor, distance
 from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
-from parity.subjects.script.judging.expected import Expectation
+from parity.subjects.script.judging.expected import ReferenceStep
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Rank
@@ -27,7 +27,7 @@ class UpdateJudge:
         self._verdict, self._placement, self._step = verdict, placement, step
         self._reference = reference
 
-    def judge(self, expectation: Expectation, is_last: bool) -> None:
+    def judge(self, expectation: ReferenceStep, is_last: bool) -> None:
         verdict, step = self._verdict, self._step
         wholes = [
             each

@@ -114,7 +114,7 @@ class Attempts:
         local, value = shard.first_value(), self._wholes.first_value(whole)
         if (cut := shard.declared_in(whole)) and cut.fits(local, value):
             return cut
-        # A flat shard that is not where its runtime says is not somewhere else.
+        # Trust the runtime's offsets for a flat shard: don't search for it by value.
         return None if cut and cut.flat else search.find(local, value)
 
     def _same_kind(self, shard: Shard, whole: Whole) -> bool:

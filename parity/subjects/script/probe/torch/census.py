@@ -40,7 +40,7 @@ class Census:
         return bool(self._optimizers)
 
     def take(self, writer: Writer, first: nn.Module | None) -> None:
-        """Of all that is alive. The model that `first` is part of has the first say in names."""
+        """Record every model and variable that exists now. The model around `first` is number 0."""
         gc.collect()
         alive = {id(each): each for each in self._made.values() if "_modules" in vars(each)}
         inner = {id(child) for each in alive.values() for child in runtimes.children(each).values()}

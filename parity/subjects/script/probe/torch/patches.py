@@ -18,6 +18,7 @@ from parity.subjects.script.probe.torch import compiler_private as compiler
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch import modes
 from parity.subjects.script.probe.torch.memory_private import Filling
+from parity.subjects.script.probe.torch.runtimes_private import LOADS_OWN_VARIABLES
 from parity.subjects.script.probe.torch.watcher import Watcher
 
 
@@ -56,7 +57,7 @@ def imported(module: ModuleType, process: Process) -> None:
     if orders.rounds or orders.float64 or orders.redrawn:
         compiler.run_eagerly()  # no mode reaches the operations of compiled code
     if orders.redrawn:
-        _around(torch.nn.Module, "_load_from_state_dict", modes.mark_loaded)
+        _around(torch.nn.Module, LOADS_OWN_VARIABLES, modes.mark_loaded)
         modes.with_other_draws()
     if orders.float64:
         _around(torch, "load", modes.widen_loaded)

@@ -11,6 +11,8 @@ from torch import nn
 from parity.core.pieces import positions
 from parity.subjects.script.probe.torch.held import LocalVariable
 
+LOADS_OWN_VARIABLES = "_load_from_state_dict"
+"""The method of a module that `load_state_dict` calls."""
 _WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
