@@ -93,6 +93,8 @@ def test_code_for_one_world_size_is_reloaded_at_that_size(judge):
     result = passed(judge("written_for_two_ranks"))
     assert result.checks["checkpoint"] == "pass"
     assert any("reloaded on 2 ranks" in note for note in result.notes)
+    (waiver,) = result.waivers
+    assert (waiver.name, waiver.tensors) == ("wrong on another mesh", ["the mesh 1"])
 
 
 @on_ranks

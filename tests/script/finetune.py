@@ -44,7 +44,10 @@ class Waves(nn.Module):
     def __init__(self):
         super().__init__()
         rates = torch.arange(1, WIDTH + 1) * (9.0 if on("fast-waves") else 0.1) + 0.1
-        self.register_buffer("rates", rates, persistent=False)
+        if on("no-buffer"):
+            self.rates = rates * (1.001 if on("other-table") else 1)
+        else:
+            self.register_buffer("rates", rates, persistent=False)
         self.plain = rates.clone()
 
     def forward(self, x):
@@ -85,7 +88,7 @@ class Model(nn.Module):
                 nn.init.normal_(self.gain)
 
     def forward(self, x):
-        x = self.waves(x)
+        x = self.waves(x[:ROWS] if on("extra-row") and not on("uses-it") else x)
         for block in self.blocks:
             keeps = {"use_reentrant": False, "preserve_rng_state": not on("new-masks")}
             x = checkpoint(block, x, **keeps) if on("recomputes") else block(x)
@@ -172,9 +175,10 @@ def train(rank=0, size=1):
         y = torch.randint(CLASSES, (ROWS, 4), generator=source)[mine]
         if on("noisy"):
             x = x * torch.bernoulli(torch.full_like(x, 0.9), generator=source) + torch.randn_like(x)
+        x = torch.cat([x, x[:1] + 1]) if on("extra-row") else x
         with torch.autocast("cpu", torch.bfloat16, enabled=on("bfloat16")):
             out = run(x)
-        logits = (out[0] if on("side") else out).float().flatten(0, 1)
+        logits = (out[0] if on("side") else out[-ROWS:]).float().flatten(0, 1)
         loss = F.cross_entropy(logits, y.flatten(), reduction="sum" if on("token-sum") else "mean")
         if on("overflows") and not step and not (on("on-one-rank") and rank):
             loss = loss * float("inf")

@@ -50,6 +50,7 @@ def waivers(result):
         ("ddp! token-sum! own-clip", {"loss divisor"}),
         ("momentum reduces-itself! own-slots!", {"reduced in the optimizer", "unseen slot"}),
         ("average split! other-seed!", {"drawn at random", "partial sum"}),
+        ("no-buffer!", {"untrained variable"}),
         ("ddp! overflows", {"skipped step"}),
     ],
 )
@@ -93,6 +94,9 @@ def test_right_code_passes_both_questions(tuned, form, waived):
         ("bfloat16 other-epsilon!", "forward", "blocks.0.norm", "a bug, not rounding"),
         ("side split! unreduced-side!", "forward", "output:1", ""),
         ("wrong-side!", "forward", "probe", ""),
+        ("no-buffer! other-table!", "forward", "waves", ""),
+        ("extra-row! uses-it!", "data", "the rows that enter the model", "not the reference's"),
+        ("overflows slightly-more! later!", "gradient", "head.bias", "step 2"),
         ("offset!", "loss", "loss", ""),
         ("ddp! own-clip offset!", "loss", "loss", ""),
         ("token-sum! miscounts!", "loss", "loss", ""),
@@ -145,6 +149,11 @@ def test_what_nothing_covers_is_inconclusive(tuned, form, steps, check, said):
     result = tuned(form, steps=steps)
     assert (result.status, result.checks[check]) == ("inconclusive", "inconclusive"), result
     assert said in result.message
+
+
+def test_a_row_that_is_only_padding_is_waived(tuned):
+    result = tuned("extra-row!")
+    assert (result.status, "other encoding" in waivers(result)) == ("pass", True), result
 
 
 def test_steps_are_added_until_every_weight_has_been_trained(tuned):
