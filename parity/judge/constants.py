@@ -152,6 +152,8 @@ SHRUNK_GRADIENT = 0.999
 DAMPING, DAMPED = 2.0**-30, 1e-2
 """The first multiplies the loss so that nothing is clipped, and changes no digit of a gradient. It
 has worked if the gradients fall below the second share of what they were."""
+LEAST_LOSS = 1e-2
+"""In telling whether two runs are the same, a smaller loss is judged at this scale."""
 SAME_SETTING = 4
 """In float32 eps: a setting of the optimizer may have been through float32 on one side."""
 SAME_WEIGHTS = 0.5

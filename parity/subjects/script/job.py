@@ -4,7 +4,6 @@ import contextlib
 import functools
 import time
 from collections.abc import Generator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from parity.core.credentials.hiding import Credentials
 from parity.core.errors import CaseError, UsageError
 from parity.core.mesh import Mesh
 from parity.core.results import Result
-from parity.core.wording import count, listed
+from parity.core.wording import count
 from parity.judge import constants
 from parity.judge.placement import split_fraction
 from parity.judge.summary import first_failure
@@ -21,9 +20,7 @@ from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
 from parity.subjects.script.comparison import Comparison
 from parity.subjects.script.judging import remarks, repeats
-from parity.subjects.script.judging.expected import Question, References, dtype_of_run
 from parity.subjects.script.judging.idle import Training
-from parity.subjects.script.judging.precision import add_precision, made_by_widening, narrower_casts
 from parity.subjects.script.judging.start import (
     StartJudge,
     judge_placement,
@@ -34,6 +31,7 @@ from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement, place
 from parity.subjects.script.matching.rules import Rules
 from parity.subjects.script.matching.wholes import Wholes
+from parity.subjects.script.questions import Questions
 from parity.subjects.script.recording import Rank, open_recording
 from parity.subjects.script.request import Script
 from parity.subjects.script.running.command import Commands
@@ -41,11 +39,6 @@ from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.runs import Progress, Runs
 
 _NO_DROPOUT = "Dropout is off on both sides. Its rates, and who would share a mask, are compared."
-_IN_FLOAT64 = "The maths is judged in float64, and `precision` on both sides as they are written."
-_ONLY_IN_16_BITS = (
-    "The stated sensitivity is that of float64. Code that runs only in 16 bits, or only compiled, "
-    "is judged by `precision` alone, which may miss an error of several per cent."
-)
 
 
 def run_scripts(
@@ -97,8 +90,6 @@ class _Job:
         self.notes: list[str] = []
         self.facts: dict[str, Any] = {"backend": "torch", "world_size": 1, "dtype": "float32"}
         self.facts |= {"optimizer": "none", "steps": script.steps or constants.SCRIPT_STEPS}
-        self._dtypes = {"reference": "float64", "candidate": "float64"}
-        """The narrowest that each side has been seen to compute in."""
 
     def fields(self) -> dict[str, Any]:
         script = self._script
@@ -113,8 +104,8 @@ class _Job:
         self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
         opening = Verdict(Tolerance(eps_of("float32")), self._mesh_of(len(ranks)))
         opening.expect("start", "data", "placement", "forward", "loss", "gradient", "update")
-        self._opening = opening
-        self._learn_from(survey, ranks)
+        self._opening, self._questions = opening, Questions(script, opening, self.facts, self.notes)
+        self._questions.learn_from(survey, ranks)
         for key, problem in left_empty(ranks):
             opening.fact(key, 0, problem)
         if opening.failed():  # such a shard could not be placed by its values
@@ -137,7 +128,7 @@ class _Job:
             verdict.diagnosis += remarks.batch_statistics(self._wholes, first)
         if any(each.dropout for each in survey.steps.values()):
             self.notes.insert(0, _NO_DROPOUT)
-        ours, theirs = self._dtypes.values()
+        ours, theirs = self._questions.dtypes.values()
         if ours != theirs:
             said = f"The candidate computes in {theirs}, and the reference in {ours}."
             self.notes.append(said)
@@ -186,15 +177,6 @@ class _Job:
         }
         self.facts |= {"backend": survey.header.backend, "optimizer": "+".join(sorted(kinds))}
 
-    def _learn_from(self, reference: Rank, ranks: Sequence[Rank] = ()) -> None:
-        """Runs without a compiler show the types that compiled code hides."""
-        for side, runs in (("reference", [reference]), ("candidate", ranks)):
-            self._dtypes[side] = max([self._dtypes[side], *map(dtype_of_run, runs)], key=eps_of)
-        script = self._script
-        dtype = max(self._dtypes["reference"], script.dtype or "float64", key=eps_of)
-        self._opening.tolerance = Tolerance(eps_of(dtype), script.atol, script.rtol)
-        self.facts["dtype"] = f"mixed_{dtype}" if "16" in dtype else dtype
-
     def _mesh_of(self, size: int) -> Mesh:
         mesh = self._script.mesh or Mesh((size,))
         if mesh.size != size:
@@ -229,99 +211,8 @@ class _Job:
         if opening.failed():
             return Judged(opening)
         written = Comparison(self._runs, placement, ranks, start.drawn, {}, "")
-        self._refuse(repeats.data_apart(self._wholes.survey, written.base))
-        wide = self._in_float64(written)
-        twin = wide if wide and self._is_the_same_run(written.base, wide) else None
-        judged = self._two_questions(written, twin) if wide else None
-        judged = judged or self._as_written(written, twin)
-        self.notes += written.notes
-        return judged
-
-    def _in_float64(self, written: Comparison) -> Rank | None:
-        """The reference, from the weights that the candidate has as it is written."""
-        tolerance = self._opening.tolerance
-        if tolerance.fixed or tolerance.eps == eps_of("float64"):
-            return None
-        if written.base.steps[1].uncompiled:
-            self._not_widened("Keras scripts have no such mode.")
-            return None
-        try:
-            self._learn_from(wide := written.reference("in float64", float64=True))
-        except Unfinished as error:
-            self._not_widened(f"In float64: {error}")
-            return None
-        return wide
-
-    def _is_the_same_run(self, base: Rank, wide: Rank) -> bool:
-        """Noise that is drawn in 16 bits, for one, is other noise in float64."""
-        eps = self._opening.tolerance.eps
-        return not (repeats.data_apart(base, wide) or repeats.loss_apart(base, [wide], eps))
-
-    def _two_questions(self, written: Comparison, twin: Rank | None) -> Judged | None:
-        """None if the candidate can't be widened."""
-        opening, command = self._opening, self._script.candidate
-        if isinstance(command, Path):
-            self._not_widened("A recording can't be run again.")
-            return None
-        try:
-            wide = written.in_mode(command, "in float64", float64=True)
-            self._learn_from(wide.base, wide.ranks)
-            exact = References(wide.base, "maths")
-            maths = wide.settled(wide.judged(opening, exact), opening, exact)
-        except (Unfinished, CaseError) as error:
-            self._not_widened(f"In float64: {error}")
-            return None
-        runs = self._references(written, "precision", twin)
-        if casts := narrower_casts(wide.base, wide.ranks, opening.tolerance.eps):
-            self.notes.append(
-                f"The candidate casts to {listed(casts)}, and the reference does not."
-            )
-        elif opening.tolerance.eps < constants.NARROW_EPS:
-            runs = replace(runs, room=constants.WORSE_FORMULA / constants.K)
-        judged = written.judged(opening, runs, maths.verdict)
-        if row := made_by_widening(maths.verdict, judged.verdict):
-            self._not_widened(
-                f"In float64 the sides part at {row.name}, and as written they don't."
-            )
-            return None
-        self.notes.append(_IN_FLOAT64)
-        if opening.tolerance.eps > constants.NARROW_EPS:
-            self.notes.append(_ONLY_IN_16_BITS)
-        maths.verdict.expect("precision")
-        if maths.clipping_hides and not maths.verdict.failed():
-            wide.look_behind_clipping(maths.verdict, command)
-        if (first := maths.verdict.first_failure()) and first.row.ratio is not None:
-            maths.verdict.diagnosis.append(
-                "The gap is there in float64: it is a bug, not rounding."
-            )
-        if not maths.verdict.failed():
-            judged = written.settled(judged, opening, runs, maths.verdict)
-            add_precision(maths.verdict, judged.verdict, runs.room)
-        return maths
-
-    def _as_written(self, written: Comparison, twin: Rank | None) -> Judged:
-        """Without a twin, only nudged runs tell how much the reference rounds."""
-        opening, runs = self._opening, self._references(written, "both", twin)
-        if not (twin or opening.tolerance.fixed):
-            first = written.draws([], 1, eps := opening.tolerance.eps)
-            self._learn_from(first[0])
-            kept = first if opening.tolerance.eps == eps else []  # or it was nudged by too little
-            runs = replace(runs, draws=written.draws(kept, constants.DRAWS, opening.tolerance.eps))
-            self._refuse(repeats.loss_apart(written.base, runs.draws, opening.tolerance.eps))
-        judged = written.settled(written.judged(opening, runs), opening, runs)
-        if judged.clipping_hides and not judged.verdict.failed():
-            written.look_behind_clipping(judged.verdict, self._script.candidate)
-        return judged
-
-    def _references(self, written: Comparison, question: Question, twin: Rank | None) -> References:
-        eps = self._opening.tolerance.eps
-        stated = eps if eps > eps_of(self._dtypes["reference"]) else 0.0
-        return References(written.base, question, twin, stated_eps=stated)
-
-    def _not_widened(self, reason: str) -> None:
-        self.notes.append(
-            f"It is judged only as it is written, where rounding may hide a small fault. {reason}"
-        )
+        repeats.refuse(repeats.data_apart(self._wholes.survey, written.base))
+        return self._questions.ask(written)
 
     def _refuse_if_unseeded(self, weights: bool = True) -> None:
         """Ranks that set no seed can't be expected to draw what one process does."""
@@ -329,14 +220,7 @@ class _Job:
         other = self._runs.reference("to see if it is seeded", seed=seed, steps=self.facts["steps"])
         survey, apart = self._wholes.survey, repeats.weights_apart(self._wholes, other)
         if weights:
-            self._refuse(apart)
-        self._refuse(repeats.data_apart(survey, other))
+            repeats.refuse(apart)
+        repeats.refuse(repeats.data_apart(survey, other))
         if not apart and not survey.steps[1].random:
-            self._refuse(repeats.loss_apart(survey, [other], self._opening.tolerance.eps))
-
-    def _refuse(self, what: str) -> None:
-        if what:
-            raise CaseError(
-                f"The reference does not repeat itself: two runs differ in {what}. "
-                f"{repeats.HOW_TO_SEED}"
-            )
+            repeats.refuse(repeats.loss_apart(survey, [other], self._opening.tolerance.eps))

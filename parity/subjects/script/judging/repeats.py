@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from parity.core.arrays import eps_of, identical, is_float
-from parity.judge.constants import UNSTEADY
+from parity.core.errors import CaseError
+from parity.judge.constants import LEAST_LOSS, UNSTEADY
 from parity.judge.floors import distance
 from parity.subjects.script.judging.expected import loss_of
 from parity.subjects.script.lines import Kind
@@ -13,10 +14,18 @@ from parity.subjects.script.matching.rows import inputs_by_pass
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
 
-HOW_TO_SEED = (
+_HOW_TO_SEED = (
     "Give it a fixed seed: torch.manual_seed, numpy.random.default_rng(0), a generator for the "
     "loader. Look too for the time, os.urandom, the order of a set, or a file that it changes."
 )
+
+
+def refuse(what: str) -> None:
+    """`what` is what two runs of the reference differ in, if anything."""
+    if what:
+        raise CaseError(
+            f"The reference does not repeat itself: two runs differ in {what}. {_HOW_TO_SEED}"
+        )
 
 
 def begin_alike(first: Sequence[Rank], later: Sequence[Rank], in_float64: bool) -> bool:
@@ -68,7 +77,7 @@ def loss_apart(base: Rank, draws: Sequence[Rank], eps: float) -> str:
     ours, theirs = loss_of(base, 1), [loss_of(each, 1) for each in draws]
     if ours is None or not theirs or not np.isfinite(ours):
         return ""
-    limit = eps**0.5 * max(abs(float(ours)), 1e-2)
+    limit = eps**0.5 * max(abs(float(ours)), LEAST_LOSS)
     if all(each is None or abs(float(each) - float(ours)) > limit for each in theirs):
         return "the loss on the same weights and inputs, so the labels or some noise, at step 1"
     return ""
