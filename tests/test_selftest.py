@@ -77,14 +77,14 @@ def test_scripts_are_judged_and_counted_apart_from_cases(tmp_path):
 
 
 @pytest.mark.needs("torch")
-def test_scripts_have_all_torch_faults_but_those_of_checkpoints_and_layouts():
+def test_scripts_have_all_torch_faults_but_those_that_they_cannot_show():
     scripts, cases = (trials.plan(Settings(), keyword) for keyword in ("script", "not script"))
     assert {job.engine for _, job in scripts} == {"script"}
     assert "script" not in {job.engine for _, job in cases}
     assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (75, 55)
     texts = {planted.text for planted, _ in scripts}
     left_out = [p.check for p, job in cases if job.engine == "torch-module" and p.text not in texts]
-    assert sorted(left_out) == 7 * ["checkpoint"] + 2 * ["placement"]
+    assert sorted(left_out) == 7 * ["checkpoint"] + ["forward", "placement", "placement", "update"]
 
 
 def test_each_check_of_a_model_has_a_keras_fault():
