@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,13 @@ _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
     type=click.Choice(["bfloat16", "float16", "float32", "mixed_bfloat16", "mixed_float16"]),
     help="A precision, narrower than the reference's, that the candidate is meant to have.",
 )
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "stand-in", "cuda"]),
+    default="auto",
+    help="Where both sides run.  [default: as they ask, with stand-ins for GPUs that are missing]",
+)
+@click.option("--same-data", is_flag=True, help="Never feed the reference the candidate's rows.")
 @options.out
 @click.option("--layout", type=options.FILE, help="Where shards lie, if that can't be found out.")
 @click.option("--mesh", metavar="AXIS=N,...", help="Names for the ranks, and for --layout's axes.")
@@ -73,6 +81,8 @@ def script(
     candidates: tuple[str, ...],
     steps: int | None,
     dtype: str | None,
+    device: str,
+    same_data: bool,
     out: Path,
     layout: Path | None,
     mesh: str | None,
@@ -118,10 +128,11 @@ def script(
         raise UsageError("give both --reference COMMAND and --candidate COMMAND")
     axes, rules = Mesh.named(mesh) if mesh else None, read_layout(layout) if layout else {}
     sides = [Path(each) if _is_folder(each) else each for each in candidates]
-    scripts = [
-        Script(reference, each, steps, timeout, seed, axes, rules, layout, atol, rtol, files, dtype)
-        for each in dict.fromkeys(sides)
-    ]
+    first = Script(
+        reference, sides[0], steps, timeout, seed, axes, rules, layout, atol, rtol, files, dtype
+    )
+    first = replace(first, device=device, same_data=same_data)
+    scripts = [replace(first, candidate=each) for each in dict.fromkeys(sides)]
     raise SystemExit(_judge(scripts, out, strict))
 
 

@@ -18,11 +18,22 @@ Name = tuple[int, str]
 Place = tuple[int, str, int, int]
 """What tells a tensor from the others of its kind in a step: `of`, `part`, `batch` and `call`."""
 Kind = Literal[
-    "value", "start", "gradient", "unclipped", "reduced", "slot", "input", "output", "loss", "cache"
+    "value",
+    "start",
+    "gradient",
+    "unclipped",
+    "reduced",
+    "slot",
+    "input",
+    "output",
+    "loss",
+    "cache",
+    "sources",
 ]
 """A variable has a `value` as a step begins, and a `start` once it has been given another. A
 `gradient` is what the optimizer gets, and is `reduced` if the optimizer leaves it changed. A
-`cache` is a layer's buffer that no checkpoint holds, as the first step begins."""
+`cache` is a layer's buffer that no checkpoint holds, as the first step begins. `sources` are bytes
+that tell where the data came from."""
 
 
 class _Line(BaseModel):
@@ -63,6 +74,8 @@ class Variable(_Line):
     index: Runs | None = None
     start: NonNegativeInt | None = None
     """Where it begins in the flattened whole, if it is a flat shard."""
+    gathered: bool = False
+    """The runtime gathers it from the data ranks before it is used, as FSDP and ZeRO-3 do."""
 
 
 class Tensor(_Line):
@@ -146,6 +159,8 @@ class Step(_Line):
     """Of a run in float64: the narrower types that its training has asked for."""
     devices: list[str] = []
     """Those that hold this rank's variables. An accelerator's name tells its host apart too."""
+    stood_in: list[str] = []
+    """What the script has asked of GPUs, and has had done on the CPU."""
     idle_patterns: list[str] = []
     """Those of a Keras layout map that match no variable."""
     idle_layout: bool = False

@@ -38,6 +38,18 @@ class Orders:
     """The script calls no module, so nothing tells when a forward pass begins."""
     damping: float = 1.0
     """Multiplies each loss, to take clipping out of play."""
+    device: str = "auto"
+    """`--device`: auto, cpu, stand-in or cuda."""
+    gpus: int = 1
+    """How many stand-in GPUs a process sees, if no launcher has said how many ranks there are."""
+    eager: bool = False
+    """`torch.compile` compiles nothing, so that every layer can be seen."""
+    fed: str = ""
+    """A file that says which of the candidate's rows and draws take the place of the script's."""
+    other_draws: bool = False
+    """What is drawn at random for the data, and is not fed, comes out otherwise."""
+    epoch_length: int = 0
+    """Each loader ends its epoch after so many batches, so that the next one's order is seen."""
 
     def encoded(self) -> str:
         return json.dumps(asdict(self))

@@ -51,6 +51,9 @@ class Writer:
         self._arrays.flush()
         self.add(line)
 
+    def add_bytes(self, line: Tensor, data: bytes) -> None:
+        self.add_array(line, np.frombuffer(data, np.uint8))
+
     def close(self, problem: str = "") -> None:
         self.add(End(finished=time.time(), problem=problem))
         self._arrays.close()
@@ -111,6 +114,9 @@ class Rank:
             return raw.view(dtype).reshape(line.shape)
         except (OSError, TypeError, ValueError) as error:
             raise self._error(f"an array can't be read ({error})") from None
+
+    def read_bytes(self, line: Tensor) -> bytes:
+        return self.read(line).tobytes()
 
     def get(self, kind: Kind, step: int, of: int, part: str = "") -> np.ndarray | None:
         line = self.find(kind, step, of, part)

@@ -27,6 +27,9 @@ class Script:
     files: Files = field(default_factory=Files)
     dtype: str | None = None
     """A precision, narrower than the reference's, that the candidate is meant to have."""
+    device: str = "auto"
+    same_data: bool = False
+    """The reference must draw the candidate's rows by itself, and is not fed them."""
 
     @property
     def name(self) -> str:
@@ -40,6 +43,10 @@ class Script:
         for name in ("steps", "timeout", "seed", "mesh", "layout_file", "atol", "rtol", "dtype"):
             if (value := getattr(self, name)) != getattr(plain, name):
                 words += [f"--{name.removesuffix('_file')}", str(value)]
+        if self.device != plain.device:
+            words += ["--device", self.device]
+        if self.same_data:
+            words.append("--same-data")
         if self.files.way != plain.files.way:
             words += ["--files", self.files.way]
         for folder in self.files.writable:

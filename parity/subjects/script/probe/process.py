@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
@@ -31,11 +32,14 @@ class Process:
     def __init__(self) -> None:
         self.orders = Orders.of_this_process()
         self.folder = Path(self.orders.folder)
-        self.given: Rank | None = None
-        self.unnudged: Rank | None = None
         self.watched_by = ""
         """Keras on torch is watched through Keras, and not through torch as well."""
         self.as_training_begins: list[Callable[[], None]] = []
+        self.as_recording_ends: list[Callable[[Writer], None]] = []
+        self.steps_done = 0
+        """The steps whose optimizers have been called."""
+        self.stood_in: set[str] = set()
+        """What the script has asked of GPUs, and has had done on the CPU."""
         self._writers: dict[int, Writer] = {}
         self._supervised = 0
         """The process that follows the supervisor. A forked rank has to do so anew."""
@@ -44,12 +48,23 @@ class Process:
         """Once the framework is imported, and this is the process that will run the script."""
         self.orders = orders = Orders.of_this_process()
         self.folder = Path(orders.folder)
-        self.given = Rank(index_path(Path(orders.given), 0)) if orders.given else None
-        self.unnudged = Rank(index_path(Path(orders.unnudged), 0)) if orders.unnudged else None
         self.mark("probed")
-        if not orders.reference and (launched := launched_as()) and launched[1] > 1:
+        if (launched := launched_as()) and launched[1] > 1:
             self._own_log(launched[0])
         self._be_supervised()
+
+    @cached_property
+    def given(self) -> Rank | None:
+        return self._own_part_of(self.orders.given)
+
+    @cached_property
+    def unnudged(self) -> Rank | None:
+        return self._own_part_of(self.orders.unnudged)
+
+    def _own_part_of(self, recording: str) -> Rank | None:
+        """Once this process has begun to record, and so knows its rank."""
+        rank = min(self._writers, default=0)
+        return Rank(index_path(Path(recording), rank)) if recording else None
 
     def begin_training(self) -> None:
         self.mark("training")
@@ -86,6 +101,8 @@ class Process:
 
     def finish(self, problem: str = "") -> None:
         for writer in self._writers.values():
+            for add_to in () if problem else self.as_recording_ends:
+                add_to(writer)
             writer.close(problem)
         if problem:
             self.mark("problem")

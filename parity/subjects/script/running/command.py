@@ -25,7 +25,7 @@ from parity.subjects.script.orders import VARIABLE, Orders
 from parity.subjects.script.probe import template
 from parity.subjects.script.probe.process import STACK_SIGNAL
 from parity.subjects.script.recording import all_done
-from parity.subjects.script.running import processes
+from parity.subjects.script.running import devices, processes
 
 _SITE = str(Path(site.__file__).parent)
 _SHELL_CANNOT_RUN = (126, 127)
@@ -99,7 +99,7 @@ class Command:
         if not text and not shutil.which(self._words[0]):
             raise UsageError(f"can't run {self._words[0]!r}: no such program")
         words = ["/bin/sh", "-c", _keeping_our_path(text)] if text else self._words
-        launch = self.view.launch(words, _environment())
+        launch = self.view.launch(words, _environment() | devices.environment(orders))
         env = launch.env | {VARIABLE: orders.encoded(), processes.TOKEN: self._token}
         with contextlib.ExitStack() as stack:
             log, kept = None, []

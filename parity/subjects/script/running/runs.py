@@ -14,6 +14,7 @@ from parity.subjects.script.judging.repeats import begin_alike
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.request import Script
+from parity.subjects.script.running import devices
 from parity.subjects.script.running.command import Commands
 from parity.subjects.script.running.outcome import Unfinished, recorded
 
@@ -59,6 +60,10 @@ class Runs:
     def reference(self, purpose: str, **orders: Any) -> Rank:
         return self._reference(purpose, orders, for_all_jobs=False)
 
+    def ranks_of(self, reference: Rank) -> list[Rank]:
+        """What each process of one of the reference's runs has recorded."""
+        return [reference]
+
     def candidate(self, text: str, purpose: str = "", **orders: Any) -> list[Rank]:
         return self._run("The candidate", text, purpose, orders)
 
@@ -85,6 +90,7 @@ class Runs:
     ) -> list[Rank]:
         """A run that the prepared files have misled is made again with fewer of them."""
         fields: dict[str, Any] = {"seed": self._script.seed, "supervisor": os.getpid(), **given}
+        fields |= devices.orders_for(self._script.device, text, bool(given.get("reference")))
         key, said = (name, text, fields["seed"]), f"Running {name.lower()}"
         self.progress(f"{said}, {purpose}" if purpose else said)
         # With other draws nothing could show whether the prepared files mislead it.

@@ -16,7 +16,7 @@ from parity.subjects.script.probe import template
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import compiler_private as compiler
 from parity.subjects.script.probe.torch import dropout_private as dropout
-from parity.subjects.script.probe.torch import modes
+from parity.subjects.script.probe.torch import modes, stand_in
 from parity.subjects.script.probe.torch.memory_private import Filling
 from parity.subjects.script.probe.torch.runtimes_private import LOADS_OWN_VARIABLES
 from parity.subjects.script.probe.torch.watcher import Watcher
@@ -54,7 +54,9 @@ def imported(module: ModuleType, process: Process) -> None:
     template.serve(imports=compiler.MODULE)  # as the first optimizer would, in each run
     process.begin()
     orders = process.orders
-    if orders.rounds or orders.float64 or orders.redrawn:
+    stand_in.install(process)
+    watcher.feeder.install()
+    if orders.eager or orders.rounds or orders.float64 or orders.redrawn:
         compiler.run_eagerly()  # no mode reaches the operations of compiled code
     if orders.redrawn:
         _around(torch.nn.Module, LOADS_OWN_VARIABLES, modes.mark_loaded)

@@ -30,6 +30,7 @@ from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch import masks
 from parity.subjects.script.probe.torch.census import Census, has_parameters
+from parity.subjects.script.probe.torch.feeding import Feeder
 from parity.subjects.script.probe.torch.held import LocalVariable
 from parity.subjects.script.probe.torch.passes import Passes
 from parity.subjects.script.probe.torch.tape import Tape
@@ -46,6 +47,7 @@ class Watcher:
         self.census = Census()
         self.casts: set[str] = set()
         self._process, self._tape = process, Tape(process)
+        self.feeder = Feeder(process)
         self._step, self._passes = Step(step=0), Passes(self._tape, 0)
         self._counted = self._over = self._dropout = False
         self._dropouts: list[Dropout] = []
@@ -76,7 +78,11 @@ class Watcher:
             return run()
         depth = len(self._stack)
         with self._guarded():
-            layer, is_root = self._enter(module, args, kwargs)
+            layer, is_root = self._enter(module)
+            if is_root and layer is not None:
+                args, kwargs = self.feeder.at_the_model(args, kwargs)
+                self._passes.enter(layer, args, kwargs)
+                self._round(True)
         hides = bool(self._stack) and not self._tracking  # a pass that trains nothing
         watched = layer is not None and self._orders.reference
         drawn = dropout.generator_states() if watched else None
@@ -190,7 +196,7 @@ class Watcher:
                 if self._orders.bare:
                     self._ahead(optimizer)
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[int | None, bool]:
+    def _enter(self, module: nn.Module) -> tuple[int | None, bool]:
         """Returns the layer, if its output is to be recorded, and whether it is the outermost."""
         is_root = not self._stack
         if is_root:
@@ -212,9 +218,6 @@ class Watcher:
             return None, is_root
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             self._step.autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
-        if is_root:
-            self._passes.enter(layer, args, kwargs)
-            self._round(True)
         return layer, is_root
 
     def _begin(self, first: nn.Module | None) -> None:
@@ -336,7 +339,8 @@ class Watcher:
             None if self._compiled_dropout else [*(step.dropouts or ()), *self._dropouts]
         )
         self._dropouts = []
-        step.casts = sorted(self.casts)
+        step.casts, step.stood_in = sorted(self.casts), sorted(self._process.stood_in)
+        self._process.steps_done = step.step
         step.devices = sorted({_name_of(held.tensor.device) for held in self.census.variables})
         self._tape.writer.add(step)
         if self._is_last:
