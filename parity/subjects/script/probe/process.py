@@ -79,8 +79,7 @@ class Process:
 
     def writer(self, backend: str, joined: tuple[int, int] | None) -> Writer:
         """`joined` is the rank and world size, if the framework knows them."""
-        launched = None if self.orders.reference else launched_as()
-        rank, size = joined or launched or (0, 1)
+        rank, size = joined or launched_as() or (0, 1)
         if rank not in self._writers:
             if size > 1 and not self._writers:
                 self._own_log(rank)

@@ -26,12 +26,23 @@ _LAUNCHERS = (
 
 
 def launched_as() -> "tuple[int, int] | None":
-    """The rank and the world size, if a launcher has set them."""
+    """The rank and the world size, if a launcher has set them.
+
+    What launched `parity` itself did not launch the reference.
+    """
+    orders = json.loads(os.environ.get("PARITY_SCRIPT", "{}"))
+    inherited = orders.get("inherited", "").split() if orders.get("reference") else []
+    return next((place for said, place in launchers().items() if said not in inherited), None)
+
+
+def launchers() -> "dict[str, tuple[int, int]]":
+    """What each has set in the environment: as text such as `RANK=0/2`, and as numbers."""
+    found = {}
     for names in _LAUNCHERS:
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
-            return int(rank), int(size)
-    return None
+            found[f"{names[0]}={rank}/{size}"] = int(rank), int(size)
+    return found
 
 
 def _seed() -> int:
@@ -40,7 +51,7 @@ def _seed() -> int:
     if processes := sys.modules.get("multiprocessing.process"):
         kind, _, number = processes.current_process().name.partition("-")
         rank = int(number) - 1 if kind == "SpawnProcess" and number.isdecimal() else rank
-    return int(orders["seed"] + (0 if orders["reference"] else rank)) % 2**32
+    return int(orders["seed"] + rank) % 2**32
 
 
 def _imported(module: ModuleType) -> None:

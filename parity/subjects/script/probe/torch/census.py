@@ -130,6 +130,7 @@ class Census:
                 whole=held.whole,
                 index=lines.runs_of(held.index),
                 start=held.start,
+                gathered=held.gathered,
             )
         )
 

@@ -23,6 +23,7 @@ class LocalVariable:
     start: int | None = None
     span: slice | None = None
     """Its entries in that flat tensor."""
+    gathered: bool = False
     id: int = 0
 
     def part_of(self, tensor: torch.Tensor) -> torch.Tensor:

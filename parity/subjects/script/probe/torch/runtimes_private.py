@@ -65,10 +65,9 @@ def _of_fsdp1(module: nn.Module) -> Iterator[LocalVariable]:
     from parity.frameworks.torch.fsdp_private import own_flat_runs
 
     for _, run in own_flat_runs(module):
-        role = _role(run.parameter)
-        yield LocalVariable(
-            run.parameter, run.owners, role, run.shape, start=run.start, span=run.span
-        )
+        held = LocalVariable(run.parameter, run.owners, _role(run.parameter), run.shape)
+        held.start, held.span, held.gathered = run.start, run.span, run.sharded
+        yield held
 
 
 def _of_fsdp2(module: nn.Module) -> Iterator[LocalVariable]:
@@ -80,7 +79,8 @@ def _of_fsdp2(module: nn.Module) -> Iterator[LocalVariable]:
         for each in group.fsdp_params:
             info, tensor = each._module_info, each.sharded_param
             shared = zip(info.shared_modules, info.shared_param_names, strict=True)
-            yield LocalVariable(tensor, [(info.module, info.param_name), *shared], _role(tensor))
+            homes = [(info.module, info.param_name), *shared]
+            yield LocalVariable(tensor, homes, _role(tensor), gathered=True)
 
 
 def _mark_megatrons(held: LocalVariable) -> None:
@@ -103,8 +103,9 @@ def _with_masters(held: LocalVariable) -> Iterator[LocalVariable]:
     def flat(
         source: torch.Tensor, whole: Any, start: int, offset: int, count: int
     ) -> LocalVariable:
-        span = slice(offset, offset + count)
-        return LocalVariable(source, held.homes, held.role, tuple(whole), start=start, span=span)
+        part = LocalVariable(source, held.homes, held.role, tuple(whole), start=start)
+        part.span, part.gathered = slice(offset, offset + count), hasattr(tensor, "ds_tensor")
+        return part
 
     if hasattr(tensor, "ds_tensor"):  # ZeRO-3, where the parameter itself is empty between uses
         size = tensor.ds_tensor.ds_numel
