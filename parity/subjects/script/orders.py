@@ -2,7 +2,9 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+
+from parity.subjects.script.site.sitecustomize import launchers
 
 VARIABLE = "PARITY_SCRIPT"
 """`site/sitecustomize.py` knows it by this name too."""
@@ -50,6 +52,8 @@ class Orders:
     """What is drawn at random for the data, and is not fed, comes out otherwise."""
     epoch_length: int = 0
     """Each loader ends its epoch after so many batches, so that the next one's order is seen."""
+    inherited: str = field(default_factory=lambda: " ".join(launchers()))
+    """What has launched `parity` itself, and so says nothing of the reference's ranks."""
 
     def encoded(self) -> str:
         return json.dumps(asdict(self))
