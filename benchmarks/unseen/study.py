@@ -33,7 +33,9 @@ class TwoWorkers:
         self.executors = {"function": Executor(), "training": Executor()}
 
     def run(self, job):
-        return self.executors[job.case.op].run(job)
+        result = (executor := self.executors[job.case.op]).run(job)
+        self.inputs = executor.inputs
+        return result
 
     def kill(self):
         for each in self.executors.values():

@@ -48,8 +48,6 @@ class Orders:
     """`torch.compile` compiles nothing, so that every layer can be seen."""
     fed: str = ""
     """A file that says which of the candidate's rows and draws take the place of the script's."""
-    other_draws: bool = False
-    """What is drawn at random for the data, and is not fed, comes out otherwise."""
     epoch_length: int = 0
     """Each loader ends its epoch after so many batches, so that the next one's order is seen."""
     inherited: str = field(default_factory=lambda: " ".join(launchers()))
