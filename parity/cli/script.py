@@ -20,7 +20,7 @@ _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
 
 
 @click.command(short_help="Judge an unedited training script against its run on one device.")
-@click.option("--reference", metavar="COMMAND", help="Trains in one process.")
+@click.option("--reference", metavar="COMMAND", help="Is trusted.  [default: COMMAND on one rank]")
 @click.option(
     "--candidate",
     "candidates",
@@ -99,8 +99,12 @@ def script(
     """Run a training script in one process and sharded, and judge the difference.
 
     \b
+    parity script -- torchrun --nproc-per-node 2 train.py
     parity script --reference "python train.py" \\
                   --candidate "torchrun --nproc-per-node 4 train.py --tp 2"
+
+    For torchrun, accelerate launch, deepspeed and mpirun, the reference is the same command on one
+    rank, unless you give another, which may have several.
 
     The script needs no edits. Both commands run in the current folder, the reference several
     times, and each is stopped after --steps optimizer steps. What they write is thrown away.
@@ -114,6 +118,7 @@ def script(
     from parity.core.mesh import Mesh
     from parity.judge.constants import SCRIPT_STEPS
     from parity.subjects.script.files.choosing import Files
+    from parity.subjects.script.launchers.shell import as_text
     from parity.subjects.script.request import Script
 
     dtype = dtype and dtype.removeprefix("mixed_")
@@ -122,23 +127,46 @@ def script(
         if reference or candidates or not words:
             raise UsageError("--record takes one command and no other: --record DIR -- COMMAND")
         raise SystemExit(_record(words, record, steps or SCRIPT_STEPS, seed, timeout, files))
-    if words:
+    if words and candidates:
         raise UsageError(f"unexpected {words[0]!r}: put each command in quotes")
+    is_derived = bool(words) and reference is None
+    if words:
+        candidates = (as_text(words),)
+        reference = _on_one_rank(candidates[0]) if is_derived else reference
     if not (reference and reference.strip() and candidates and all(map(str.strip, candidates))):
-        raise UsageError("give both --reference COMMAND and --candidate COMMAND")
+        raise UsageError(
+            "give -- COMMAND, or give both --reference COMMAND and --candidate COMMAND"
+        )
     axes, rules = Mesh.named(mesh) if mesh else None, read_layout(layout) if layout else {}
     sides = [Path(each) if _is_folder(each) else each for each in candidates]
     first = Script(
         reference, sides[0], steps, timeout, seed, axes, rules, layout, atol, rtol, files, dtype
     )
-    first = replace(first, device=device, same_data=same_data)
+    first = replace(first, device=device, same_data=same_data, typed=words, is_derived=is_derived)
     scripts = [replace(first, candidate=each) for each in dict.fromkeys(sides)]
     raise SystemExit(_judge(scripts, out, strict))
+
+
+def _on_one_rank(command: str) -> str:
+    from parity.core.credentials.hiding import Credentials
+    from parity.subjects.script.launchers.commands import has_other_hosts, on_ranks
+
+    if _is_folder(command):
+        raise UsageError(f"{command} is a folder: give --reference COMMAND too")
+    reference = on_ranks(command, 1)
+    if has_other_hosts(command):
+        here = Credentials().in_command(on_ranks(command, 2))
+        raise UsageError(
+            "the command needs other hosts. Record it on each with --record DIR -- COMMAND, or "
+            f"judge it on this one: parity script -- {here}"
+        )
+    return reference
 
 
 def _judge(scripts: "list[Script]", out: Path, strict: bool) -> int:
     from parity.cli import session
     from parity.cli.terminal import Terminal
+    from parity.core.credentials.hiding import Credentials
     from parity.core.results import Results
     from parity.core.wording import compared, printable
     from parity.report.ownership import check_folder
@@ -151,6 +179,9 @@ def _judge(scripts: "list[Script]", out: Path, strict: bool) -> int:
     def progress(text: str) -> None:
         console.print(f"[{time.monotonic() - started:3.0f} s] {text}", style="dim", soft_wrap=True)
 
+    if scripts[0].is_derived:
+        shown = Credentials().in_command(scripts[0].reference)
+        console.print(printable(f"The reference is: {shown}"), soft_wrap=True)
     results = Results(partial=True, environment=environment())
     try:
         with contextlib.closing(run_scripts(scripts, progress)) as finished:

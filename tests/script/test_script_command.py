@@ -56,6 +56,8 @@ def still_running(folder):
         (["--reference", "a", "--candidate", "."], "not from --record"),
         (["--reference", "a", "--candidate", "b", "--layout", "none.json"], "no such file"),
         (["--reference", "a", "--candidate", "b", "--steps", "0"], "--steps"),
+        (["--", "torchrun", "--nnodes", "2", "a.py"], "torchrun --nproc_per_node 2 --nnodes 1 a"),
+        (["--", "mpirun -n 1 python a.py : -n 1 python b.py"], "give --reference"),
         (["--record", "folder"], "one command"),
     ],
 )

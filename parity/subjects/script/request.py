@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from parity.core.credentials.hiding import Credentials
 from parity.core.mesh import Mesh
 from parity.subjects.script.files.choosing import Files
+from parity.subjects.script.launchers.shell import as_text
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Script:
     device: str = "auto"
     same_data: bool = False
     """The reference must draw the candidate's rows by itself, and is not fed them."""
+    typed: tuple[str, ...] = ()
+    """The candidate's words, if they followed `--`."""
+    is_derived: bool = False
+    """The reference is the candidate's command on one rank."""
 
     @property
     def name(self) -> str:
@@ -39,7 +45,8 @@ class Script:
 
     def command(self) -> str:
         plain = Script(self.reference, self.candidate)
-        words = ["--reference", self.reference, "--candidate", str(self.candidate)]
+        words = [] if self.is_derived else ["--reference", self.reference]
+        words += [] if self.typed else ["--candidate", str(self.candidate)]
         for name in ("steps", "timeout", "seed", "mesh", "layout_file", "atol", "rtol", "dtype"):
             if (value := getattr(self, name)) != getattr(plain, name):
                 words += [f"--{name.removesuffix('_file')}", str(value)]
@@ -51,4 +58,8 @@ class Script:
             words += ["--files", self.files.way]
         for folder in self.files.writable:
             words += ["--writable", str(folder)]
+        if self.typed:
+            text = as_text(self.typed)
+            # A credential is found by the words around it, and its variable needs a shell.
+            words += ["--", *(self.typed if Credentials().in_command(text) == text else [text])]
         return shlex.join(["parity", "script", *words])

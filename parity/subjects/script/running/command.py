@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import time
 import uuid
@@ -21,6 +22,8 @@ from parity.processes.scratch import Janitor
 from parity.subjects.script import site
 from parity.subjects.script.files.choosing import Files, Views
 from parity.subjects.script.files.view import View
+from parity.subjects.script.launchers.commands import fitted, has_launcher
+from parity.subjects.script.launchers.launcher import Here
 from parity.subjects.script.orders import VARIABLE, Orders
 from parity.subjects.script.probe import template
 from parity.subjects.script.probe.process import STACK_SIGNAL
@@ -48,6 +51,7 @@ class Command:
         self.view, self._janitor = view, janitor
         self._process: subprocess.Popen[bytes] | None = None
         self._pipe: int | None = None
+        self._port: socket.socket | None = None
         self._template = 0
         """The process that makes the copies, if it can serve further runs."""
 
@@ -91,15 +95,21 @@ class Command:
             processes.end(self._process, self._token)
         if self._pipe:
             os.close(self._pipe)
-        self._process, self._pipe, self._template = None, None, 0
+        if self._port:
+            self._port.close()
+        self._process, self._pipe, self._port, self._template = None, None, None, 0
 
     def _start(self, orders: Orders) -> None:
         self.close()
         text = self._words if isinstance(self._words, str) else ""
         if not text and not shutil.which(self._words[0]):
             raise UsageError(f"can't run {self._words[0]!r}: no such program")
+        ours = _environment() | devices.environment(orders)
+        if text and orders.supervisor:
+            text, for_launchers = fitted(text, self._here(orders))
+            ours |= for_launchers
         words = ["/bin/sh", "-c", _keeping_our_path(text)] if text else self._words
-        launch = self.view.launch(words, _environment() | devices.environment(orders))
+        launch = self.view.launch(words, ours)
         env = launch.env | {VARIABLE: orders.encoded(), processes.TOKEN: self._token}
         with contextlib.ExitStack() as stack:
             log, kept = None, []
@@ -120,6 +130,15 @@ class Command:
                 start_new_session=True,
             )
         self._janitor.watch(self._process.pid)
+
+    def _here(self, orders: Orders) -> Here:
+        """While our socket is bound, the system gives its port only to one who asks for it."""
+        self._port = socket.socket()
+        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port.bind(("127.0.0.1", 0))
+        has_gpus = orders.device in ("auto", "cuda") and shutil.which("nvidia-smi")
+        gpus = None if has_gpus else max(orders.gpus, 1 if orders.reference else 2)
+        return Here(self._port.getsockname()[1], gpus, on_cpu=orders.device == "cpu")
 
     def _order(self, orders: Orders) -> None:
         assert self._pipe
@@ -165,7 +184,7 @@ class Commands:
     def __init__(self, files: Files | None = None, shared: Sequence[Path] = ()) -> None:
         """`shared` are further folders that the probe has to write to."""
         self._files, self._shared = files or Files(), shared
-        self._started: dict[tuple[str | tuple[str, ...], int], Command] = {}
+        self._started: dict[tuple[str | tuple[str, ...], int, str], Command] = {}
         self._janitor, self._numbers = Janitor(), itertools.count()
         (runs := self._janitor.folder / "runs").mkdir()
         self._runs = runs.resolve()
@@ -174,11 +193,11 @@ class Commands:
     def views(self) -> Views:
         return Views(self._files, self._janitor.folder, [self._runs, *self._shared])
 
-    def get(self, words: str | tuple[str, ...], seed: int) -> Command:
-        """Jobs that share a command need not start it again."""
-        if (words, seed) not in self._started:
-            self._started[words, seed] = Command(words, self.views.new(), self._janitor)
-        return self._started[words, seed]
+    def get(self, words: str | tuple[str, ...], orders: Orders) -> Command:
+        """Jobs that share a command need not start it again, unless they need other devices."""
+        if (key := (words, orders.seed, str(devices.environment(orders)))) not in self._started:
+            self._started[key] = Command(words, self.views.new(), self._janitor)
+        return self._started[key]
 
     def new_folder(self) -> Path:
         """One that every run can read and write."""
@@ -194,7 +213,7 @@ class Commands:
 
 def _is_only_python(command: str) -> bool:
     """Whatever else a shell would do for it has to be done for each run."""
-    if re.search(r"[;&|<>`\n]|\$\(", command):
+    if re.search(r"[;&|<>`\n]|\$\(", command) or has_launcher(command):
         return False
     try:
         words = [each for each in shlex.split(command) if not re.match(r"\w+=", each)]

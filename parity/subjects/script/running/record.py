@@ -34,9 +34,10 @@ def record(
     started, files = time.time(), replace(files, shares_memory=bool(launched_as()))
     try:
         with contextlib.closing(Commands(files, [drafts])) as commands:
-            command = commands.get(words[0] if len(words) == 1 else words, seed)
+            orders = Orders(str(drafts), steps, seed)
+            command = commands.get(words[0] if len(words) == 1 else words, orders)
             with command.new_files():
-                ending = command.run(Orders(str(drafts), steps, seed), timeout)
+                ending = command.run(orders, timeout)
     finally:
         _publish(drafts, folder)
     ranks = [*_ranks_in(drafts), *_ranks_in(folder)]

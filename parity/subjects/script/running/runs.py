@@ -14,7 +14,7 @@ from parity.subjects.script.judging.repeats import begin_alike
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.request import Script
-from parity.subjects.script.running import devices
+from parity.subjects.script.running import derived, devices
 from parity.subjects.script.running.command import Commands
 from parity.subjects.script.running.outcome import Unfinished, recorded
 
@@ -36,6 +36,8 @@ class Runs:
         self._script, self._commands, self.progress = script, commands, progress
         self._sides: dict[tuple[str, str, int], _Side] = {}
         self._surveys: dict[tuple[int, bool], Rank | Unfinished] = {}
+        self._sizes: dict[str, int] = {}
+        """By side, its number of ranks."""
         self._of_job: list[Path] = []
         self._of_all_jobs: list[Path] = []
 
@@ -52,7 +54,7 @@ class Runs:
                 purpose = f"for {count(steps, 'step')}" if self._surveys else ""
                 self._surveys[key] = self._reference(purpose, orders, for_all_jobs=True)
             except Unfinished as error:
-                self._surveys[key] = error
+                self._surveys[key] = self._explained(error, orders)
         if isinstance(found := self._surveys[key], Unfinished):
             raise found
         return found
@@ -65,7 +67,9 @@ class Runs:
         return [reference]
 
     def candidate(self, text: str, purpose: str = "", **orders: Any) -> list[Rank]:
-        return self._run("The candidate", text, purpose, orders)
+        ranks = self._run("The candidate", text, purpose, orders)
+        self._count("candidate", len(ranks))
+        return ranks
 
     def end_job(self) -> None:
         """Free what only this job needed."""
@@ -81,9 +85,27 @@ class Runs:
     def _reference(self, purpose: str, orders: dict[str, Any], for_all_jobs: bool) -> Rank:
         text, orders = self._script.reference, orders | {"reference": True}
         first, *others = self._run("The reference", text, purpose, orders, for_all_jobs)
+        self._count("reference", len(others) + 1)
         if others:
             raise CaseError(f"The reference must be one process, and is {len(others) + 1} ranks.")
         return first
+
+    def _count(self, side: str, ranks: int) -> None:
+        self._sizes[side] = ranks
+        if self._script.is_derived and len(self._sizes) == 2:
+            derived.check_sharded(self._script, **self._sizes)
+
+    def _explained(self, error: Unfinished, orders: dict[str, Any]) -> Unfinished:
+        """One rank is to blame for a derived reference's end only if the candidate does run."""
+        if not self._script.is_derived or error.taken or "reference" in self._sizes:
+            return error
+        try:
+            purpose = "to see if it needs its ranks"
+            ranks = self.candidate(str(self._script.candidate), purpose, **orders | {"steps": 1})
+        except Unfinished as its_own:
+            return its_own
+        derived.check_sharded(self._script, 1, len(ranks))
+        return derived.refuses_one_rank(self._script, error, len(ranks))
 
     def _run(
         self, name: str, text: str, purpose: str, given: dict[str, Any], for_all_jobs: bool = False
@@ -117,7 +139,7 @@ class Runs:
     def _run_once(
         self, name: str, text: str, orders: Orders, prepared: Prepared, is_first: bool
     ) -> list[Rank]:
-        command, timeout = self._commands.get(text, orders.seed), self._script.timeout
+        command, timeout = self._commands.get(text, orders), self._script.timeout
         folder = Path(orders.folder)
         with command.new_files() as view:
             prepared.lend(view)

@@ -1,0 +1,1 @@
+"""Reads and rewrites the options that a command gives its launcher."""
