@@ -1,9 +1,10 @@
 """Which tensor of a step is meant. A key's name is for people, and is never taken apart."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from parity.core.records import Check
+if TYPE_CHECKING:  # a script's probe uses keys, and has no pydantic
+    from parity.core.records import Check
 
 Role = Literal[
     "layer",
@@ -23,7 +24,7 @@ tensor of which nothing else is known."""
 
 @dataclass(frozen=True, order=True, slots=True)
 class Key:
-    check: Check
+    check: "Check"
     name: str
     layer: str
     role: Role
@@ -56,7 +57,7 @@ class Key:
         return cls("state", name, layer or name, role)
 
     @classmethod
-    def named(cls, check: Check, name: str) -> "Key":
+    def named(cls, check: "Check", name: str) -> "Key":
         """A name that the user chose is all that there is to tell its layer by."""
         if check in ("forward", "outputs"):
             layer = name.partition(":")[0].partition("#")[0]
@@ -70,7 +71,7 @@ class Key:
         """One of this weight's optimizer slots."""
         return Key("state", f"{self.name}:{name}", self.layer, "slot", self.name, name)
 
-    def under(self, check: Check, remark: str = "") -> "Key":
+    def under(self, check: "Check", remark: str = "") -> "Key":
         return replace(self, check=check, name=f"{self.name} ({remark})" if remark else self.name)
 
     @property

@@ -9,11 +9,11 @@ import numpy as np
 
 from parity.core import spill
 from parity.core.arrays import identical, is_float, widened
+from parity.core.indices import Index
+from parity.core.indices import positions as positions
 from parity.core.keys import Key
 
 Name = TypeVar("Name", bound=Hashable)
-Index = tuple[range | tuple[int, ...], ...]
-"""For each axis, the positions in the whole tensor. `positions` makes equal ones compare equal."""
 
 
 @dataclass(frozen=True)
@@ -84,16 +84,6 @@ def join(value: Value) -> Joined:
         shards = ", ".join(f"{each.dtype}{list(each.shape)}" for each in arrays)
         where = "" if along is None else f" along axis {along}"
         return Joined(arrays, problem=f"has shards that don't fit together{where}: {shards}")
-
-
-def positions(values: Sequence[int] | np.ndarray) -> range | tuple[int, ...]:
-    if isinstance(values, range):
-        return values
-    found = np.asarray(values, np.int64)
-    if not found.size:
-        return range(0)
-    run = range(int(found[0]), int(found[0]) + found.size)
-    return run if np.array_equal(found, run) else tuple(found.tolist())
 
 
 def selection(index: Index | None) -> Any:

@@ -4,8 +4,6 @@ import importlib.metadata
 import traceback
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 _PACKAGES = ("parity", "tensor_parallel_keras")
 _LIBRARIES = ("jax", "keras", "tensorflow", "torch", "transformers")
 
@@ -18,6 +16,10 @@ def moved_name(error: BaseException) -> str:
     file = Path(frames[-1].filename)
     if "private" not in file.stem or not set(_PACKAGES) & set(file.parts):
         return ""
+    if __name__.partition(".")[0] not in _PACKAGES:  # a probe, in an environment that is not ours
+        return ""
+    from packaging.requirements import Requirement
+
     owner = getattr(error, "obj", None)
     module = (
         getattr(owner, "__name__", type(owner).__module__) if owner else getattr(error, "name", "")

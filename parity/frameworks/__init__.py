@@ -1,16 +1,23 @@
-"""One folder per framework, behind the interfaces here. Only `with_keras` in each needs Keras."""
+"""One folder per framework, behind the interfaces here. Only `with_keras` in each needs Keras.
+
+A script's probe loads this package where there may be no NumPy.
+"""
+
+from __future__ import annotations
 
 import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from parity.core.axes import BACKENDS
-from parity.core.pieces import Piece, join
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from parity.core.pieces import Piece
 
 Tensors = Mapping[str, Any]
 Function = Callable[[Tensors], Tensors]
@@ -123,6 +130,10 @@ def unwrapped(value: Any) -> Any:
 
 def pieces(value: Any, gather: bool = False) -> list[Piece]:
     """Of any framework's tensor, an array or a number. With `gather`, they are all of it."""
+    import numpy as np
+
+    from parity.core.pieces import Piece
+
     value = unwrapped(value)
     if framework := owner(value):
         return framework.pieces(framework.gathered(value) if gather else value)
@@ -135,6 +146,8 @@ def pieces(value: Any, gather: bool = False) -> list[Piece]:
 
 def whole(value: Any) -> np.ndarray:
     """The first replica's value. It may need a collective."""
+    from parity.core.pieces import join
+
     if (array := (joined := join(pieces(value, gather=True))).first) is None:
         raise ValueError(f"it {joined.problem or 'is on no device of this process'}")
     return array

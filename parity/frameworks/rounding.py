@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from parity.core.arrays import eps_of
+EPS_OF_FLOAT32 = 2.0**-23
 
 
 def last_bit_moves(bits: Any, seed: Any, shifted: Callable[..., Any] = operator.rshift) -> Any:
@@ -21,9 +21,9 @@ def last_bit_moves(bits: Any, seed: Any, shifted: Callable[..., Any] = operator.
     return (shifted(mixed, 30) & 1) - (shifted(mixed, 29) & 1)
 
 
-def of_log_sum(dtype: str, terms: int) -> float:
+def of_log_sum(eps: float, terms: int) -> float:
     """The absolute error of the log of a sum that is near 1, as inside a fused log-softmax.
 
     No relative change of the result shows it, and it is all that a confident model's loss holds.
     """
-    return max(eps_of(dtype), eps_of("float32") * math.sqrt(terms) / 4)
+    return max(eps, EPS_OF_FLOAT32 * math.sqrt(terms) / 4)

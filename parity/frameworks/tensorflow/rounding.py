@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from parity.core.arrays import eps_of
 from parity.frameworks import Function, Tensors
 from parity.frameworks.rounding import last_bit_moves, of_log_sum
 from parity.frameworks.tensorflow import private
@@ -40,7 +41,7 @@ def function(plain: Function) -> Callable[[Tensors, int], Tensors]:
             if kind in _EXACT or (kind == "Cast" and inputs[0].dtype.size <= outputs[0].dtype.size):
                 return outputs
             if kind in _LOG_SUMS and (first := outputs[0]).dtype in _BITS:
-                error = of_log_sum(first.dtype.name, inputs[0].shape[-1] or 1)
+                error = of_log_sum(eps_of(first.dtype.name), inputs[0].shape[-1] or 1)
                 outputs[0] += (
                     tf.cast(_moves(tf.stop_gradient(first), seed + 1), first.dtype) * error
                 )

@@ -1,11 +1,12 @@
 """torch's private dispatch mode, apart from `private`, which takes seconds to import DTensor."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 
@@ -119,6 +120,13 @@ class InPlaceOfEachOperation(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._run(Operation(op, args, kwargs or {}))
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own arithmetic, which no mode is to widen, round or take for the script's."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def _dense(nest: Any) -> list[torch.Tensor]:

@@ -1,22 +1,30 @@
 """Where a DTensor's local part lies in the whole."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, distribute_tensor
 
-from parity.core.pieces import Index, Piece, positions
+from parity.core.indices import Index, positions
+from parity.frameworks.torch.dtensors_private import DTensor, Partial, Placement, Replicate, cut
 
 
-def placed(tensor: DTensor) -> Iterator[tuple[Piece, torch.Tensor]]:
-    """This rank's piece without its array, and its local tensor; nothing if it is off the mesh.
+class Part(NamedTuple):
+    """A local tensor, and what a `Piece` says of it."""
+
+    tensor: torch.Tensor
+    place: Index | None
+    term: tuple[int, ...]
+    factor: float
+
+
+def part_of(tensor: DTensor) -> Part | None:
+    """This rank's; None if it is off the mesh.
 
     It takes a collective only for a partial value that is neither a sum nor a mean.
     """
     mesh = tensor.device_mesh
     if (coordinates := mesh.get_coordinate()) is None:
-        return
+        return None
     if not all(_is_term(each) for each in tensor.placements if each.is_partial()):
         kept = [Replicate() if each.is_partial() else each for each in tensor.placements]
         tensor = tensor.redistribute(placements=kept)
@@ -25,8 +33,7 @@ def placed(tensor: DTensor) -> Iterator[tuple[Piece, torch.Tensor]]:
         if placement.is_partial():
             term.append(coordinates[axis])
             factor /= mesh.size(axis) if placement.reduce_op == "avg" else 1
-    piece = Piece(dist.get_rank(), None, index_of(tensor), term=tuple(term), factor=factor)
-    yield piece, tensor.to_local()
+    return Part(tensor.to_local(), index_of(tensor), tuple(term), factor)
 
 
 def index_of(tensor: DTensor) -> Index | None:
@@ -42,8 +49,7 @@ def index_of(tensor: DTensor) -> Index | None:
             p if d == dim else Replicate() for p, d in zip(tensor.placements, dims, strict=True)
         ]
         numbers = torch.arange(tensor.shape[dim]).reshape(shape)
-        mine = distribute_tensor(numbers, tensor.device_mesh, cuts, src_data_rank=None)
-        index[dim] = positions(mine.to_local().flatten().cpu().numpy())
+        index[dim] = positions(cut(numbers, tensor.device_mesh, cuts).flatten())
     return tuple(index)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._runtime_utils import _reshard
 
 
@@ -59,10 +59,15 @@ def own_flat_runs(module: nn.Module) -> Iterator[tuple[str, FlatRun]]:
         yield flat._fqns[number], FlatRun(parameter, span, start, count, shape, owners, sharded)
 
 
+def is_second(module: nn.Module) -> bool:
+    """Whether it is an `FSDPModule`, a class that has no public name before torch 2.6."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def reshard(module: nn.Module) -> None:
     """After a forward pass alone, FSDP's parameters are still gathered."""
     for each in module.modules():
-        if isinstance(each, FSDPModule):
+        if is_second(each):
             each.reshard()
         elif isinstance(each, FullyShardedDataParallel) and each._is_root is not None:
             if not (handle := each._handle):
@@ -77,7 +82,6 @@ def reshard(module: nn.Module) -> None:
 def policy_dtypes(module: nn.Module) -> Iterator[torch.dtype | None]:
     """Those in which FSDP is told to compute and to reduce."""
     for each in module.modules():
-        if isinstance(each, FSDPModule | FullyShardedDataParallel):
-            is_second = isinstance(each, FSDPModule)
-            policy: Any = each._get_fsdp_state()._mp_policy if is_second else each.mixed_precision
+        if (second := is_second(each)) or isinstance(each, FullyShardedDataParallel):
+            policy: Any = each._get_fsdp_state()._mp_policy if second else each.mixed_precision
             yield from (policy.param_dtype, policy.reduce_dtype)

@@ -47,7 +47,7 @@ def scope(seed: int) -> AbstractContextManager[object]:
             return
         if name in ("log_softmax", "logsumexp") and isinstance(source, torch.Tensor):
             terms = source.shape[arguments[1]] if name == "log_softmax" and source.ndim else 1
-            result += _moves(result, seed + 1) * of_log_sum(str(result.dtype)[6:], terms)
+            result += _moves(result, seed + 1) * of_log_sum(torch.finfo(result.dtype).eps, terms)
         for part in _parts(result):
             part.copy_(rounded(part, seed))
 

@@ -1,21 +1,20 @@
 """torch's tensors: a `parity.frameworks.Framework`."""
 
 import contextlib
-import sys
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity.core.axes import MAX_WORLD_SIZE
 from parity.core.devices import device
 from parity.core.pieces import Piece
 from parity.frameworks import Function, Tensors
+from parity.frameworks.torch.ranks import is_dtensor, process
+from parity.frameworks.torch.ranks import local as local
 
 NAME = "torch"
 A_PROCESS_PER_RANK = True
@@ -68,42 +67,23 @@ def to_numpy(tensor: Any, copy: bool = True) -> np.ndarray:
 
 
 def pieces(tensor: Any) -> list[Piece]:
-    if is_dtensor(tensor):
-        from parity.frameworks.torch import dtensors
-
-        placed = dtensors.placed(tensor.detach())
-        return [replace(piece, array=to_numpy(part)) for piece, part in placed]
     rank, _ = process() or (0, 1)
-    return [Piece(rank, to_numpy(tensor))]
+    if not is_dtensor(tensor):
+        return [Piece(rank, to_numpy(tensor))]
+    from parity.frameworks.torch import dtensors
+
+    if not (part := dtensors.part_of(tensor.detach())):
+        return []
+    return [Piece(rank, to_numpy(part.tensor), part.place, term=part.term, factor=part.factor)]
 
 
 def gathered(tensor: Any) -> Any:
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
-def local(tensor: Any) -> Any:
-    """This rank's part, sharing its memory."""
-    if not is_dtensor(tensor):
-        return tensor
-    with torch.no_grad():
-        return tensor.to_local()
-
-
-def is_dtensor(tensor: Any) -> bool:
-    # The module is slow to import, and without it there is no DTensor.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def wait(tensors: Tensors) -> None:
     if any(getattr(each, "is_cuda", False) for each in tensors.values()):
         torch.cuda.synchronize()
-
-
-def process() -> tuple[int, int] | None:
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    return dist.get_rank(), dist.get_world_size()
 
 
 def most_ranks() -> int:

@@ -1,15 +1,16 @@
 """The lines of a rank's index, in the order of the run. A later line overrides an earlier one."""
 
-from typing import Annotated, Literal
+import json
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, get_args
 
-import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, TypeAdapter
-
-from parity.core.pieces import Index, positions
+from parity.core.indices import Index, positions
+from parity.subjects.script.encoding import AtLeast, decoded
 
 FORMAT, READABLE_FORMATS = 2, (1, 2)
 """Format 1 lacks `cache` tensors, and the fields of a `Step` from `dropouts` on."""
 
+NonNegativeInt = Annotated[int, AtLeast(0)]
 Shape = tuple[NonNegativeInt, ...]
 Runs = list[list[tuple[NonNegativeInt, NonNegativeInt]]]
 """An `Index`: for each axis, the start and stop of each run of positions."""
@@ -36,20 +37,18 @@ Kind = Literal[
 that tell where the data came from."""
 
 
-class _Line(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="strings")
-
-
-class Header(_Line):
+@dataclass(kw_only=True)
+class Header:
     line: Literal["header"] = "header"
     format: int
     rank: NonNegativeInt
-    world_size: PositiveInt
+    world_size: Annotated[int, AtLeast(1)]
     backend: str
     started: float
 
 
-class Model(_Line):
+@dataclass(kw_only=True)
+class Model:
     """A module that is part of no other."""
 
     line: Literal["model"] = "model"
@@ -57,13 +56,15 @@ class Model(_Line):
     label: str
 
 
-class Layer(_Line):
+@dataclass(kw_only=True)
+class Layer:
     line: Literal["layer"] = "layer"
     id: int
     names: list[Name]
 
 
-class Variable(_Line):
+@dataclass(kw_only=True)
+class Variable:
     line: Literal["variable"] = "variable"
     id: int
     names: list[Name]
@@ -78,7 +79,8 @@ class Variable(_Line):
     """The runtime gathers it from the data ranks before it is used, as FSDP and ZeRO-3 do."""
 
 
-class Tensor(_Line):
+@dataclass(kw_only=True)
+class Tensor:
     line: Literal["tensor"] = "tensor"
     kind: Kind
     step: int
@@ -102,8 +104,12 @@ class Tensor(_Line):
     def place(self) -> Place:
         return self.of, self.part, self.batch, self.call
 
+    def model_copy(self, update: dict[str, Any] | None = None) -> "Tensor":
+        return replace(self, **update or {})
 
-class Dropout(_Line):
+
+@dataclass(kw_only=True)
+class Dropout:
     """One place where a mask would have been drawn."""
 
     layers: list[int]
@@ -123,27 +129,28 @@ class Dropout(_Line):
     """A checksum of the inputs of the pass."""
 
 
-class Step(_Line):
+@dataclass(kw_only=True)
+class Step:
     line: Literal["step"] = "step"
     step: int
     skipped: bool = False
     """Loss scaling found an overflow."""
-    batches: list[int] = []
+    batches: list[int] = field(default_factory=list)
     """The forward passes that a gradient came back through."""
-    called: list[int] = []
-    roots: list[int] = []
+    called: list[int] = field(default_factory=list)
+    roots: list[int] = field(default_factory=list)
     """The layers that the script itself called."""
-    reached: list[int] = []
+    reached: list[int] = field(default_factory=list)
     """The variables that have had a gradient."""
-    optimizers: dict[int, str] = {}
-    settings: dict[int, dict[str, float]] = {}
+    optimizers: dict[int, str] = field(default_factory=dict)
+    settings: dict[int, dict[str, float]] = field(default_factory=dict)
     """By variable: the learning rate and the like."""
     float32_correction: bool = False
     """The optimizer ran compiled, capturable or differentiable: Adam then corrects in float32."""
     dropout: bool = False
     uncompiled: bool = False
     """The script's compiler was turned off, so that its tensors could be seen."""
-    random: list[int] = []
+    random: list[int] = field(default_factory=list)
     """The layers that drew random numbers in spite of dropout being off."""
     shrunk: bool | None = None
     """Whether the gradients got smaller on their way to the optimizer, if that could be seen."""
@@ -151,38 +158,46 @@ class Step(_Line):
     """None if they could not be told apart, as in compiled code."""
     rescaled: bool | None = None
     """Whether the gradients changed in size after the backward pass, but for torch's clipping."""
-    unused: list[Place] = []
+    unused: list[Place] = field(default_factory=list)
     """Of the reference: the outputs that no gradient came back through."""
     autocast: str = ""
     """The dtype of any autocast that a layer was called under."""
-    casts: list[str] = []
+    casts: list[str] = field(default_factory=list)
     """Of a run in float64: the narrower types that its training has asked for."""
-    devices: list[str] = []
+    devices: list[str] = field(default_factory=list)
     """Those that hold this rank's variables. An accelerator's name tells its host apart too."""
-    stood_in: list[str] = []
+    stood_in: list[str] = field(default_factory=list)
     """What the script has asked of GPUs, and has had done on the CPU."""
-    idle_patterns: list[str] = []
+    idle_patterns: list[str] = field(default_factory=list)
     """Those of a Keras layout map that match no variable."""
     idle_layout: bool = False
     """All of its patterns are idle."""
 
 
-class End(_Line):
+@dataclass(kw_only=True)
+class End:
     line: Literal["end"] = "end"
     finished: float
     problem: str = ""
 
 
-Line = Annotated[
-    Header | Model | Layer | Variable | Tensor | Step | End, Field(discriminator="line")
-]
-LINE: TypeAdapter[Line] = TypeAdapter(Line)
+Line = Header | Model | Layer | Variable | Tensor | Step | End
+_KINDS: dict[str, type[Line]] = {each.line: each for each in get_args(Line)}
+
+
+def line_from(text: str) -> Line:
+    parsed = json.loads(text)
+    return decoded(_KINDS[parsed["line"]], parsed)
 
 
 def runs_of(index: Index | None) -> Runs | None:
     def runs(along: range | tuple[int, ...]) -> list[tuple[int, int]]:
-        parts = np.split(np.asarray(along, int), np.flatnonzero(np.diff(along) != 1) + 1)
-        return [(int(each[0]), int(each[-1]) + 1) for each in parts if each.size]
+        if isinstance(along, range) and along.step == 1:
+            return [(along.start, along.stop)] if along else []
+        found: list[tuple[int, int]] = []
+        for at in along:
+            found.append((found.pop()[0] if found and found[-1][1] == at else at, at + 1))
+        return found
 
     return None if index is None else [runs(each) for each in index]
 

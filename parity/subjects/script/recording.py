@@ -1,18 +1,26 @@
-"""A run on disk. Each rank appends its arrays to one file, and a line about each to another."""
+"""A run on disk. Each rank appends its arrays to one file, and a line about each to another.
 
+A script's probe uses this too, so NumPy is imported only where an array is asked for.
+"""
+
+import contextlib
 import json
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-
-import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
-import numpy as np
+from typing import TYPE_CHECKING, BinaryIO
 
 from parity.core.errors import UsageError
 from parity.subjects.script import lines
+from parity.subjects.script.encoding import encoded
 from parity.subjects.script.lines import FORMAT, End, Header, Kind, Step, Tensor, Variable
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def index_path(folder: Path, rank: int) -> Path:
@@ -39,20 +47,27 @@ class Writer:
         self._done.unlink(missing_ok=True)
         self._index = index_path(folder, rank).open("w", buffering=1)
         self._arrays = index_path(folder, rank).with_suffix(".bin").open("wb")
-        facts = {"rank": rank, "world_size": world_size, "backend": backend}
-        self.add(Header.model_validate(facts | {"format": FORMAT, "started": time.time()}))
+        now = time.time()
+        self.add(
+            Header(format=FORMAT, rank=rank, world_size=world_size, backend=backend, started=now)
+        )
 
     def add(self, line: lines.Line) -> None:
-        self._index.write(line.model_dump_json() + "\n")
+        self._index.write(encoded(line) + "\n")
 
-    def add_array(self, line: Tensor, array: np.ndarray) -> None:
-        line.dtype, line.shape, line.offset = array.dtype.name, array.shape, self._arrays.tell()
-        self._arrays.write(np.ravel(array).view(np.uint8).data)
+    def add_values(self, line: Tensor, data: bytes | memoryview) -> None:
+        """The line has their dtype and shape already."""
+        offset = self._arrays.tell()
+        self._arrays.write(data)
         self._arrays.flush()
-        self.add(line)
+        self.add(replace(line, offset=offset))
+
+    def add_array(self, line: Tensor, array: "np.ndarray") -> None:
+        line = replace(line, dtype=array.dtype.name, shape=array.shape)
+        self.add_values(line, array.ravel().view("uint8").data)
 
     def add_bytes(self, line: Tensor, data: bytes) -> None:
-        self.add_array(line, np.frombuffer(data, np.uint8))
+        self.add_values(replace(line, dtype="uint8", shape=(len(data),)), data)
 
     def close(self, problem: str = "") -> None:
         self.add(End(finished=time.time(), problem=problem))
@@ -104,23 +119,33 @@ class Rank:
         """What another run of the same script recorded in the same place."""
         return self.find(other.kind, other.step, *other.place)
 
-    def read(self, line: Tensor) -> np.ndarray:
-        try:
-            dtype = np.dtype(line.dtype)
-            size, path = math.prod(line.shape) * dtype.itemsize, self.path.with_suffix(".bin")
-            if line.offset + size > path.stat().st_size:
-                raise ValueError(f"{path.name} is cut short")
-            raw = np.fromfile(path, np.uint8, size, offset=line.offset)
-            return raw.view(dtype).reshape(line.shape)
-        except (OSError, TypeError, ValueError) as error:
-            raise self._error(f"an array can't be read ({error})") from None
+    def read(self, line: Tensor) -> "np.ndarray":
+        import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
+        import numpy as np
+
+        with self._opened_at(line) as (file, size):
+            return np.fromfile(file, np.uint8, size).view(line.dtype).reshape(line.shape)
 
     def read_bytes(self, line: Tensor) -> bytes:
-        return self.read(line).tobytes()
+        with self._opened_at(line) as (file, size):
+            return file.read(size)
 
-    def get(self, kind: Kind, step: int, of: int, part: str = "") -> np.ndarray | None:
+    def get(self, kind: Kind, step: int, of: int, part: str = "") -> "np.ndarray | None":
         line = self.find(kind, step, of, part)
         return None if line is None else self.read(line)
+
+    @contextlib.contextmanager
+    def _opened_at(self, line: Tensor) -> Iterator[tuple[BinaryIO, int]]:
+        """The file, and how many of its next bytes are the array's."""
+        try:
+            size, path = math.prod(line.shape) * _size_of(line.dtype), self.path.with_suffix(".bin")
+            if line.offset + size > path.stat().st_size:
+                raise ValueError(f"{path.name} is cut short")
+            with path.open("rb") as file:
+                file.seek(line.offset)
+                yield file, size
+        except (OSError, TypeError, ValueError) as error:
+            raise self._error(f"an array can't be read ({error})") from None
 
     def _lines(self) -> Iterator[lines.Line]:
         try:
@@ -130,7 +155,7 @@ class Rank:
                 raise self._error(
                     f"its format version is {version!r}, and this release reads up to {FORMAT}"
                 )
-            yield from map(lines.LINE.validate_json, texts)
+            yield from map(lines.line_from, texts)
         except UsageError:
             raise
         except OSError as error:
@@ -140,6 +165,15 @@ class Rank:
 
     def _error(self, cause: str) -> UsageError:
         return UsageError(f"{self.path}: {cause}")
+
+
+def _size_of(dtype: str) -> int:
+    """In bytes. Each name but one holds the number of its bits."""
+    if dtype == "bool":
+        return 1
+    if not (bits := re.search(r"\d+", dtype)):
+        raise ValueError(f"{dtype!r} is no dtype")
+    return math.ceil(int(bits[0]) / 8)
 
 
 def ranks_in(folder: Path) -> list[Rank]:

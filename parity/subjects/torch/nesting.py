@@ -2,16 +2,16 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 
 def tensors_in(value: Any, name: str) -> dict[str, Any]:
     """Each tensor or array, as `name` or `name:KEY`."""
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if _is_a_leaf(value):
         return {name: value}
     found: dict[str, Any] = {}
     for key, part in _parts(value).items():
@@ -21,7 +21,7 @@ def tensors_in(value: Any, name: str) -> dict[str, Any]:
 
 def with_tensors(value: Any, name: str, new: Callable[[str, Any], Any]) -> Any:
     """The same nest, with `new(name, tensor)` in place of each tensor."""
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if _is_a_leaf(value):
         return new(name, value)
     old = _parts(value)
     parts = {key: with_tensors(part, f"{name}:{key}", new) for key, part in old.items()}
@@ -35,6 +35,11 @@ def with_tensors(value: Any, name: str, new: Callable[[str, Any], Any]) -> Any:
     for key, part in parts.items():
         changed[key] = part
     return changed
+
+
+def _is_a_leaf(value: Any) -> bool:
+    """A script's probe uses this too, where there may be no NumPy."""
+    return isinstance(value, (torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", ())))
 
 
 def _parts(value: Any) -> Mapping[Any, Any]:

@@ -13,10 +13,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
-import numpy as np
-
-from parity.calibrate.nudges import nudged
-from parity.core.arrays import is_float
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.recording import Rank, Writer, all_done, index_path
@@ -88,15 +84,8 @@ class Process:
             self._writers[rank] = Writer(self.folder, rank, size, backend)
         return self._writers[rank]
 
-    def given_for(self, line: Tensor, nudge: float = 0.0) -> np.ndarray | None:
-        """What is to take the place of the script's own tensor, if anything is."""
-        if not self.given or not (found := self.given.like(line)):
-            return None
-        array = self.given.read(found)
-        if nudge and is_float(array):
-            seed = (self.orders.draw * 1009 + line.step) * 100003 + line.of
-            return nudged({0: array}, [0], nudge, seed)[0]
-        return array
+    def seed_of_nudge(self, line: Tensor) -> int:
+        return (self.orders.draw * 1009 + line.step) * 100003 + line.of
 
     def finish(self, problem: str = "") -> None:
         for writer in self._writers.values():

@@ -4,6 +4,7 @@ It sets up the process for its private view of the files. Then it waits for the 
 framework, and only then loads the probe: the standard library is all that is used before that.
 """
 
+import builtins
 import importlib.machinery
 import importlib.util
 import json
@@ -13,6 +14,12 @@ from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_ROOT = os.path.normpath(os.path.join(_HERE, "..", "..", ".."))
+PACKAGE = "_parity_probe"
+"""The name of the package `parity` in a script's process."""
+_LEFT_EMPTY = ("subjects", "subjects.torch")
+"""Packages whose `__init__` imports the rest of the harness, and all that it depends on."""
+_OLDEST_PYTHON, _OLDEST_TORCH = (3, 10), (2, 4)
 _SEEDED = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
 _PROBED = ("torch", "keras", "torch.distributed.fsdp")
 _for_files: "dict[str, Any]" = {}
@@ -60,18 +67,51 @@ def _imported(module: ModuleType) -> None:
     if module.__name__ in _SEEDED:
         getattr(module, _SEEDED[module.__name__])(_seed())
     if module.__name__ in _PROBED:
-        _probe().imported(module)
+        _probe(module).imported(module)
 
 
-def _probe() -> Any:
-    """Of the harness that started the command, whichever is installed in this environment."""
-    if "parity" not in sys.modules:
-        package = os.path.normpath(os.path.join(_HERE, "..", "..", "..", "__init__.py"))
-        _load(importlib.util.spec_from_file_location("parity", package))
-    try:
-        return importlib.import_module("parity.subjects.script.probe")
-    except ImportError as error:
-        raise SystemExit(f"parity: install keras-parity for {sys.executable}: {error}") from error
+def _probe(framework: ModuleType) -> Any:
+    """Of the harness that started the command, whatever is installed in this environment."""
+    if sys.version_info < _OLDEST_PYTHON:
+        _refuse("Python", _OLDEST_PYTHON, sys.version.split()[0])
+    if framework.__name__ == "torch":
+        release = tuple(int(each) for each in framework.__version__.split(".")[:2])
+        if release < _OLDEST_TORCH:
+            _refuse("torch", _OLDEST_TORCH, framework.__version__)
+    return importlib.import_module(f"{PACKAGE}.subjects.script.probe")
+
+
+def _refuse(name: str, oldest: "tuple[int, int]", found: str) -> None:
+    needed = f"{name} {oldest[0]}.{oldest[1]} or later"
+    sys.stderr.write(f"RuntimeError: parity needs {needed}, and {sys.executable} has {found}\n")
+    os._exit(1)  # the script might catch an exception, and go on unwatched
+
+
+class _OwnPackage:
+    """Finds the harness as `PACKAGE`, so that the script may have a `parity` of its own."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        top, *rest = name.split(".")
+        if top != PACKAGE:
+            return None
+        place = os.path.join(_ROOT, *rest)
+        files = (os.path.join(place, "__init__.py"), f"{place}.py")
+        if not (file := next(filter(os.path.exists, files), None)):
+            return None
+        return importlib.util.spec_from_file_location(name, file, loader=_OwnLoader(name, file))
+
+
+class _OwnLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__.partition(".")[2] not in _LEFT_EMPTY:
+            vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_own}
+            super().exec_module(module)
+
+
+def _import_own(name: str, *args: Any, **kwargs: Any) -> ModuleType:
+    """What an `import` statement in one of the harness's modules calls."""
+    top, dot, rest = name.partition(".")
+    return builtins.__import__(PACKAGE + dot + rest if top == "parity" else name, *args, **kwargs)
 
 
 def _load(spec: Any) -> Any:
@@ -119,7 +159,7 @@ def _run_the_one_that_this_hides() -> None:
 if __name__ == "sitecustomize":
     if "PARITY_SCRIPT" in os.environ:
         _enter_private_files()
-        sys.meta_path.insert(0, _AfterImport())
+        sys.meta_path[:0] = _AfterImport(), _OwnPackage()
         if "random" in sys.modules:
             _imported(sys.modules["random"])
     _run_the_one_that_this_hides()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from parity.frameworks.torch.tensors import is_dtensor
+from parity.frameworks.torch.ranks import is_dtensor
 from parity.subjects.script import lines
 from parity.subjects.script.probe.torch import runtimes_private as runtimes
 from parity.subjects.script.probe.torch.held import LocalVariable

@@ -20,6 +20,9 @@ def never_compiled(function: F) -> F:
 
 def not_compiled_alone(function: F) -> F:
     """It may be traced as a part of its caller, but is no place for the compiler to start."""
+    if hasattr(eval_frame, "skip_code"):  # before 2.7
+        eval_frame.skip_code(function.__code__)
+        return function
     actions = eval_frame._FrameAction
     strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)

@@ -5,15 +5,17 @@ tensor subclasses, tracers and TorchScript know, and they would take another pat
 """
 
 import contextlib
+import numbers
 import re
+import struct
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from parity.core.arrays import checksum
+from parity.subjects.script.probe.torch import raw
 from parity.subjects.script.probe.torch.compiler_private import not_compiled_alone
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -21,10 +23,11 @@ _COMPOSITES = (*_DROPOUTS, *(f"{each}_" for each in _DROPOUTS), "scaled_dot_prod
 _DEVICES = ("CPU", "CUDA", "MPS", "XPU")
 _BEFORE_AUTOGRAD = [f"Autograd{each}" for each in (*_DEVICES, "NestedTensor")]
 _LAYERS = re.compile(r"(Dropout|DropPath|DropBlock|DropConnect|StochasticDepth)(\dd)?$")
+_DEFINITION = torch._C.DispatchKey.CompositeImplicitAutograd
 _TRACING = torch._C.DispatchKey.PythonDispatcher
 """While it traces, the compiler prefers an operator's definition in Python to that in C++."""
-_SPARE_WORD, _SPARE_BITS = slice(24, 28), 0x7FFFFFFF
-"""In the state of the CPU's generator: the first word of the Mersenne Twister. Only its top bit is
+_SPARE_WORD, _SPARE_BITS = 24, 0x7FFFFFFF
+"""Where the Mersenne Twister's first word is in the CPU generator's state. Only its top bit is
 ever read again, so the others can count masks, and be saved, restored and seeded with the rest."""
 Notify = Callable[[str, float | None, Any], None]
 """It is told the kind, the rate, and what the mask would have been for."""
@@ -38,11 +41,9 @@ def turn_off(notify: Notify) -> None:
     """Autograd must see the new rate too. `inference_mode` goes straight to a device's kernel."""
     places = [(name, key) for name in _COMPOSITES for key in (*_BEFORE_AUTOGRAD, *_DEVICES)]
     places += [("native_dropout", key) for key in _BEFORE_AUTOGRAD]
-    # All are looked up first, since a new kernel for one key changes what another key resolves to.
-    kernels = {(name, key): _without_dropout(name, key, notify) for name, key in places}
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    for (name, key), kernel in kernels.items():
-        library.impl(name, kernel, key, with_keyset=True)
+    for name, key in places:
+        library.impl(name, _without_dropout(name, notify), key)
 
 
 @contextlib.contextmanager
@@ -69,39 +70,37 @@ def off_in(module: nn.Module, args: Any, notify: Notify) -> Iterator[None]:
 
 
 def _is_a_rate(value: Any) -> bool:
-    is_number = type(value) in (int, float, np.float32, np.float64)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return (is_number or (isinstance(value, torch.Tensor) and not value.ndim)) and 0 <= value <= 1
 
 
 def draw_a_mask(entries: int, device: torch.device) -> int:
     """A checksum of all that would decide it. The state moves on, but no later draw changes."""
-    state = torch.get_rng_state()
-    spare = state.numpy()[_SPARE_WORD].view(np.uint32)
-    word = int(spare[0])
+    data = raw.bytes_of(state := torch.get_rng_state())
+    (word,) = struct.unpack_from("I", data, _SPARE_WORD)
     if device.type == "cuda":
-        found = checksum(torch.cuda.get_rng_state(device).numpy()) ^ word
+        found = raw.checksum(torch.cuda.get_rng_state(device)) ^ word
     else:
-        found = checksum(state.numpy())
-    spare[0] = word & ~_SPARE_BITS | (word + entries) & _SPARE_BITS
+        found = zlib.crc32(data)
+    struct.pack_into("I", data, _SPARE_WORD, word & ~_SPARE_BITS | (word + entries) & _SPARE_BITS)
     torch.set_rng_state(state)
     return found
 
 
 def generator_states() -> list[bytes]:
     """They change only if something is really drawn."""
-    states = [torch.get_rng_state().numpy()]
-    states[0][_SPARE_WORD] = 0
+    states = [raw.bytes_of(torch.get_rng_state())]
+    struct.pack_into("I", states[0], _SPARE_WORD, 0)
     if torch.cuda.is_initialized():
-        states.append(torch.cuda.get_rng_state().numpy())
+        states.append(raw.bytes_of(torch.cuda.get_rng_state()))
     return [each.tobytes() for each in states]
 
 
-def _without_dropout(name: str, key: str, notify: Notify) -> Callable[..., Any]:
+def _without_dropout(name: str, notify: Notify) -> Callable[..., Any]:
     operator = getattr(torch.ops.aten, name).default
-    plain = torch.library.get_kernel(operator, key)
     names = [each.name for each in operator._schema.arguments]
 
-    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False))  # defaults at the end are left out
         for rate in given.keys() & {"p", "dropout_p"}:
             if given[rate] and (given.get("train") is not False or _calls_in_modules):
@@ -115,8 +114,10 @@ def _without_dropout(name: str, key: str, notify: Notify) -> Callable[..., Any]:
                 given[rate] = 0.0
                 # TorchScript's optimizer would derive a backward pass from the rate as written.
                 torch._C._set_graph_executor_optimize(False)
-        if name in _COMPOSITES and torch._C._dispatch_tls_is_dispatch_key_included(_TRACING):
+        if name not in _COMPOSITES:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        if torch._C._dispatch_tls_is_dispatch_key_included(_TRACING):
             return operator.decompose(*given.values(), **kwargs)
-        return plain.call_boxed(keys, *given.values(), **kwargs)
+        return operator._op_dk(_DEFINITION, *given.values(), **kwargs)
 
     return not_compiled_alone(kernel)

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import nn
 
-from parity.core.pieces import Index
-from parity.frameworks.torch.tensors import from_numpy, local
+from parity.core.indices import Index
+from parity.frameworks.torch.ranks import local
 
 
 @dataclass(eq=False)
@@ -50,12 +49,12 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return not (plain and tensor.numel()) or bool(tensor.untyped_storage().size())
 
 
-def overwrite(tensor: torch.Tensor, array: np.ndarray) -> None:
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Behind autograd's back. An expanded tensor, whose entries share memory, is left as it is."""
     steps: Iterator[tuple[int, int]] = zip(tensor.stride(), tensor.shape, strict=True)
     if (
-        array.size == tensor.numel()
+        values.numel() == tensor.numel()
         and has_memory(tensor)
         and all(step or size < 2 for step, size in steps)
     ):
-        tensor.data.copy_(from_numpy(array).reshape(tensor.shape))
+        tensor.data.copy_(values.reshape(tensor.shape))

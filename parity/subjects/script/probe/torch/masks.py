@@ -2,9 +2,8 @@
 
 import torch
 
-from parity.core.arrays import checksum
-from parity.frameworks.torch.tensors import local, to_numpy
-from parity.subjects.script.probe.torch import dropout_private
+from parity.frameworks.torch.ranks import local
+from parity.subjects.script.probe.torch import dropout_private, raw
 from parity.subjects.script.probe.torch.runtimes_private import is_real
 
 
@@ -18,8 +17,8 @@ def draw(given: object) -> tuple[int | None, int | None]:
     """The `mask` and the `value` of a `Dropout` line."""
     if (tensor := _plain(given)) is None or not tensor.numel():
         return None, None
-    array = to_numpy(tensor)
-    value = checksum(array) if (array != array.flat[0]).any() else None
+    entries = raw.copy_of(tensor).view(-1)
+    value = raw.checksum(entries) if (entries != entries[0]).any() else None
     return dropout_private.draw_a_mask(tensor.numel(), tensor.device), value
 
 

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from parity.core.arrays import is_float
-from parity.frameworks.torch.tensors import local, to_numpy
+from parity.frameworks.torch.dispatch_private import unobserved
+from parity.frameworks.torch.ranks import local
 from parity.judge.constants import NEAR_ZERO
 from parity.subjects.script.lines import Place, Tensor
+from parity.subjects.script.probe.torch import raw
 from parity.subjects.script.probe.torch.held import overwrite
 from parity.subjects.script.probe.torch.runtimes_private import is_real
 from parity.subjects.script.probe.torch.tape import Tape
@@ -62,7 +62,7 @@ class Passes:
         for part, tensor in _tensors(output):
             line = self._line("output", layer, part, self._calls[layer])
             self._tape.write(line, tensor)
-            if (given := self._tape.process.given_for(line)) is not None:
+            if (given := self._tape.given_for(line)) is not None:
                 overwrite(local(tensor.detach()), given)
             self._keep_signs(line, tensor)
             # A frozen layer feeds the next without a gradient, but a model's output can't.
@@ -85,12 +85,16 @@ class Passes:
 
     def _keep_signs(self, line: Tensor, tensor: torch.Tensor) -> None:
         """A nudge that crossed a ReLU's corner would make a jump, and not rounding, the floor."""
-        if (run := self._tape.process.unnudged) and (plain := run.like(line)):
-            ours, theirs = to_numpy(local(tensor.detach())), run.read(plain)
-            if is_float(ours) and ours.shape == theirs.shape:
-                near = np.abs(theirs) <= NEAR_ZERO * np.abs(theirs).max(initial=0)
-                if (crossed := near & ((ours > 0) != (theirs > 0))).any():
-                    overwrite(local(tensor.detach()), np.where(crossed, theirs, ours))
+        if not (run := self._tape.process.unnudged) or not (plain := run.like(line)):
+            return
+        ours, theirs = raw.copy_of(tensor), raw.read(run, plain)
+        if ours.is_floating_point() and ours.shape == theirs.shape and ours.numel():
+            with unobserved():
+                near = theirs.abs() <= NEAR_ZERO * theirs.abs().max()
+                crossed = near & ((ours > 0) != (theirs > 0))
+                kept = torch.where(crossed, theirs, ours) if crossed.any() else None
+            if kept is not None:
+                overwrite(local(tensor.detach()), kept)
 
     def _line(self, kind: Any, layer: int, part: str, call: int = 1) -> Tensor:
         return Tensor(kind=kind, step=self._step, of=layer, part=part, batch=self.count, call=call)

@@ -31,7 +31,8 @@ def imported(module: ModuleType, process: Process) -> None:
     watcher = _watcher(process)
     if module is not torch:
         _around(module.FullyShardedDataParallel, "clip_grad_norm_", watcher.clip)
-        for policy in (module.MixedPrecision, module.MixedPrecisionPolicy):
+        policies = (vars(module).get(name) for name in ("MixedPrecision", "MixedPrecisionPolicy"))
+        for policy in filter(None, policies):
             _after(
                 policy,
                 "__init__",
@@ -46,7 +47,8 @@ def imported(module: ModuleType, process: Process) -> None:
     _around(torch.autograd, "backward", watcher.backward, pauses_compiled_code=True)
     _around(torch.autograd, "grad", watcher.grad)
     for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
-        _around(torch.nn.utils, name, watcher.clip)
+        if hasattr(torch.nn.utils, name):  # the last came with 2.6
+            _around(torch.nn.utils, name, watcher.clip)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         _around(torch.nn.utils.clip_grad, name, watcher.clip)
     _watch_scalers(watcher)

@@ -4,11 +4,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from parity.core.pieces import positions
+from parity.core.indices import positions
 from parity.subjects.script.probe.torch.held import LocalVariable
 
 LOADS_OWN_VARIABLES = "_load_from_state_dict"
@@ -75,7 +74,9 @@ def _of_fsdp2(module: nn.Module) -> Iterator[LocalVariable]:
     if not hasattr(type(module), "_get_fsdp_state"):
         return
     state = module._get_fsdp_state()
-    for group in state._fsdp_param_groups if module is state._modules[0] else ():
+    # Older releases have one group in a state, and the oldest one module.
+    groups = vars(state).get("_fsdp_param_groups") or filter(None, [state._fsdp_param_group])
+    for group in groups if module is getattr(state, "_modules", [module])[0] else ():
         for each in group.fsdp_params:
             info, tensor = each._module_info, each.sharded_param
             shared = zip(info.shared_modules, info.shared_param_names, strict=True)
@@ -92,8 +93,8 @@ def _mark_megatrons(held: LocalVariable) -> None:
     dim, blocks = tensor.partition_dim, tensor.partition_stride
     whole, index = list(tensor.shape), [positions(range(each)) for each in tensor.shape]
     whole[dim] *= size
-    mine = np.arange(whole[dim]).reshape(blocks, size, -1)
-    index[dim] = positions(mine[:, state.get_tensor_model_parallel_rank()].ravel())
+    run, rank = tensor.shape[dim] // blocks, state.get_tensor_model_parallel_rank()
+    index[dim] = positions(at for at in range(whole[dim]) if at // run % size == rank)
     held.whole, held.index = tuple(whole), tuple(index)
 
 

@@ -1,16 +1,18 @@
 """Writes torch's tensors to the recording, and puts given ones in their place."""
 
+import zlib
 from collections.abc import Iterable
 from functools import cached_property
 
-import numpy as np
 import torch
 
-from parity.core.arrays import checksum, eps_of
-from parity.frameworks.torch import tensors
-from parity.frameworks.torch.tensors import is_dtensor, local
+from parity.frameworks.rounding import EPS_OF_FLOAT32
+from parity.frameworks.torch import ranks
+from parity.frameworks.torch.dispatch_private import unobserved
+from parity.frameworks.torch.ranks import is_dtensor, local
 from parity.subjects.script.lines import Tensor, runs_of
 from parity.subjects.script.probe.process import Process
+from parity.subjects.script.probe.torch import raw
 from parity.subjects.script.probe.torch.held import LocalVariable, has_memory, overwrite
 from parity.subjects.script.recording import Writer
 
@@ -23,7 +25,7 @@ class Tape:
 
     @cached_property
     def writer(self) -> Writer:
-        return self.process.writer("torch", tensors.process())
+        return self.process.writer("torch", ranks.process())
 
     def write(self, line: Tensor, tensor: torch.Tensor, unless: int | None = None) -> int:
         """Returns its checksum, which `unless` may be. No collective: others may be elsewhere."""
@@ -33,16 +35,27 @@ class Tape:
 
             if not all(_is_plain(each) for each in tensor.placements):
                 return 0
-            for piece, _ in dtensors.placed(tensor):
-                line.whole, line.index = tuple(tensor.shape), runs_of(piece.index)
-                line.term, line.factor = piece.term, line.factor * piece.factor  # type: ignore[assignment]
+            if part := dtensors.part_of(tensor):
+                line.whole, line.index = tuple(tensor.shape), runs_of(part.place)
+                line.term, line.factor = part.term, line.factor * part.factor
         if not has_memory(tensor := local(tensor)):
             return 0
         if tensor.is_floating_point() and tensor.itemsize == 1:
             tensor = tensor.float()
-        if (mark := checksum(array := tensors.to_numpy(tensor))) != unless:
-            self.writer.add_array(line, array)
+        tensor = raw.copy_of(tensor)
+        line.dtype, line.shape = raw.dtype_name(tensor), tuple(tensor.shape)
+        if (mark := zlib.crc32(data := raw.bytes_of(tensor))) != unless:
+            self.writer.add_values(line, data)
         return mark
+
+    def given_for(self, line: Tensor, nudge: float = 0.0) -> torch.Tensor | None:
+        """What is to take the place of the script's own tensor, if anything is."""
+        if not (given := self.process.given) or not (found := given.like(line)):
+            return None
+        tensor = raw.read(given, found)
+        if nudge and (tensor.is_floating_point() or tensor.is_complex()):
+            return raw.nudged(tensor, nudge, self.process.seed_of_nudge(line))
+        return tensor
 
     def gradient_if_changed(self, line: Tensor, held: LocalVariable) -> None:
         gradient, mark = held.gradient(), self._marks.get(("gradient", held.id))
@@ -62,7 +75,7 @@ class Tape:
             self.values(step, [held])
             line = Tensor(kind="start", step=step, of=held.id)
             nudge = self.process.orders.nudge * (held.role != "buffer")
-            if (given := self.process.given_for(line, nudge)) is not None:
+            if (given := self.given_for(line, nudge)) is not None:
                 overwrite(held.value(), given)
                 self.write(line, held.value())
 
@@ -73,13 +86,12 @@ class Tape:
         line.factor = 1 / scale
         own = gradient if is_dtensor(gradient) and held.span is None else held.part_of(gradient)
         self._marks[line.kind, held.id] = self.write(line, own)
-        if (
-            given := self.process.given_for(line, self.process.orders.nudge and eps_of("float32"))
-        ) is None:
+        if (given := self.given_for(line, self.process.orders.nudge and EPS_OF_FLOAT32)) is None:
             return
-        given = np.asarray(given * scale, given.dtype)
+        with unobserved():
+            given = given if scale == 1 else given * scale
         if gradient.is_sparse:
-            held.tensor.grad = tensors.like(gradient, given).sparse_mask(gradient.coalesce())
+            held.tensor.grad = given.to(gradient.device).sparse_mask(gradient.coalesce())
         else:
             overwrite(held.part_of(gradient), given)
 

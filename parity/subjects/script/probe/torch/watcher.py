@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from parity.core.errors import summary_of
 from parity.frameworks.torch import rounding
-from parity.frameworks.torch.tensors import is_dtensor, local
+from parity.frameworks.torch.ranks import is_dtensor, local
 from parity.judge.constants import SHRUNK_GRADIENT
 from parity.subjects.script.lines import Dropout, Step, Tensor
 from parity.subjects.script.orders import Orders
