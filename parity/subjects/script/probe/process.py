@@ -45,7 +45,7 @@ class Process:
         self.orders = orders = Orders.of_this_process()
         self.folder = Path(orders.folder)
         self.mark("probed")
-        if (launched := launched_as()) and launched[1] > 1:
+        if launched := launched_as():
             self._own_log(launched[0])
         self._be_supervised()
 
