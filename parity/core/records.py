@@ -136,6 +136,10 @@ class SideRecord(Record):
     ranks: int
     devices: int | None
     """None for a recording that does not say."""
+    device: str | None = None
+    """Their kind: `cpu`, `cuda`, or `stand-in` where the CPU did what was asked of GPUs."""
+    stood_in: list[str] = []
+    """What was asked of GPUs. The code that does it there was not judged."""
 
 
 class JobRecord(Record):

@@ -10,6 +10,8 @@ from parity.subjects.script.matching.names import joined
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
 
+_KINDS = {"cpu": "the CPU", "cuda": "real GPUs", "stand-in": "stand-in GPUs"}
+
 
 def draws_at_random(wholes: Wholes, first: TensorResult) -> str:
     """Why the failure shows nothing, if random numbers inside the model may be its cause."""
@@ -34,12 +36,37 @@ def draws_at_random(wholes: Wholes, first: TensorResult) -> str:
 def sides(reference: Rank, ranks: Sequence[Rank]) -> dict[str, SideRecord]:
     def of(runs: Sequence[Rank]) -> SideRecord:
         devices = {device for run in runs for device in run.steps[1].devices}
-        return SideRecord(ranks=len(runs), devices=len(devices) or None)
+        stood_in = {name for run in runs for step in run.steps.values() for name in step.stood_in}
+        kinds = {each.partition(":")[0] for each in devices} & _KINDS.keys()
+        kind = "stand-in" if stood_in else max(kinds, default=None)  # cuda, if any is
+        return SideRecord(
+            ranks=len(runs),
+            devices=len(devices) or None,
+            device=kind,
+            stood_in=sorted(stood_in, key=str.lower),
+        )
 
     return {"reference": of([reference]), "candidate": of(ranks)}
 
 
 def what_was_tested(
+    found: Mapping[str, SideRecord], plan: Sequence[WeightPlacement], is_repeat: bool
+) -> str:
+    return f"{_ranks(found, plan, is_repeat)} {_devices(found)}".rstrip()
+
+
+def _devices(found: Mapping[str, SideRecord]) -> str:
+    ours, theirs = (_KINDS.get(each.device or "") for each in found.values())
+    if not (ours and theirs):
+        return ""
+    text = f"The reference ran on {ours}, and the candidate on {theirs}."
+    text = f"Both ran on {ours}." if ours == theirs else text
+    if names := sorted({name for each in found.values() for name in each.stood_in}, key=str.lower):
+        text += f" The CPU stood in for these, whose GPU code was not judged: {', '.join(names)}."
+    return text
+
+
+def _ranks(
     found: Mapping[str, SideRecord], plan: Sequence[WeightPlacement], is_repeat: bool
 ) -> str:
     """So that a forgotten launcher does not look like a sharded pass."""

@@ -11,6 +11,7 @@ from parity.core.wording import count, one_line, printable
 from parity.subjects.script.files.view import View
 from parity.subjects.script.probe.template import LOG
 from parity.subjects.script.recording import Rank, all_done, ranks_in
+from parity.subjects.script.running import gpu_only
 from parity.subjects.script.running.command import Ending
 
 _LINES, _FRAMES = 30, 12
@@ -24,6 +25,10 @@ class Unfinished(Exception):
         """`taken` is the number of steps that it got through."""
         super().__init__(message)
         self.status, self.details, self.taken = status, details, taken
+
+
+class NeedsGPUs(Unfinished):
+    """It asked for what only a real GPU can do."""
 
 
 def recorded(
@@ -56,6 +61,8 @@ def recorded(
     elif ending.timed_out:
         status = "timeout"
         cause = f"was stopped at the timeout of {timeout:g} seconds, {after}{_waiting(ranks)}"
+    elif ending.code and (lack := _lack_of_gpus(folder, logs)):
+        raise NeedsGPUs("error", f"{side} {lack}", "\n\n".join(_ends_of_logs(logs)), taken)
     elif ending.code:
         status, cause = "crash", f"{_exit(ending.code)} {after}{_exception(logs)}"
         remark = view.explain("\n".join(_ends_of_logs(logs)))
@@ -108,13 +115,35 @@ def _logs(folder: Path, view: View) -> dict[str, str]:
     return found
 
 
-def _exception(logs: dict[str, str]) -> str:
-    """The last one of the first rank that has its own, and not only the loss of a peer."""
+def _first_exception(logs: dict[str, str]) -> tuple[str, str] | None:
+    """The first rank that has its own, and not only the loss of a peer, with its last one."""
     for name, text in logs.items():
         own = [each for each in _EXCEPTION.findall(text) if not any(e in each for e in _ECHOES)]
         if own:
-            return f": {one_line(own[-1], 300).rstrip('.')}{f' (on {name})' * ('rank' in name)}"
-    return ""
+            return name, own[-1]
+    return None
+
+
+def _exception(logs: dict[str, str]) -> str:
+    if not (found := _first_exception(logs)):
+        return ""
+    name, exception = found
+    return f": {one_line(exception, 300).rstrip('.')}{f' (on {name})' * ('rank' in name)}"
+
+
+def _lack_of_gpus(folder: Path, logs: dict[str, str]) -> str:
+    found = _first_exception(logs)
+    if not found or not (needed := gpu_only.needed(found[1], logs[found[0]])):
+        return ""
+    if (folder / "hidden-gpus.mark").exists():
+        return f"needs {needed}, and --device cpu stands in for nothing: leave that option out."
+    if not (folder / "stand-in.mark").exists():
+        return ""
+    return (
+        f"needs {needed}, which stand-in GPUs can't provide. Turn that off, if the script has a "
+        "way. Or record the candidate where there are GPUs, with `parity script --record DIR -- "
+        "COMMAND`, and give DIR as --candidate: the reference then needs one GPU, or none."
+    )
 
 
 def _ends_of_logs(logs: dict[str, str]) -> list[str]:

@@ -1,7 +1,71 @@
-"""Runs a script that asks for GPUs on the CPU."""
+"""Gives a process its devices: real GPUs, none, or stand-ins that compute on the CPU."""
+
+import os
+import sys
+from typing import Any
+
+import torch
 
 from parity.subjects.script.probe.process import Process
+from parity.subjects.script.probe.torch.stand_in import (
+    autocast_private,
+    batch_norm,
+    callers,
+    cuda,
+    distributed,
+    tensors,
+    torch_private,
+)
+from parity.subjects.script.probe.torch.stand_in.draws import Draws
+from parity.subjects.script.probe.torch.stand_in.machine import VISIBLE, Machine
+from parity.subjects.script.probe.torch.stand_in.patching import Function, around
 
 
 def install(process: Process) -> None:
     """Once torch is imported, in the process that will run the script."""
+    device = process.orders.device
+    if device in ("auto", "cuda") and torch.cuda.device_count():
+        if process.orders.supervisor:
+            _share_out_real_gpus(process)
+        return
+    if device == "cuda":
+        _ = process.writer("torch", None)
+        process.finish(f"--device cuda was given, and its torch {torch.__version__} finds no GPU")
+        process.stop()
+    torch.backends.mps.is_available = lambda: False
+    if device == "cpu":
+        os.environ[VISIBLE] = ""
+        process.mark("hidden-gpus")
+        return
+    process.mark("stand-in")
+    machine = Machine(process.orders, process.stood_in)
+    (draws := Draws(machine)).install()
+    cuda.install(machine, lambda: process.mark("counted"))
+    torch_private.install()
+    autocast_private.install(machine)
+    distributed.install(machine)
+    batch_norm.install(machine)
+    around(torch.optim.Optimizer, "add_param_group", _not_capturable)
+    tensors.install(machine, draws)
+
+
+def _share_out_real_gpus(process: Process) -> None:
+    """As many as it would see of stand-ins. CUDA reads the variable only once it is first used."""
+    count = torch.cuda.device_count
+    visible = os.environ.get(VISIBLE, ",".join(map(str, range(count())))).split(",")
+    wanted = Machine(process.orders, set()).count()
+    os.environ[VISIBLE] = ",".join(visible[:wanted])
+
+    def device_count() -> int:
+        if callers.is_the_script(caller := sys._getframe(1)):
+            process.mark("counted")
+        return cuda.at_most_for(caller, count())
+
+    torch.cuda.device_count = device_count
+
+
+def _not_capturable(plain: Function, optimizer: Any, param_group: dict[str, Any]) -> None:
+    """That option is for CUDA graphs, and the CPU refuses it."""
+    plain(optimizer, param_group)
+    if param_group.get("capturable"):
+        param_group["capturable"] = False

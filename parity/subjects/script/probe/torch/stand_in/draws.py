@@ -1,0 +1,118 @@
+"""The GPU's random numbers.
+
+They come from the CPU's generator, which activation checkpointing saves and the probe watches. Only
+a seed that is for the GPU alone makes a second stream, so that it leaves the CPU's draws alone.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from parity.subjects.script.probe.torch.stand_in import callers, memory
+from parity.subjects.script.probe.torch.stand_in.machine import Machine, is_gpu
+
+DRAWING = frozenset(
+    """
+    rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial
+    poisson normal_ uniform_ kaiming_uniform_ bernoulli_ random_ exponential_
+    """.split()  # noqa: SIM905
+)
+
+
+class Draws:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._own: torch.Generator | None = None
+
+    def install(self) -> None:
+        functions = {
+            "manual_seed": self.manual_seed,
+            "manual_seed_all": self.manual_seed,
+            "seed": lambda: None,
+            "seed_all": lambda: None,
+            "initial_seed": lambda: (self._own or torch.default_generator).initial_seed(),
+            "get_rng_state": self.get_state,
+            "get_rng_state_all": lambda: [self.get_state()] * self._machine.count(),
+            "set_rng_state": self.set_state,
+            "set_rng_state_all": lambda states: self.set_state(next(iter(states))),
+        }
+        for module in (torch.cuda, torch.cuda.random):
+            vars(module).update(functions)
+        torch.cuda.default_generators = _Generators(self)
+        torch.Generator = _generator_class(self._machine)
+
+    def manual_seed(self, seed: int) -> None:
+        self._own = None
+        if not callers.sees_gpus(sys._getframe(1)):  # `torch.manual_seed`, which seeds both
+            return
+        if int(seed) == torch.initial_seed():
+            torch.default_generator.manual_seed(int(seed))
+        else:
+            self._own = torch.Generator().manual_seed(int(seed))
+
+    def get_state(self, device: Any = "cuda") -> torch.Tensor:
+        return (self._own or torch.default_generator).get_state()
+
+    def set_state(self, new_state: torch.Tensor, device: Any = "cuda") -> None:
+        """A state that a real GPU has saved means nothing to the CPU's generator."""
+        self._machine.note("the GPU's random state")
+        if new_state.numel() == torch.get_rng_state().numel():
+            self._own = None
+            torch.set_rng_state(new_state)
+
+    def for_call(self, name: str, device: Any, arguments: Sequence[Any]) -> Any:
+        """The context in which one of torch's functions is to run."""
+        if self._own is None or name not in DRAWING:
+            return contextlib.nullcontext()
+        tensor = next((each for each in arguments if isinstance(each, torch.Tensor)), None)
+        if device is not None or tensor is None:
+            on_gpu = is_gpu(device)
+        else:
+            on_gpu = memory.is_on_gpu(tensor) if name.endswith("_") else bool(self._machine.in_use)
+        return self._swapped(self._own) if on_gpu else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _swapped(self, own: torch.Generator) -> Iterator[None]:
+        self._machine.note("the GPU's random state")
+        before = torch.get_rng_state()
+        torch.set_rng_state(own.get_state())
+        try:
+            yield
+        finally:
+            own.set_state(torch.get_rng_state())
+            torch.set_rng_state(before)
+
+
+class _Generators:
+    """`torch.cuda.default_generators`, and each generator in it."""
+
+    def __init__(self, draws: Draws) -> None:
+        self.get_state, self.set_state = draws.get_state, draws.set_state
+        self.manual_seed = draws.manual_seed
+
+    def __getitem__(self, index: int) -> "_Generators":
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())  # torch's compiler looks through them
+
+
+def _generator_class(machine: Machine) -> type:
+    plain = torch.Generator
+
+    class Kind(type(plain)):  # type: ignore[misc]
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, plain)
+
+    class Generator(plain, metaclass=Kind):  # type: ignore[misc, valid-type]
+        def __new__(cls, device: Any = "cpu") -> Any:
+            made = plain(machine.place(device))
+            return made if cls is Generator else plain.__new__(cls, made.device)
+
+        def __init__(self, device: Any = "cpu") -> None:
+            pass
+
+    return Generator

@@ -1,0 +1,33 @@
+"""The private names of torch that the stand-ins need, but for autocast's."""
+
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+from parity.subjects.script.probe.torch.stand_in.machine import CPU
+from parity.subjects.script.probe.torch.stand_in.patching import around, with_arguments
+
+__all__ = ["DeviceContext"]
+RUNS_BACKWARD = "_engine_run_backward"
+
+
+def is_active(mode: Any) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def install() -> None:
+    # A build for CUDA names it as its accelerator, whether or not there is a GPU.
+    around(torch._C, "_get_accelerator", lambda plain, *args, **kwargs: CPU)
+    # The CPU lacks most kernels of attention that a script may insist on.
+    around(torch._C, "_set_sdp_use_math", lambda plain, enabled: plain(True))
+    # It only refuses SyncBatchNorm on the CPU.
+    torch.nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *args: None
+    # Given a device, it calls a method that gloo lacks.
+    for module in (torch.distributed, torch.distributed.distributed_c10d):
+        with_arguments(module, "_coalescing_manager", device=lambda device: None)
+
+
+def factor_of(op: Any) -> Any:
+    """Of a `PREMUL_SUM`."""
+    return op.__getstate__()[1]
