@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from parity.subjects.script.probe.torch.stand_in.machine import Machine
+from parity.subjects.script.probe.torch.stand_in.machine import Machine, widened
 from parity.subjects.script.probe.torch.stand_in.patching import Function, around
 
 
@@ -35,7 +35,7 @@ class _Sum(torch.autograd.Function):
 
 
 def _over_ranks(norm: nn.SyncBatchNorm, given: torch.Tensor) -> torch.Tensor:
-    x = given.to(torch.promote_types(given.dtype, torch.float32)).movedim(1, -1)
+    x = widened(given).movedim(1, -1)
     rows, group = x.reshape(-1, x.shape[-1]), norm.process_group
     count = _Sum.apply(torch.tensor(len(rows)), group)
     mean = _Sum.apply(rows.sum(0), group) / count

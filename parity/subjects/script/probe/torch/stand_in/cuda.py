@@ -5,14 +5,14 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from parity.subjects.script.probe.torch.compiler_private import not_compiled_alone
 from parity.subjects.script.probe.torch.stand_in import callers, streams
-from parity.subjects.script.probe.torch.stand_in.machine import Machine, is_gpu
+from parity.subjects.script.probe.torch.stand_in.machine import Machine, NeedsGPUError, is_gpu
 from parity.subjects.script.probe.torch.stand_in.patching import Function, around
 
 _MEMORY = 80 * 2**30
@@ -40,10 +40,6 @@ _ZERO = """
     memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
     max_memory_cached memory_usage device_memory_used utilization temperature power_draw clock_rate
 """
-
-
-class NeedsGPUError(RuntimeError):
-    """`running/outcome.py` knows it by its name."""
 
 
 def install(machine: Machine, on_counting: Callable[[], None]) -> None:
@@ -81,12 +77,13 @@ def at_most_for(caller: FrameType, count: int) -> int:
 
 
 def _replace(name: str, function: Function) -> None:
-    """Wherever torch has that name."""
+    """Wherever torch has that name. The compiler wants to tell them apart, so each gets a copy."""
     accelerator = getattr(torch, "accelerator", None)
     modules = (torch.cuda, torch.cuda.memory, accelerator, getattr(accelerator, "memory", None))
     for module in modules:
         if hasattr(module, name):
-            setattr(module, name, function)
+            code, cells = function.__code__, function.__closure__
+            setattr(module, name, FunctionType(code, function.__globals__, name, None, cells))
 
 
 def _answer(name: str, to_the_script: Callable[[FrameType], Any], to_torch: Any) -> None:
@@ -94,7 +91,6 @@ def _answer(name: str, to_the_script: Callable[[FrameType], Any], to_torch: Any)
         caller = sys._getframe(1)
         return to_the_script(caller) if callers.sees_gpus(caller) else to_torch
 
-    answer.__name__ = name
     _replace(name, not_compiled_alone(answer))
 
 

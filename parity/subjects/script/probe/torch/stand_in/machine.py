@@ -13,6 +13,15 @@ CPU = torch.device("cpu")
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
+class NeedsGPUError(RuntimeError):
+    """Its text names what has no stand-in. `running/gpu_only.py` knows the class by its name."""
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In the type that a GPU's kernel computes in."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
 def local_ranks() -> int:
     """How many a launcher has started on this host; 0 if there is none."""
     sizes = (os.environ.get(name, "") for name in (*_LOCAL_RANKS, "WORLD_SIZE"))
