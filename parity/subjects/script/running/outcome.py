@@ -18,9 +18,16 @@ _LINES, _FRAMES = 30, 12
 _PROBE = str(Path(__file__).parent.parent / "probe")
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)\b.*)$", re.MULTILINE)
 _ECHOES = ("ChildFailedError", "Connection closed by peer", "Connection reset", "SignalException")
+_RECORD = (
+    "With GPUs elsewhere, run `parity script --record DIR -- COMMAND` there, and give DIR as "
+    "--candidate: only the reference then has to run, on one device."
+)
 
 
 class Unfinished(Exception):
+    counted_gpus = False
+    """The script asked how many GPUs there are, and then ended with no step."""
+
     def __init__(self, status: Status, message: str, details: str = "", taken: int = 0) -> None:
         """`taken` is the number of steps that it got through."""
         super().__init__(message)
@@ -71,7 +78,10 @@ def recorded(
     else:
         cause = f"ended with no optimizer step{_waiting(ranks)}: {_why_no_step(folder, ranks)}"
     details = "\n\n".join([*_ends_of_logs(logs), *_stacks(folder)])
-    raise Unfinished(status, f"{side} {cause}. {remark}".rstrip(), details, taken)
+    error = Unfinished(status, f"{side} {cause}. {remark}".rstrip(), details, taken)
+    has_ended = ending.code is not None and not taken
+    error.counted_gpus = has_ended and (folder / "counted.mark").exists()
+    raise error
 
 
 def refusal(reason: str) -> str:
@@ -136,14 +146,13 @@ def _lack_of_gpus(folder: Path, logs: dict[str, str]) -> str:
     if not found or not (needed := gpu_only.needed(found[1], logs[found[0]])):
         return ""
     if (folder / "hidden-gpus.mark").exists():
-        return f"needs {needed}, and --device cpu stands in for nothing: leave that option out."
-    if not (folder / "stand-in.mark").exists():
-        return ""
-    return (
-        f"needs {needed}, which stand-in GPUs can't provide. Turn that off, if the script has a "
-        "way. Or record the candidate where there are GPUs, with `parity script --record DIR -- "
-        "COMMAND`, and give DIR as --candidate: the reference then needs one GPU, or none."
-    )
+        return f"needs {needed}, and under --device cpu nothing is stood in for. {_RECORD}"
+    if (folder / "stand-in.mark").exists():
+        return (
+            f"needs {needed}, for which there is no stand-in. Turn that off if the script has a "
+            f"way, or try --device cpu if it can do without GPUs. {_RECORD}"
+        )
+    return ""
 
 
 def _ends_of_logs(logs: dict[str, str]) -> list[str]:

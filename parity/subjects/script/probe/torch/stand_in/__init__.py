@@ -18,7 +18,7 @@ from parity.subjects.script.probe.torch.stand_in import (
     torch_private,
 )
 from parity.subjects.script.probe.torch.stand_in.draws import Draws
-from parity.subjects.script.probe.torch.stand_in.machine import VISIBLE, Machine
+from parity.subjects.script.probe.torch.stand_in.machine import VISIBLE, Machine, local_ranks
 from parity.subjects.script.probe.torch.stand_in.patching import Function, around
 
 
@@ -27,7 +27,7 @@ def install(process: Process) -> None:
     device = process.orders.device
     if device in ("auto", "cuda") and torch.cuda.device_count():
         if process.orders.supervisor:
-            _share_out_real_gpus(process)
+            _count_fewer(process)
         return
     if device == "cuda":
         _ = process.writer("torch", None)
@@ -51,19 +51,22 @@ def install(process: Process) -> None:
     tensors.install(machine, draws)
 
 
-def _share_out_real_gpus(process: Process) -> None:
-    """As many as it would see of stand-ins. CUDA reads the variable only once it is first used."""
-    count = torch.cuda.device_count
-    visible = os.environ.get(VISIBLE, ",".join(map(str, range(count())))).split(",")
-    wanted = Machine(process.orders, set()).count()
-    os.environ[VISIBLE] = ",".join(visible[:wanted])
+def _count_fewer(process: Process) -> None:
+    """Real GPUs stay as they are, but a reference that takes all it counts must count its own."""
 
-    def device_count() -> int:
-        if callers.is_the_script(caller := sys._getframe(1)):
-            process.mark("counted")
-        return cuda.at_most_for(caller, count())
+    def fewer(plain: Function) -> Function:
+        def device_count() -> int:
+            caller, orders = sys._getframe(1), process.orders
+            if callers.is_the_script(caller):
+                process.mark("counted")
+            if orders.reference and callers.sees_gpus(caller):
+                return min(plain(), cuda.at_most_for(caller, max(orders.gpus, local_ranks())))
+            return cuda.at_most_for(caller, plain())
 
-    torch.cuda.device_count = device_count
+        return device_count
+
+    for module in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
+        module.device_count = fewer(module.device_count)
 
 
 def _not_capturable(plain: Function, optimizer: Any, param_group: dict[str, Any]) -> None:
