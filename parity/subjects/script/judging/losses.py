@@ -27,6 +27,12 @@ class Losses:
         counts = [n for n in range(1, len(self.terms) + 1) if len(self.terms) % n == 0]
         return _nearest([self._total * t / n for n in counts for t in (1, passes)], expected)
 
+    def over_ranks(self, expected: np.ndarray, passes: int, ranks: int) -> np.ndarray:
+        """The reference has the mean over its `ranks`, whose losses may be terms of a sum."""
+        shares = (n for n in range(1, ranks + 1) if ranks % n == 0)
+        readings = [float(self.over_copies(expected * n, passes)) / n for n in shares]
+        return _nearest(readings, expected)
+
     def over_a_count(self, expected: np.ndarray, rows: int) -> np.ndarray:
         """Where one side has a sum over these rows or their tokens, and the other their mean.
 

@@ -39,7 +39,8 @@ class Attempts:
             if not whole or shard.constant:
                 continue
             cut = shard.declared_in(whole)
-            if with_values and (found := self._search(shard, whole)):
+            by_value = with_values and not (self._rules.guesses and shard.name in self._drawn_apart)
+            if by_value and (found := self._search(shard, whole)):
                 # Values that one stream has put in other places match only in part.
                 cut = cut if self._rules.guesses and found.source else found
             if cut := cut or self._by_rule(shard, whole):
@@ -110,6 +111,18 @@ class Attempts:
             if is_constant(each) and each.size != 1
         }
 
+    @cached_property
+    def _drawn_apart(self) -> set[str]:
+        """The names of which some shard has values of its own. With a seed for each rank, the
+        others may still have drawn what a rank of the reference has."""
+        found = set()
+        for shard in (each for each in self._shards if not each.constant):
+            whole = self._wholes.named(*shard.names, *shard.paths)
+            values = whole and comparable(shard.first_value(), self._wholes.first_value(whole))
+            if not values or not np.isin(*values).all():
+                found.add(shard.name)
+        return found
+
     def _search(self, shard: Shard, whole: Whole) -> Cut | None:
         local, value = shard.first_value(), self._wholes.first_value(whole)
         if (cut := shard.declared_in(whole)) and cut.fits(local, value):
@@ -121,10 +134,8 @@ class Attempts:
         return (shard.variable.role == "buffer") == (whole.role == "buffer")
 
     def _by_rule(self, shard: Shard, whole: Whole) -> Cut | None:
-        if self._rules.guesses and not shard.constant:
-            local, value = comparable(shard.first_value(), self._wholes.first_value(whole))
-            if np.isin(local, value).all():  # it is cut from this one, in a way that is unknown
-                return None
+        if self._rules.guesses and not shard.constant and shard.name not in self._drawn_apart:
+            return None  # it is cut from this one, in a way that is unknown
         shapes = {each.run.rank: each.shape for each in self._shards if each.name == shard.name}
         return self._rules.cut(whole.name, whole.shape, shard.run.rank, shapes)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parity.core.errors import CaseError
 from parity.core.wording import count
 from parity.processes.scratch import remove_trees
 from parity.subjects.script.files.prepared import Prepared
@@ -17,6 +16,7 @@ from parity.subjects.script.request import Script
 from parity.subjects.script.running import derived, devices
 from parity.subjects.script.running.command import Commands
 from parity.subjects.script.running.outcome import Unfinished, recorded
+from parity.subjects.script.running.reference import Reference
 
 Progress = Callable[[str], None]
 
@@ -35,7 +35,8 @@ class Runs:
     def __init__(self, script: Script, commands: Commands, progress: Progress) -> None:
         self._script, self._commands, self.progress = script, commands, progress
         self._sides: dict[tuple[str, str, int], _Side] = {}
-        self._surveys: dict[tuple[int, bool], Rank | Unfinished] = {}
+        self._surveys: dict[tuple[int, bool], list[Rank] | Unfinished] = {}
+        self._joined = Reference(self.folder)
         self._sizes: dict[str, int] = {}
         """By side, its number of ranks."""
         self._of_job: list[Path] = []
@@ -57,14 +58,20 @@ class Runs:
                 self._surveys[key] = self._explained(error, orders)
         if isinstance(found := self._surveys[key], Unfinished):
             raise found
-        return found
+        return self._joined.first_look(found)
+
+    def beside(self, survey: Rank, candidate: Sequence[Rank]) -> tuple[Rank, list[str]]:
+        """The survey to judge this candidate by, and notes. It comes before any `reference`."""
+        return self._joined.beside(survey, candidate, self._script.layout)
 
     def reference(self, purpose: str, **orders: Any) -> Rank:
-        return self._reference(purpose, orders, for_all_jobs=False)
+        """One whole recording, however many ranks it has."""
+        ranks = self._reference(purpose, self._joined.orders_for_ranks(orders), for_all_jobs=False)
+        return self._joined.joined(ranks, orders)
 
     def ranks_of(self, reference: Rank) -> list[Rank]:
         """What each process of one of the reference's runs has recorded."""
-        return [reference]
+        return self._joined.ranks_of(reference)
 
     def candidate(self, text: str, purpose: str = "", **orders: Any) -> list[Rank]:
         ranks = self._run("The candidate", text, purpose, orders)
@@ -77,18 +84,16 @@ class Runs:
             if side.first[0].path.parent in self._of_job:
                 del self._sides[key]
         remove_trees(self._of_job)
-        self._of_job = []
+        self._of_job, self._joined = [], Reference(self.folder)
 
     def close(self) -> None:
         remove_trees([*self._of_job, *self._of_all_jobs])
 
-    def _reference(self, purpose: str, orders: dict[str, Any], for_all_jobs: bool) -> Rank:
+    def _reference(self, purpose: str, orders: dict[str, Any], for_all_jobs: bool) -> list[Rank]:
         text, orders = self._script.reference, orders | {"reference": True}
-        first, *others = self._run("The reference", text, purpose, orders, for_all_jobs)
-        self._count("reference", len(others) + 1)
-        if others:
-            raise CaseError(f"The reference must be one process, and is {len(others) + 1} ranks.")
-        return first
+        ranks = self._run("The reference", text, purpose, orders, for_all_jobs)
+        self._count("reference", len(ranks))
+        return ranks
 
     def _count(self, side: str, ranks: int) -> None:
         self._sizes[side] = ranks
