@@ -3,15 +3,10 @@
 import os
 import re
 import subprocess
-from typing import Any
 
 from parity.subjects.script.orders import Orders
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-
-
-def orders_for(device: str, command: str, is_reference: bool) -> dict[str, Any]:
-    return {"device": device, "gpus": 1 if is_reference else 2}
 
 
 def real_gpus() -> int:

@@ -13,7 +13,8 @@ from parity.subjects.script.judging.repeats import begin_alike
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.request import Script
-from parity.subjects.script.running import derived, devices
+from parity.subjects.script.running import derived
+from parity.subjects.script.running.allotment import Allotment
 from parity.subjects.script.running.command import Commands
 from parity.subjects.script.running.outcome import Unfinished, recorded
 from parity.subjects.script.running.reference import Reference
@@ -32,7 +33,12 @@ class _Side:
 
 
 class Runs:
-    def __init__(self, script: Script, commands: Commands, progress: Progress) -> None:
+    def __init__(
+        self, script: Script, commands: Commands, progress: Progress, others: Sequence[Script] = ()
+    ) -> None:
+        """`others` are the further jobs that share the reference."""
+        candidates = [each.candidate for each in (script, *others)]
+        self.allotment = Allotment(script.device, script.reference, candidates)
         self._script, self._commands, self.progress = script, commands, progress
         self._sides: dict[tuple[str, str, int], _Side] = {}
         self._surveys: dict[tuple[int, bool], list[Rank] | Unfinished] = {}
@@ -53,7 +59,9 @@ class Runs:
         if key not in self._surveys:
             try:
                 purpose = f"for {count(steps, 'step')}" if self._surveys else ""
-                self._surveys[key] = self._reference(purpose, orders, for_all_jobs=True)
+                self._surveys[key] = self.allotment.settle(
+                    lambda: self._reference(purpose, orders, for_all_jobs=True), self.progress
+                )
             except Unfinished as error:
                 self._surveys[key] = self._explained(error, orders)
         if isinstance(found := self._surveys[key], Unfinished):
@@ -117,7 +125,7 @@ class Runs:
     ) -> list[Rank]:
         """A run that the prepared files have misled is made again with fewer of them."""
         fields: dict[str, Any] = {"seed": self._script.seed, "supervisor": os.getpid(), **given}
-        fields |= devices.orders_for(self._script.device, text, bool(given.get("reference")))
+        fields |= self.allotment.orders_for(text, bool(given.get("reference")))
         key, said = (name, text, fields["seed"]), f"Running {name.lower()}"
         self.progress(f"{said}, {purpose}" if purpose else said)
         # With other draws nothing could show whether the prepared files mislead it.
