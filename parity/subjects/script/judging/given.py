@@ -43,7 +43,7 @@ def write_given(
                 found = gradient_of(placement, whole, step)
                 give(whole, "gradient", step, found.first if _agree(found) else None)
     for line, array in outputs:
-        writer.add_array(line.model_copy(), array)
+        writer.add_array(line, array)
     writer.close()
 
 

@@ -39,8 +39,7 @@ class Accelerate(Launcher):
         self.put("--main_process_port", here.port)
         if not (processes := self._setting("num_processes")) and here.gpus:
             self.put("--num_processes", processes := str(here.gpus))
-        on_cpu = self.has("cpu") or self._setting("use_cpu").lower() == "true"
-        if on_cpu or here.on_cpu:
+        if self.has("cpu") or self._setting("use_cpu").lower() == "true":
             self.environment["ACCELERATE_USE_CPU"] = "true"
         has_engine = self.has(*_ENGINES) or self._setting("mpirun_hostfile")
         is_plain = self._setting("distributed_type", "NO").upper() in ("NO", "MULTI_CPU")

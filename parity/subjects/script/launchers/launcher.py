@@ -21,7 +21,6 @@ class Here:
     port: int
     gpus: int | None = None
     """How many ranks "one for each GPU" means, where there is no GPU to count."""
-    on_cpu: bool = False
 
 
 @dataclass(frozen=True)

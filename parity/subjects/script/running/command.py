@@ -136,9 +136,8 @@ class Command:
         self._port = socket.socket()
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port.bind(("127.0.0.1", 0))
-        has_gpus = orders.device in ("auto", "cuda") and shutil.which("nvidia-smi")
-        gpus = None if has_gpus else max(orders.gpus, 1 if orders.reference else 2)
-        return Here(self._port.getsockname()[1], gpus, on_cpu=orders.device == "cpu")
+        has_gpus = orders.device in ("auto", "cuda") and devices.real_gpus()
+        return Here(self._port.getsockname()[1], None if has_gpus else orders.gpus)
 
     def _order(self, orders: Orders) -> None:
         assert self._pipe
