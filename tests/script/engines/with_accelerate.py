@@ -12,7 +12,7 @@ parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--fast-schedule", action="store_true")
 args = parser.parse_args()
 
-accelerator = Accelerator(cpu=True, gradient_accumulation_steps=args.accumulate)
+accelerator = Accelerator(gradient_accumulation_steps=args.accumulate)
 model, size = small.model(), accelerator.num_processes
 loader = DataLoader(small.dataset(), small.BATCH // size // args.accumulate)
 optimizer = torch.optim.AdamW(small.groups(model), lr=1e-2)

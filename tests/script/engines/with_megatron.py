@@ -1,25 +1,23 @@
-"""Megatron-core's GPT, with tensor parallelism over all ranks, on CPUs.
+"""Megatron-core's GPT, with tensor parallelism over all ranks, as it is written for GPUs.
 
 Under --sequence-parallel each rank has a part of the norms' gradients. With --unsummed, the script
 leaves it at that.
 """
 
 import argparse
-import contextlib
 import os
-import types
-
-os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 import torch
 import torch.distributed as dist
-
-torch.cuda.current_device = lambda: "cpu"  # Megatron takes CUDA for granted
-
-from megatron.core import parallel_state, tensor_parallel  # noqa: E402
-from megatron.core.models import backends  # noqa: E402
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
-from megatron.core.transformer import TransformerConfig, transformer_block  # noqa: E402
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--sequence-parallel", action="store_true")
@@ -29,7 +27,7 @@ args = parser.parse_args()
 
 
 class Norm(torch.nn.LayerNorm):
-    """Megatron's stand-in for Apex's norm refuses sequence parallelism."""
+    """Without Apex, Megatron has no norm that takes sequence parallelism."""
 
     def __init__(self, config, hidden_size, eps=1e-5):
         super().__init__(hidden_size, eps)
@@ -37,34 +35,37 @@ class Norm(torch.nn.LayerNorm):
             each.sequence_parallel = config.sequence_parallel
 
 
-backends.LNImpl = transformer_block.LayerNormImpl = Norm
-tensor_parallel.get_cuda_rng_tracker = lambda: types.SimpleNamespace(fork=contextlib.nullcontext)
-
+torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
 if "RANK" in os.environ:
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl")
 else:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 parallel_state.initialize_model_parallel(dist.get_world_size())
 torch.manual_seed(args.seed)
+tensor_parallel.model_parallel_cuda_manual_seed(args.seed)
 config = TransformerConfig(
     num_layers=2,
     hidden_size=32,
     num_attention_heads=4,
-    use_cpu_initialization=True,
-    tensor_model_parallel_size=dist.get_world_size(),
     sequence_parallel=args.sequence_parallel,
+    tensor_model_parallel_size=dist.get_world_size(),
 )
-spec = gpt_layer_specs.get_gpt_layer_local_spec()
-model = GPTModel(config, spec, 64, 8, share_embeddings_and_output_weights=True)
+layer = gpt_layer_specs.get_gpt_layer_local_spec()
+layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+spec = TransformerBlockSubmodules([layer] * config.num_layers, layer_norm=Norm)
+model = GPTModel(config, spec, 64, 8, share_embeddings_and_output_weights=True).cuda()
+model = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
 generator = torch.Generator().manual_seed(1)
-positions, mask = torch.arange(8).expand(4, 8), torch.ones(1, 1, 8, 8).triu(1).bool()
+positions = torch.arange(8, device="cuda").expand(4, 8)
+mask = torch.ones(1, 1, 8, 8, device="cuda").triu(1).bool()
 
 for _ in range(5):
-    ids = torch.randint(64, (4, 9), generator=generator)
+    ids = torch.randint(64, (4, 9), generator=generator).cuda()
+    model.zero_grad_buffer()
     model(ids[:, :-1], positions, mask, labels=ids[:, 1:]).mean().backward()
+    model.finish_grad_sync() if args.unsummed else finalize_model_grads([model])
     for each in model.parameters():
-        if getattr(each, "sequence_parallel", False) and not args.unsummed:
-            dist.all_reduce(each.grad)
+        each.grad = each.main_grad
     optimizer.step()
     optimizer.zero_grad()

@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 parser = argparse.ArgumentParser()
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--mean-of-means", action="store_true")
+parser.add_argument("--bf16", action="store_true")
 args = parser.parse_args()
 
 set_seed(0)
@@ -38,7 +39,8 @@ arguments = TrainingArguments(
     weight_decay=0.1,
     max_steps=6,
     save_steps=1,
-    use_cpu=True,
+    bf16=args.bf16,
+    tf32=args.bf16,
     report_to=[],
     remove_unused_columns=False,
 )

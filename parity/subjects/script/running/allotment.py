@@ -66,9 +66,10 @@ class Allotment:
             progress(note)
             try:
                 found = run()
-            except (Unfinished, CaseError):
+            except (Unfinished, CaseError) as second:
+                got_further = self._asked != "cpu" and getattr(second, "status", "") == "crash"
                 self._asked, self._reference_sees = before
-                raise error from None
+                raise second if got_further else error from None
             self.note = note
             return found
 

@@ -4,11 +4,12 @@ import sys
 from types import FrameType
 
 _KNOW_BETTER = frozenset(
-    """
-    torch parity torchvision torchaudio torchao keras deepspeed triton bitsandbytes xformers kernels
-    """.split()  # noqa: SIM905
+    f"""
+    {__name__.partition(".")[0]}
+    torch torchvision torchaudio torchao keras deepspeed triton bitsandbytes xformers kernels
+    """.split()
 )
-"""They have code for the CPU, and would otherwise reach for kernels of their own."""
+"""The probe itself, and libraries that have code for the CPU and kernels of their own for GPUs."""
 _NEED_GPU_TENSORS = ("megatron",)
 
 

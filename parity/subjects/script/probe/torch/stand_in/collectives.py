@@ -64,8 +64,8 @@ def _as_nccl(machine: Machine, form: Function) -> Function:
         is_async = given.arguments.pop("async_op")
         if dist.get_rank(given.arguments["group"]) < 0:
             return plain(*args, **kwargs)
-        work = form(functools.partial(plain, async_op=True), *given.arguments.values())
-        if is_async or work is None:  # a coalescing manager gives none
+        work = form(functools.partial(plain, async_op=is_async), *given.arguments.values())
+        if is_async or work is None:
             return work
         work.wait()
         return None
