@@ -40,7 +40,7 @@ def sides(reference: Rank, ranks: Sequence[Rank]) -> dict[str, SideRecord]:
         kinds = {each.partition(":")[0] for each in devices} & _KINDS.keys()
         kind = "stand-in" if stood_in else max(kinds, default=None)  # cuda, if any is
         return SideRecord(
-            ranks=len(runs),
+            ranks=runs[0].header.world_size,
             devices=len(devices) or None,
             device=kind,
             stood_in=sorted(stood_in, key=str.lower),
