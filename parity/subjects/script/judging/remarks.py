@@ -49,6 +49,11 @@ def sides(reference: Rank, ranks: Sequence[Rank]) -> dict[str, SideRecord]:
     return {"reference": of([reference]), "candidate": of(ranks)}
 
 
+def shared_device(found: Mapping[str, SideRecord]) -> str | None:
+    kinds = {each.device for each in found.values()}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
 def what_was_tested(
     found: Mapping[str, SideRecord], plan: Sequence[WeightPlacement], is_repeat: bool
 ) -> str:
