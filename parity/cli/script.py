@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from parity.core.errors import UsageError
 
 if TYPE_CHECKING:
     from parity.subjects.script.files.choosing import Files
+    from parity.subjects.script.orders import Orders
     from parity.subjects.script.request import Script
 
 _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
@@ -119,6 +121,7 @@ def script(
     from parity.judge.constants import SCRIPT_STEPS
     from parity.subjects.script.files.choosing import Files
     from parity.subjects.script.launchers.shell import as_text
+    from parity.subjects.script.orders import Orders
     from parity.subjects.script.request import Script
 
     dtype = dtype and dtype.removeprefix("mixed_")
@@ -126,7 +129,8 @@ def script(
     if record:
         if reference or candidates or not words:
             raise UsageError("--record takes one command and no other: --record DIR -- COMMAND")
-        raise SystemExit(_record(words, record, steps or SCRIPT_STEPS, seed, timeout, files))
+        orders = Orders(str(record), steps or SCRIPT_STEPS, seed, device=device, gpus=2)
+        raise SystemExit(_record(as_text(words), orders, timeout, files))
     if words and candidates:
         raise UsageError(f"unexpected {words[0]!r}: put each command in quotes")
     is_derived = bool(words) and reference is None
@@ -208,14 +212,30 @@ def _is_folder(text: str) -> bool:
         return False
 
 
-def _record(
-    words: tuple[str, ...], folder: Path, steps: int, seed: int, timeout: float, files: "Files"
-) -> int:
-    from parity.subjects.script.running.record import record
+def _record(command: str, orders: "Orders", timeout: float, files: "Files") -> int:
+    from parity.core.credentials.hiding import Credentials
+    from parity.subjects.script.running.record import NotRecorded, record
 
-    if problem := record(words, folder, steps, seed, timeout, files):
+    try:
+        ranks = record(command, orders, timeout, files)
+    except NotRecorded as problem:
         click.echo(f"parity: {problem}", err=True)
         return 1
-    click.echo(f"Recorded. Judge it with: parity script --reference COMMAND --candidate {folder}")
+    if ranks and len(ranks) < (size := ranks[0].header.world_size):
+        click.echo(
+            f"The folder has {len(ranks)} of {size} ranks so far. If the hosts share no folder, "
+            "copy the others' files into it."
+        )
+    words = ["--reference", Credentials().in_command(_suggested(command))]
+    words += ["--candidate", orders.folder]
+    click.echo(f"Recorded. Judge it with: parity script {shlex.join(words)}")
     click.echo("It holds the model's weights and rows of its data: share it as you would those.")
     return 0
+
+
+def _suggested(command: str) -> str:
+    from parity.subjects.script.launchers.commands import has_launcher, on_ranks
+
+    with contextlib.suppress(UsageError):
+        return on_ranks(command, 1) if has_launcher(command) else "COMMAND"
+    return "COMMAND"

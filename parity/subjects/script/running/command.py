@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import shlex
-import shutil
 import socket
 import subprocess
 import time
@@ -46,8 +45,8 @@ class Ending:
 class Command:
     """Text is for the shell. If it is only Python with a script, one start serves for every run."""
 
-    def __init__(self, words: str | Sequence[str], view: View, janitor: Janitor) -> None:
-        self._words, self._token = words, uuid.uuid4().hex
+    def __init__(self, text: str, view: View, janitor: Janitor) -> None:
+        self._text, self._token = text, uuid.uuid4().hex
         self.view, self._janitor = view, janitor
         self._process: subprocess.Popen[bytes] | None = None
         self._pipe: int | None = None
@@ -84,10 +83,12 @@ class Command:
             raise
         finally:
             self._janitor.watch(None)
-        ran = not orders.supervisor or any(folder.glob("*.mark"))
+        ran = any(folder.glob("*.mark" if orders.supervisor else "rank*"))
         if ending.code in _SHELL_CANNOT_RUN and not ran:
-            said = (folder / template.LOG).read_text(errors="replace").strip().rpartition("\n")[2]
-            raise UsageError(f"can't run {self._words!r}: {said}")
+            log = folder / template.LOG
+            said = log.read_text(errors="replace") if orders.supervisor else "no such program"
+            said = said.strip().rpartition("\n")[2]
+            raise UsageError(f"can't run {self._text!r}: {said}")
         return replace(ending, refused=self.view.refused())
 
     def close(self) -> None:
@@ -101,15 +102,11 @@ class Command:
 
     def _start(self, orders: Orders) -> None:
         self.close()
-        text = self._words if isinstance(self._words, str) else ""
-        if not text and not shutil.which(self._words[0]):
-            raise UsageError(f"can't run {self._words[0]!r}: no such program")
-        ours = _environment() | devices.environment(orders)
-        if text and orders.supervisor:
+        text, ours = self._text, _environment() | devices.environment(orders)
+        if orders.supervisor:
             text, for_launchers = fitted(text, self._here(orders))
             ours |= for_launchers
-        words = ["/bin/sh", "-c", _keeping_our_path(text)] if text else self._words
-        launch = self.view.launch(words, ours)
+        launch = self.view.launch(["/bin/sh", "-c", _keeping_our_path(text)], ours)
         env = launch.env | {VARIABLE: orders.encoded(), processes.TOKEN: self._token}
         with contextlib.ExitStack() as stack:
             log, kept = None, []
@@ -183,7 +180,7 @@ class Commands:
     def __init__(self, files: Files | None = None, shared: Sequence[Path] = ()) -> None:
         """`shared` are further folders that the probe has to write to."""
         self._files, self._shared = files or Files(), shared
-        self._started: dict[tuple[str | tuple[str, ...], int, str], Command] = {}
+        self._started: dict[tuple[str, int, str], Command] = {}
         self._janitor, self._numbers = Janitor(), itertools.count()
         (runs := self._janitor.folder / "runs").mkdir()
         self._runs = runs.resolve()
@@ -192,10 +189,10 @@ class Commands:
     def views(self) -> Views:
         return Views(self._files, self._janitor.folder, [self._runs, *self._shared])
 
-    def get(self, words: str | tuple[str, ...], orders: Orders) -> Command:
+    def get(self, text: str, orders: Orders) -> Command:
         """Jobs that share a command need not start it again, unless they need other devices."""
-        if (key := (words, orders.seed, str(devices.environment(orders)))) not in self._started:
-            self._started[key] = Command(words, self.views.new(), self._janitor)
+        if (key := (text, orders.seed, str(devices.environment(orders)))) not in self._started:
+            self._started[key] = Command(text, self.views.new(), self._janitor)
         return self._started[key]
 
     def new_folder(self) -> Path:

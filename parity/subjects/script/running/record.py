@@ -19,10 +19,13 @@ _DRAFTS = ".recording"
 """The ranks write here, since the folder itself may hold files that no run must change."""
 
 
-def record(
-    words: tuple[str, ...], folder: Path, steps: int, seed: int, timeout: float, files: Files
-) -> str:
-    """Returns what went wrong, if anything. Other hosts may be writing to the same folder."""
+class NotRecorded(Exception):
+    pass
+
+
+def record(text: str, orders: Orders, timeout: float, files: Files) -> list[Rank]:
+    """Returns the ranks that are now in the folder. Other hosts may be writing to the same one."""
+    folder = Path(orders.folder)
     drafts = folder.resolve() / _DRAFTS
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -34,14 +37,16 @@ def record(
     started, files = time.time(), replace(files, shares_memory=bool(launched_as()))
     try:
         with contextlib.closing(Commands(files, [drafts])) as commands:
-            orders = Orders(str(drafts), steps, seed)
-            command = commands.get(words[0] if len(words) == 1 else words, orders)
+            command = commands.get(text, orders := replace(orders, folder=str(drafts)))
             with command.new_files():
                 ending = command.run(orders, timeout)
     finally:
         _publish(drafts, folder)
     ranks = [*_ranks_in(drafts), *_ranks_in(folder)]
-    return _problem([r for r in ranks if r.header.started >= started - 2], ending, steps, timeout)
+    recent = [each for each in ranks if each.header.started >= started - 2]
+    if problem := _problem(recent, ending, orders.steps, timeout):
+        raise NotRecorded(problem)
+    return sorted(_ranks_in(folder), key=lambda each: each.rank)
 
 
 def _problem(ranks: list[Rank], ending: Ending, steps: int, timeout: float) -> str:
@@ -50,7 +55,10 @@ def _problem(ranks: list[Rank], ending: Ending, steps: int, timeout: float) -> s
     if problem := next((each.end.problem for each in ranks if each.end and each.end.problem), ""):
         return f"the command was stopped: {problem}"
     if ending.timed_out:
-        return f"the command was stopped at the timeout of {timeout:g} seconds"
+        text = f"the command was stopped at the timeout of {timeout:g} seconds"
+        if ranks and all(each.end for each in ranks) and len(ranks) < ranks[0].header.world_size:
+            text += ". The ranks here had finished, so look at the output of the other hosts"
+        return text
     if ending.code:
         return f"the command exited with status {ending.code}"
     if not any(each.end for each in ranks):
