@@ -179,6 +179,8 @@ class End:
     line: Literal["end"] = "end"
     finished: float
     problem: str = ""
+    run: str = ""
+    """A token that all ranks of one run have, if they could agree on one."""
 
 
 Line = Header | Model | Layer | Variable | Tensor | Step | End

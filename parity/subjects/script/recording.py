@@ -69,8 +69,8 @@ class Writer:
     def add_bytes(self, line: Tensor, data: bytes) -> None:
         self.add_values(replace(line, dtype="uint8", shape=(len(data),)), data)
 
-    def close(self, problem: str = "") -> None:
-        self.add(End(finished=time.time(), problem=problem))
+    def close(self, problem: str = "", run: str = "") -> None:
+        self.add(End(finished=time.time(), problem=problem, run=run))
         self._arrays.close()
         self._index.close()
         self._done.write_text(str(self._world_size))
@@ -198,11 +198,13 @@ def open_recording(folder: Path) -> list[Rank]:
     for number, each in enumerate(ranks):
         if not each.end:
             raise UsageError(f"{each.path}: rank {number} did not finish its recording")
-        stale = each.end.finished < last_start - _CLOCKS_APART
+        stale = not each.end.run and each.end.finished < last_start - _CLOCKS_APART
+        stale |= bool(ranks[0].end and ranks[0].end.run != each.end.run)
         if stale or (each.rank, each.header.world_size) != (number, world_size):
             raise UsageError(f"{each.path}: it is left from another run than the other ranks'")
     return ranks
 
 
 _CLOCKS_APART = 2.0
-"""In seconds, between hosts. Ranks that train together can't finish before another begins."""
+"""In seconds, between hosts. Ranks that train together can't finish before another begins, which
+is all that tells a stale one where they have no token of their run."""

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.orders import Orders
@@ -21,7 +21,17 @@ from parity.subjects.script.site.sitecustomize import launched_as
 STACK_SIGNAL = signal.SIGUSR2
 _LOG_OF = "PARITY_SCRIPT_LOG_OF"
 _WAIT_FOR_OTHERS = 60.0
-"""In seconds. Hosts that share no folder never see each other finish."""
+"""In seconds, for ranks with no `Meeting`, which may never see each other finish."""
+
+
+class Meeting(Protocol):
+    """Of ranks that are on their own, and may be on hosts that share no folder."""
+
+    run: str
+
+    def finish(self) -> None: ...
+
+    def all_done(self) -> bool: ...
 
 
 class Process:
@@ -36,6 +46,7 @@ class Process:
         """The steps whose optimizers have been called."""
         self.stood_in: set[str] = set()
         """What the script has asked of GPUs, and has had done on the CPU."""
+        self.meeting: Meeting | None = None
         self._writers: dict[int, Writer] = {}
         self._supervised = 0
         """The process that follows the supervisor. A forked rank has to do so anew."""
@@ -91,8 +102,11 @@ class Process:
         for writer in self._writers.values():
             for add_to in () if problem else self.as_recording_ends:
                 add_to(writer)
-            writer.close(problem)
+            writer.close(problem, self.meeting.run if self.meeting else "")
+        if self.meeting:
+            self.meeting.finish()
         if problem:
+            self.meeting = None  # the others may be waiting for this rank, and never finish
             self.mark("problem")
 
     def stop(self) -> NoReturn:
@@ -101,7 +115,13 @@ class Process:
             with contextlib.suppress(Exception):
                 stream.flush()
         deadline = time.monotonic() + _WAIT_FOR_OTHERS
-        while self.orders.supervisor or not (all_done(self.folder) or time.monotonic() > deadline):
+
+        def may_leave() -> bool:
+            if self.meeting:
+                return self.meeting.all_done()
+            return all_done(self.folder) or time.monotonic() > deadline
+
+        while self.orders.supervisor or not may_leave():
             time.sleep(0.1)
         os._exit(0)
 

@@ -14,6 +14,7 @@ from parity.subjects.script.lines import Tensor, runs_of
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import raw
 from parity.subjects.script.probe.torch.held import LocalVariable, has_memory, overwrite
+from parity.subjects.script.probe.torch.meeting_private import meeting
 from parity.subjects.script.recording import Writer
 
 
@@ -25,6 +26,8 @@ class Tape:
 
     @cached_property
     def writer(self) -> Writer:
+        if not self.process.orders.supervisor:
+            self.process.meeting = meeting()
         return self.process.writer("torch", ranks.process())
 
     def write(self, line: Tensor, tensor: torch.Tensor, unless: int | None = None) -> int:
