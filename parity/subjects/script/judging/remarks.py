@@ -80,7 +80,7 @@ def _ranks(
         for each in found.values()
     )
     text = f"The reference had {ours} and the candidate {theirs}"
-    if is_repeat:
+    if is_repeat and found["reference"].ranks == found["candidate"].ranks:
         return f"{text}. Both are one command, so this is only a test of repeatability."
     if (size := found["candidate"].ranks) == 1:
         return f"{text}, so nothing was sharded."

@@ -7,6 +7,7 @@ import torch
 
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.probe.torch.compiler_private import not_compiled_alone
+from parity.subjects.script.probe.torch.stand_in.torch_private import called_while_tracing
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 CPU = torch.device("cpu")
@@ -37,8 +38,9 @@ def is_gpu(device: Any) -> bool:
 
 class Machine:
     def __init__(self, orders: Orders, stood_in: set[str]) -> None:
-        self._orders, self._stood_in = orders, stood_in
-        self.current = 0
+        self._orders, self.current = orders, 0
+        self.note = called_while_tracing(not_compiled_alone(lambda what: stood_in.add(what)))
+        """Is told what has been stood in for."""
         self.in_use: torch.device | None = None
         """The GPU that something was last put on."""
 
@@ -49,11 +51,6 @@ class Machine:
         listed = visible.split(",") if visible and visible[0].isdecimal() else ()
         is_chosen = listed and not self._orders.reference
         return max(len(listed) if is_chosen else self._orders.gpus, local_ranks())
-
-    @not_compiled_alone
-    def note(self, what: str) -> None:
-        if not torch.compiler.is_compiling():
-            self._stood_in.add(what)
 
     def index_of(self, device: Any) -> int:
         index = device if device is None or type(device) is int else torch.device(device).index

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
-from parity.subjects.script.probe.torch.stand_in.machine import CPU
-from parity.subjects.script.probe.torch.stand_in.patching import around, with_arguments
+from parity.subjects.script.probe.torch.stand_in.patching import Function, around, with_arguments
 
 __all__ = ["DeviceContext"]
 RUNS_BACKWARD = "_engine_run_backward"
@@ -16,9 +15,15 @@ def is_active(mode: Any) -> bool:
     return mode in torch.overrides._get_current_function_mode_stack()
 
 
+def called_while_tracing(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result` does, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def install() -> None:
     # A build for CUDA names it as its accelerator, whether or not there is a GPU.
-    around(torch._C, "_get_accelerator", lambda plain, *args, **kwargs: CPU)
+    around(torch._C, "_get_accelerator", lambda plain, *args, **kwargs: torch.device("cpu"))
     # The CPU lacks most kernels of attention that a script may insist on.
     around(torch._C, "_set_sdp_use_math", lambda plain, enabled: plain(True))
     # It only refuses SyncBatchNorm on the CPU.

@@ -40,7 +40,7 @@ def install(machine: Machine) -> None:
 
 
 class _Importer:
-    """A library that only looks for the package does not find it, unless it is installed."""
+    """Whoever only looks for the package does not find it, unless it is installed."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine, self._is_wanted = machine, False
@@ -83,5 +83,7 @@ def _is_imported_by_the_script(frame: FrameType) -> bool:
         callers.package_of(frame) in ("importlib", "_frozen_importlib")
         or frame.f_code.co_name == "find_spec"
     ):
+        if frame.f_globals["__name__"] == "importlib.util":  # it only looks
+            return False
         frame = frame.f_back
     return callers.is_the_script(frame)
