@@ -40,6 +40,7 @@ class Net(nn.Module):
         self.gain = nn.Parameter(torch.ones(8))
 
     def forward(self, x):
+        assert x.is_cuda and x.device.type == "cuda"
         angles = torch.arange(6, device="cuda")[:, None] * torch.tensor([1, 0.1]).cuda()
         q, k, v = self.qkv(rms_norm_fn(x, self.gain, None)).unflatten(-1, (3, 2, 4)).unbind(2)
         q, k = (apply_rotary_emb(each, angles.cos(), angles.sin()) for each in (q, k))

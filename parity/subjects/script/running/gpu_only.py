@@ -22,6 +22,7 @@ _EXTENSION = re.compile(
 _NO_CUDA = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|NCCL built in|only supported with GPUs"
     r"|Cannot access accelerator|linked with support for cuda|dummy base class|'_cuda_\w+'"
+    r"|from the 'CUDA' backend"
 )
 
 

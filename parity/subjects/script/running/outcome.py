@@ -17,7 +17,13 @@ from parity.subjects.script.running.command import Ending
 _LINES, _FRAMES = 30, 12
 _PROBE = str(Path(__file__).parent.parent / "probe")
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)\b.*)$", re.MULTILINE)
-_ECHOES = ("ChildFailedError", "Connection closed by peer", "Connection reset", "SignalException")
+_ECHOES = (
+    "ChildFailedError",
+    "Connection closed by peer",
+    "Connection reset",
+    "SignalException",
+    "ProcessRaisedException",
+)
 _RECORD = (
     "With GPUs elsewhere, run `parity script --record DIR -- COMMAND` there, and give DIR as "
     "--candidate: only the reference then has to run, on one device."

@@ -1,5 +1,6 @@
 """Keeps on the CPU each tensor that is sent to a GPU, and tells the script that it has arrived."""
 
+import inspect
 import sys
 import threading
 from typing import Any
@@ -17,6 +18,8 @@ _WHERE = {getattr(torch.Tensor, name).__get__: name for name in ("device", "is_c
 _SPECIAL = frozenset(
     "to _parse_to cuda device type get_device pin_memory is_pinned record_stream".split()  # noqa: SIM905
 )
+_IN_PYTHON = frozenset(k for k, v in vars(torch.Tensor).items() if inspect.isfunction(v))
+"""The compiler knows these as methods, and can't trace all of them as functions."""
 
 
 def install(machine: Machine, draws: Draws) -> None:
@@ -37,6 +40,9 @@ def install(machine: Machine, draws: Draws) -> None:
     # A mode is its thread's own, and is off inside a call that it handles, such as `backward`.
     around(threading.Thread, "start", start)
     around(torch.autograd, torch_private.RUNS_BACKWARD, within)
+    torch_private.in_compiled_code(
+        lambda caller: machine.in_use if callers.sees_gpu_tensors(caller) else None
+    )
     with_arguments(torch_private.DeviceContext, "__init__", device=machine.place)
     torch.serialization.register_package(
         0, lambda storage: None, lambda storage, where: storage if is_gpu(where) else None
@@ -53,6 +59,23 @@ def _cpu_type(kind: Any) -> Any:
     return kind.replace("torch.cuda.", "torch.") if isinstance(kind, str) else kind
 
 
+def _traced(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    """In compiled code."""
+    if name == "cuda":
+        return args[0]
+    if name == "record_stream":
+        return None
+    if name == "to" and len(args) > 1 and is_gpu(args[1]):
+        args = (args[0], CPU, *args[2:])
+    if is_gpu(kwargs.get("device")):
+        kwargs = {**kwargs, "device": CPU}
+    if kwargs.get("pin_memory"):
+        kwargs = {**kwargs, "pin_memory": False}
+    if name in _IN_PYTHON and func is getattr(torch.Tensor, name):
+        return getattr(args[0], name)(*args[1:], **kwargs)
+    return func(*args, **kwargs)
+
+
 class _Placing(TorchFunctionMode):
     """The compiler traces this too, for every operation."""
 
@@ -64,13 +87,7 @@ class _Placing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if torch.compiler.is_compiling():
-            if name == "cuda":
-                return args[0]
-            if name == "to":
-                args = (args[0], *[CPU if is_gpu(each) else each for each in args[1:2]], *args[2:])
-            if is_gpu(kwargs.get("device")):
-                kwargs = {**kwargs, "device": CPU}
-            return None if name == "record_stream" else func(*args, **kwargs)
+            return _traced(name, func, args, kwargs)
         if name == "__get__":
             found = func(*args)
             if self._machine.in_use and func in _WHERE:

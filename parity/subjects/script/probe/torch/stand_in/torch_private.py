@@ -1,11 +1,17 @@
 """The private names of torch that the stand-ins need, but for autocast's."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils._device import DeviceContext
 
-from parity.subjects.script.probe.torch.stand_in.patching import Function, around, with_arguments
+from parity.subjects.script.probe.torch.stand_in.patching import (
+    Function,
+    after_import,
+    around,
+    with_arguments,
+)
 
 __all__ = ["DeviceContext"]
 RUNS_BACKWARD = "_engine_run_backward"
@@ -19,6 +25,25 @@ def called_while_tracing(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result` does, which would import the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def in_compiled_code(gpu_for: Function) -> None:
+    """The compiler answers where a tensor is without asking a mode. Its tracer is like a frame."""
+
+    def change(module: ModuleType) -> None:
+        def answering(with_gpu: Function) -> Function:
+            def answer(plain: Function, tensor: Any, tracer: Any) -> Any:
+                gpu = gpu_for(tracer) if tensor.device == torch.device("cpu") else None
+                return (
+                    module.ConstantVariable.create(with_gpu(gpu)) if gpu else plain(tensor, tracer)
+                )
+
+            return answer
+
+        around(module.TensorVariable, "method_attr_device", answering(lambda gpu: gpu))
+        around(module.TensorVariable, "method_attr_is_cuda", answering(lambda gpu: True))
+
+    after_import("torch._dynamo.variables.tensor", change)
 
 
 def install() -> None:
