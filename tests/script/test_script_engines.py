@@ -20,6 +20,14 @@ def engine(package, *values, slow=False):
     [
         engine("transformers", "trainer", "--accumulate 2", "--mean-of-means", "loss"),
         engine(
+            "transformers",
+            "trainer",
+            "--attention flash_attention_2",
+            "--mean-of-means",
+            "loss",
+            slow=True,
+        ),
+        engine(
             "accelerate", "accelerate", "--accumulate 2", "--fast-schedule", "update", slow=True
         ),
         engine("deepspeed", "deepspeed", "--stage 1", "--divide-again", "gradient", slow=True),

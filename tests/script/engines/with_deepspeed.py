@@ -4,7 +4,6 @@ With --divide-again, the loss is divided by the number of micro-batches, which t
 """
 
 import argparse
-import os
 
 import small
 import torch
@@ -24,10 +23,9 @@ if args.stage is None:
         optimizer.step()
         optimizer.zero_grad()
 else:
-    os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
-    deepspeed.init_distributed("gloo")
+    deepspeed.init_distributed("nccl")
     config = {
         "train_batch_size": small.BATCH,
         "gradient_accumulation_steps": 2,

@@ -13,12 +13,15 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--mean-of-means", action="store_true")
 parser.add_argument("--bf16", action="store_true")
+parser.add_argument("--attention", default="sdpa")
 args = parser.parse_args()
 
 set_seed(0)
 sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 99}
 heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "attention_dropout": 0.1}
-model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, pad_token_id=0))
+model = LlamaForCausalLM(
+    LlamaConfig(**sizes, **heads, pad_token_id=0, attn_implementation=args.attention)
+)
 data = [torch.randint(1, 99, (int(length),)) for length in torch.randint(4, 16, (64,))]
 
 

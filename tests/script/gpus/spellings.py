@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -92,6 +93,15 @@ def draws():
     assert torch.equal(torch.rand(2, device=gpu), own[0])
     torch.cuda.set_rng_state(state)
     assert torch.equal(torch.rand(2, device=gpu), own[0])
+    torch.cuda.manual_seed(7)
+    with torch.random.fork_rng(devices=[]):  # as checkpointing does
+        first = torch.rand(2, device=gpu)
+    assert torch.equal(torch.rand(2, device=gpu), first)
+    torch.manual_seed(rank)
+    for placement in (Shard(0), Replicate()):
+        own = DTensor.from_local(torch.empty(4), init_device_mesh("cuda", (size,)), [placement])
+        dist.all_gather_object(parts := [None] * size, own.normal_().to_local().sum().item())
+        assert len(set(parts)) == (size if placement.is_shard() else 1)
 
 
 class Double(torch.autograd.Function):
@@ -145,7 +155,6 @@ def collectives():
     got = [torch.empty(rank + 1) for _ in range(size)]
     dist.all_to_all(got, [own(each + 1) for each in range(size)])
     assert [each[0] for each in got] == list(range(size))
-    assert init_device_mesh("cuda", (size,)).size() == size
 
 
 class Net(nn.Module):

@@ -60,6 +60,8 @@ def train(rank, size, file):
         net = FullyShardedDataParallel(net, device_id=torch.cuda.current_device())
     elif "fsdp2" in sys.argv:
         fully_shard(net, mesh=init_device_mesh("cuda", (size,)))
+        for each in net.parameters():
+            nn.init.normal_(each, std=0.3)
     else:
         net = nn.parallel.DistributedDataParallel(net, device_ids=[rank])
     optimizer = torch.optim.AdamW(net.parameters(), 0.01, fused=True)

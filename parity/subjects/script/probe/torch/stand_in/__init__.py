@@ -13,6 +13,7 @@ from parity.subjects.script.probe.torch.stand_in import (
     callers,
     cuda,
     distributed,
+    dtensor_private,
     flash,
     tensors,
     torch_private,
@@ -45,6 +46,7 @@ def install(process: Process) -> None:
     torch_private.install()
     autocast_private.install(machine)
     distributed.install(machine)
+    dtensor_private.install(machine, draws)
     batch_norm.install(machine)
     flash.install(machine)
     around(torch.optim.Optimizer, "add_param_group", _not_capturable)

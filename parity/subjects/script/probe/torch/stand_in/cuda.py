@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from parity.subjects.script.probe.torch.compiler_private import not_compiled_alone
-from parity.subjects.script.probe.torch.stand_in import callers, streams
+from parity.subjects.script.probe.torch.stand_in import callers, streams, torch_private
 from parity.subjects.script.probe.torch.stand_in.machine import Machine, NeedsGPUError, is_gpu
 from parity.subjects.script.probe.torch.stand_in.patching import Function, around
 
@@ -147,6 +147,11 @@ def _streams(machine: Machine) -> None:
     for kind in (streams.Stream, streams.Event):
         kind.__init__ = _giving(lambda: None, note)
         setattr(torch.cuda, kind.__name__, kind)
+        torch_private.register(kind)
+    # FSDP calls these on the CPU's streams, which lack them in torch 2.6.
+    for name, make in (("record_event", torch.cpu.Event), ("wait_event", lambda: None)):
+        if not hasattr(torch.cpu.Stream, name):
+            setattr(torch.cpu.Stream, name, _giving(make))
     for name in ("current_stream", "default_stream"):
         _replace(name, _giving(lambda: default))
     torch.cuda.stream = _giving(contextlib.nullcontext)

@@ -59,10 +59,16 @@ def install(machine: Machine) -> None:
     with_arguments(ddp, "__init__", device_ids=dropped, output_device=dropped)
     around(torch.nn.DataParallel, "__init__", on_one_device)
     after_import("torch.distributed.fsdp", fsdp_imported)
+    after_import("deepspeed.accelerator.cpu_accelerator", _with_float16)
     dist.is_nccl_available = lambda: callers.sees_gpus(sys._getframe(1))
     if not hasattr(dist, "ProcessGroupNCCL"):
         dist.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {"Options": _Options})
     collectives.install(machine)
+
+
+def _with_float16(module: ModuleType) -> None:
+    """DeepSpeed takes its own code for the CPU, which refuses float16 where that is slow."""
+    module.CPU_Accelerator.is_fp16_supported = lambda self: True
 
 
 class _Options(SimpleNamespace):

@@ -13,6 +13,7 @@ import torch
 
 from parity.subjects.script.probe.torch.stand_in import callers, memory
 from parity.subjects.script.probe.torch.stand_in.machine import Machine, is_gpu
+from parity.subjects.script.probe.torch.stand_in.patching import Function, around
 
 DRAWING = frozenset(
     """
@@ -20,12 +21,14 @@ DRAWING = frozenset(
     poisson normal_ uniform_ kaiming_uniform_ bernoulli_ random_ exponential_
     """.split()  # noqa: SIM905
 )
+_SAVE_BOTH = ("torch.utils.checkpoint", "torch.random")
 
 
 class Draws:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._own: torch.Generator | None = None
+        self.own: torch.Generator | None = None
+        """The second stream."""
 
     def install(self) -> None:
         functions = {
@@ -33,7 +36,7 @@ class Draws:
             "manual_seed_all": self.manual_seed,
             "seed": lambda: None,
             "seed_all": lambda: None,
-            "initial_seed": lambda: (self._own or torch.default_generator).initial_seed(),
+            "initial_seed": lambda: (self.own or torch.default_generator).initial_seed(),
             "get_rng_state": self.get_state,
             "get_rng_state_all": lambda: [self.get_state()] * self._machine.count(),
             "set_rng_state": self.set_state,
@@ -43,47 +46,68 @@ class Draws:
             vars(module).update(functions)
         torch.cuda.default_generators = _Generators(self)
         torch.Generator = _generator_class(self._machine)
+        self._save_with_the_cpus()
+
+    def _save_with_the_cpus(self) -> None:
+        """Checkpointing and `fork_rng` see no GPU, and save the CPU's state alone."""
+
+        def get(plain: Function) -> torch.Tensor:
+            state = plain()
+            if self.own and sys._getframe(2).f_globals.get("__name__") in _SAVE_BOTH:
+                state.of_the_gpu = self.own.get_state()
+            return state
+
+        def put(plain: Function, new_state: torch.Tensor) -> None:
+            plain(new_state)
+            if hasattr(new_state, "of_the_gpu"):
+                self.own = torch.Generator().set_state(new_state.of_the_gpu)
+
+        around(torch, "get_rng_state", get)
+        around(torch, "set_rng_state", put)
 
     def manual_seed(self, seed: int) -> None:
-        self._own = None
+        self.own = None
         if not callers.sees_gpus(sys._getframe(1)):  # `torch.manual_seed`, which seeds both
             return
         if int(seed) == torch.initial_seed():
             torch.default_generator.manual_seed(int(seed))
         else:
-            self._own = torch.Generator().manual_seed(int(seed))
+            self.own = torch.Generator().manual_seed(int(seed))
 
     def get_state(self, device: Any = "cuda") -> torch.Tensor:
-        return (self._own or torch.default_generator).get_state()
+        return (self.own or torch.default_generator).get_state()
 
     def set_state(self, new_state: torch.Tensor, device: Any = "cuda") -> None:
         """A state that a real GPU has saved means nothing to the CPU's generator."""
         self._machine.note("the GPU's random state")
         if new_state.numel() == torch.get_rng_state().numel():
-            self._own = None
+            self.own = None
             torch.set_rng_state(new_state)
 
     def for_call(self, name: str, device: Any, arguments: Sequence[Any]) -> Any:
         """The context in which one of torch's functions is to run."""
-        if self._own is None or name not in DRAWING:
+        if self.own is None or name not in DRAWING:
             return contextlib.nullcontext()
         tensor = next((each for each in arguments if isinstance(each, torch.Tensor)), None)
         if device is not None or tensor is None:
             on_gpu = is_gpu(device)
         else:
             on_gpu = memory.is_on_gpu(tensor) if name.endswith("_") else bool(self._machine.in_use)
-        return self._swapped(self._own) if on_gpu else contextlib.nullcontext()
+        return self.taken_from(self.own if on_gpu else None)
 
     @contextlib.contextmanager
-    def _swapped(self, own: torch.Generator) -> Iterator[None]:
+    def taken_from(self, own: "torch.Generator | None") -> Iterator[None]:
+        if own is None:
+            yield
+            return
         self._machine.note("the GPU's random state")
-        before = torch.get_rng_state()
-        torch.set_rng_state(own.get_state())
+        before = torch.default_generator.get_state()
+        torch.default_generator.set_state(own.get_state())
         try:
             yield
         finally:
-            own.set_state(torch.get_rng_state())
-            torch.set_rng_state(before)
+            own.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(before)
 
 
 class _Generators:

@@ -1,5 +1,7 @@
 """The private names of torch that the stand-ins need, but for autocast's."""
 
+import abc
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -44,6 +46,13 @@ def in_compiled_code(gpu_for: Function) -> None:
         around(module.TensorVariable, "method_attr_is_cuda", answering(lambda gpu: True))
 
     after_import("torch._dynamo.variables.tensor", change)
+
+
+def register(kind: type) -> None:
+    """In torch 2.4, the compiler wants a stream or an event to be of an abstract class."""
+    base = getattr(sys.modules.get("torch._streambase"), f"_{kind.__name__}Base", None)
+    if isinstance(base, abc.ABCMeta):
+        base.register(kind)
 
 
 def install() -> None:
