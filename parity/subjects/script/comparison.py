@@ -1,6 +1,7 @@
 """One run of the candidate against the reference's runs from its weights."""
 
 import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from parity.subjects.script.recording import Rank
 from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.runs import Runs
 
+Fed = Callable[[Sequence[Rank]], dict[str, str]]
+"""Gives the orders that feed the reference the data of one run of the candidate."""
+
 
 @dataclass
 class Comparison:
@@ -29,10 +33,12 @@ class Comparison:
     mode: dict[str, Any]
     """The orders that all runs of both sides have."""
     purpose: str
+    fed: Fed
 
     def __post_init__(self) -> None:
         self._steps = min(len(each.steps) for each in self.ranks)
         self._orders = self.mode | {"steps": self._steps, "counts_skipped": True}
+        self._fed = self.fed(self.ranks)
         self._given, self._rounds, self.notes = self._give([]), True, list[str]()
         self.base = self.reference(f"{self.purpose}from the candidate's weights")
 
@@ -40,7 +46,7 @@ class Comparison:
         survey = self.placement.wholes.survey
         bare = not any(each.roots for each in survey.steps.values())
         return self.runs.reference(
-            purpose, **self._orders | {"given": self._given, "bare": bare} | orders
+            purpose, **self._orders | self._fed | {"given": self._given, "bare": bare} | orders
         )
 
     def in_mode(self, command: str, purpose: str, **mode: Any) -> "Comparison":
@@ -50,7 +56,8 @@ class Comparison:
             if (ours.variables, ours.layers) != (theirs.variables, theirs.layers):
                 raise Unfinished("error", f"The candidate, {purpose}, has other variables.")
         placement = self.placement.on(ranks)
-        return Comparison(self.runs, placement, ranks, self.drawn, self.mode | mode, f"{purpose}, ")
+        changes = {"mode": self.mode | mode, "purpose": f"{purpose}, "}
+        return replace(self, placement=placement, ranks=ranks, **changes)
 
     def judged(self, opening: Verdict, runs: References, maths: Verdict | None = None) -> Judged:
         """`opening` is the verdict on what came before the first step."""

@@ -10,6 +10,7 @@ from parity.judge.constants import LEAST_LOSS, UNSTEADY
 from parity.judge.floors import distance
 from parity.subjects.script.judging.expected import loss_of
 from parity.subjects.script.lines import Kind
+from parity.subjects.script.matching.readers import sources_of
 from parity.subjects.script.matching.rows import inputs_by_pass
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
@@ -37,8 +38,9 @@ def begin_alike(first: Sequence[Rank], later: Sequence[Rank], in_float64: bool) 
     def alike(a: Rank, b: Rank) -> bool:
         given = ((b.read(s), b.get("value", 1, s.of)) for s in b.tensors("start", 1))
         own_weights = all(own is not None and identical(start, own) for start, own in given)
-        kinds: list[Kind] = ["value", "input"]
-        if own_weights and not in_float64:
+        is_fed = bool((sources := sources_of(b)) and sources.is_fed)
+        kinds: list[Kind] = ["value"] if is_fed else ["value", "input"]
+        if own_weights and not (in_float64 or is_fed):
             kinds.append("loss")
         lines = [(line, b.like(line)) for kind in kinds for line in a.tensors(kind, 1)]
         return a.steps[1].settings == b.steps[1].settings and all(

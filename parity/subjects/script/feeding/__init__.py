@@ -1,0 +1,1 @@
+"""Feeds the reference the candidate's data, where the sides rightly draw different rows."""
