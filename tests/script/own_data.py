@@ -15,7 +15,14 @@ import torch.multiprocessing as mp
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    random_split,
+)
 
 WORDS, WIDTH, LENGTH, ROWS, BATCH, IGNORED = 40, 16, 8, 61, 4, -100
 IS_SHARDED = "sharded" in sys.argv
@@ -102,7 +109,11 @@ class Model(nn.Module):
 def loaded(rank, ranks, size):
     data = (Stream if has("stream") else Texts)(rank, ranks)
     sampler = None
-    if ranks > 1 and not (has("stream") or has("no-sampler") or has("dealt-beforehand")):
+    if has("random-split"):
+        data, _ = random_split(data, [50, ROWS - 50])
+    if has("own-subset"):
+        data = Subset(data, torch.randperm(ROWS)[rank::ranks])
+    if ranks > 1 and not any(map(has, ("stream", "no-sampler", "dealt-beforehand", "own-subset"))):
         seed = rank if has("own-shuffle") else 0
         sampler = DistributedSampler(data, ranks * (2 if has("half-lost") else 1), rank, seed=seed)
     shuffle = sampler is None and not has("stream")
@@ -159,7 +170,7 @@ def train(rank, ranks):
     passes = 4 // ranks if has("accumulate") else 1
     batches, steps = (by_hand if has("by-hand") else loaded)(rank, ranks, size)
     optimizer = torch.optim.SGD(plain.parameters(), 0.5 * (ranks if has("rate-grows") else 1))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step * passes / steps)
     for number, (x, y) in enumerate(batches, 1):
         noise = 0.0
         if has("noise"):

@@ -235,8 +235,8 @@ class _Job:
         self._is_fed, self.notes[:0] = bool(feeding.level), feeding.notes()
         if not feeding.level:
             repeats.refuse(repeats.data_apart(survey, written.base))
-        if feeding.level in (None, "indices") and len(ranks) > 1:
-            data.judge_epochs(opening, feeding.reference, feeding.candidate)
+        is_one = feeding.level in (None, "indices")
+        data.judge_epochs(opening, feeding.reference, feeding.candidate, one_data_set=is_one)
         if len(ranks) > 1 and not opening.failed():
             data.judge_next_epoch(opening, feeding.reference, feeding.candidate, self._cut_short)
         if opening.failed():

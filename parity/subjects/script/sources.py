@@ -44,7 +44,9 @@ class Epoch:
     ended: bool = False
     batches: list[Batch] = field(default_factory=list)
     order: list[list[int]] = field(default_factory=list)
-    """The sampler's batches of indices."""
+    """The sampler's batches of indices, as numbers in the data set that any `Subset` is of."""
+    whole_size: int | None = None
+    """Of that data set."""
     is_whole: bool = False
     """The order goes on to the epoch's end."""
     reorders: bool = False

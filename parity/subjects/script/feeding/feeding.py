@@ -20,7 +20,7 @@ from parity.subjects.script.comparison import Comparison, Fed
 from parity.subjects.script.feeding.plan import Plan, doubled
 from parity.subjects.script.judging import repeats
 from parity.subjects.script.judging.expected import loss_of
-from parity.subjects.script.matching.readers import Reader, Side
+from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side
 from parity.subjects.script.matching.rows import Rows, match_rows
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.running.outcome import Unfinished
@@ -34,8 +34,6 @@ _FROM: dict[Level, str] = {
     "inputs": "the model's call on, so the code before that was not compared",
 }
 _MOST_LENDERS = 4
-_NEARLY_ALL = 0.7
-"""Of a data set. One of two ranks gets up to two thirds of a small one."""
 
 
 class CannotFeed(Exception):
@@ -168,8 +166,7 @@ class Feeding:
 
         def by_chance(rank: int) -> bool:
             theirs = self.candidate.readers[rank].sources.set_up
-            places = (each for each in theirs if not each.startswith("randperm"))
-            is_other = any(theirs[each] != ours.get(each) for each in places)
+            is_other = any(mark != ours.get(place) for place, mark in theirs.items())
             return is_other or self._has_own_generator(rank, "samples")
 
         if all(map(by_chance, ranks)) or (self._have_one_order() and 0 not in ranks):
@@ -189,7 +186,7 @@ class Feeding:
         firsts = [each.trained_epochs(0)[0][1] for each in self.candidate.loading]
         read = [{at for batch in each.order for at in batch} for each in firsts]
         return len(read) > 1 and all(
-            len(each) > _NEARLY_ALL * (firsts[0].size or 0) for each in read
+            len(each) > NEARLY_ALL * (firsts[0].size or 0) for each in read
         )
 
     def _at_the_model(self, rows: Sequence[Rows]) -> Level | None:

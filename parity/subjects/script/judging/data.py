@@ -13,7 +13,7 @@ from parity.subjects.script.judging.passes import ROWS
 from parity.subjects.script.lines import Kind
 from parity.subjects.script.matching.names import Names, is_under
 from parity.subjects.script.matching.placement import Placement
-from parity.subjects.script.matching.readers import Reader, Side
+from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side
 from parity.subjects.script.matching.shards import Shard
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.sources import Epoch
@@ -37,11 +37,21 @@ def judge_same_work(verdict: Verdict, side: Side) -> None:
             return
 
 
-def judge_epochs(verdict: Verdict, reference: Side, candidate: Side) -> None:
-    """Where all read one data set by number."""
+def judge_epochs(verdict: Verdict, reference: Side, candidate: Side, one_data_set: bool) -> None:
+    """With `one_data_set`, an index has been seen to mean the same row on every rank."""
     for ours, theirs in _first_epochs(reference, candidate):
-        if len(theirs) > 1 and all(each.is_whole for each in (*ours, *theirs.values())):
-            verdict.fact(EPOCH, 1, "; ".join(_dealing(verdict, ours, theirs)))
+        epochs = [*ours, *theirs.values()]
+        if len(theirs) < 2 or not all(each.is_whole for each in epochs):
+            continue
+        problem = "; ".join(_dealing(verdict, ours, theirs))
+        is_dealt_beforehand = len({each.size for each in epochs}) > 1
+        if one_data_set or is_dealt_beforehand or (problem and _deal_numbers(ours[0], theirs)):
+            verdict.fact(EPOCH, 1, problem)
+        elif problem and ours[0].size != ours[0].whole_size:
+            verdict.note(
+                f"Each rank has drawn its own subset of the data, so {problem}. Give the split a "
+                "generator that is seeded alike on all ranks."
+            )
 
 
 def judge_next_epoch(
@@ -135,7 +145,7 @@ def _first_epochs(
             ours = [each.trained_epochs(number)[0][1] for each in reference.loading]
             theirs = {each.rank: each.trained_epochs(number)[0][1] for each in candidate.loading}
             epochs = [*ours, *theirs.values()]
-            if len({each.size for each in epochs}) == 1 and all(map(_flat, epochs)):
+            if len({each.whole_size for each in epochs}) == 1 and all(map(_flat, epochs)):
                 yield ours, theirs
 
 
@@ -161,6 +171,12 @@ def _dealing(verdict: Verdict, ours: Sequence[Epoch], theirs: dict[int, Epoch]) 
         verdict.note(f"Each epoch repeats {count(repeated, 'row')}, to even out the last batches.")
     if lost >= batch or (lost > 0 and repeated):
         yield f"{size - len(uses)} of the data set's {count(size, 'row')} reach no rank"
+
+
+def _deal_numbers(ours: Epoch, theirs: dict[int, Epoch]) -> bool:
+    """Each rank takes only a share of the indices, so they are meant to be dealt out."""
+    shares = (len(set(_flat(each))) / (each.size or 1) for each in theirs.values())
+    return ours.size == ours.whole_size and max(shares) < NEARLY_ALL
 
 
 def _flat(epoch: Epoch) -> list[int]:

@@ -12,6 +12,8 @@ from parity.subjects.script.matching.rows import inputs_by_pass
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.sources import SUMMARY, Epoch, Sources
 
+NEARLY_ALL = 0.7
+"""Of a data set. One of two ranks gets up to two thirds of a small one."""
 _SOURCES = pydantic.TypeAdapter(Sources)
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, dataloader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, dataloader
 from torch.utils.data._utils import fetch
 
 from parity.subjects.script.probe.torch.feeding.draws import Draws
@@ -31,10 +31,19 @@ _LEAVES_THE_PROCESS = ("socket.connect", "subprocess.Popen", "os.system", "os.ex
 class _Running:
     epoch: Epoch
     iterator: "weakref.ref[Any]"
+    subsets: list[Any]
+    """The indices of each `Subset` around the data set, from the outermost."""
     sampler: Any
     indices: Iterator[Any]
     fed: FedEpoch | None
     asked: int = 0
+
+    def numbers(self, indices: Any) -> list[int]:
+        found = as_numbers(indices)
+        found = [found] if isinstance(found, int) else found or []
+        for subset in self.subsets:
+            found = [int(subset[at]) for at in found]
+        return found
 
 
 class Loaders:
@@ -81,14 +90,15 @@ class Loaders:
         epoch, deadline = running.epoch, time.monotonic() + _MOST_SECONDS
         total = 0
         for indices in running.indices:
-            epoch.order.append(_listed(indices))
+            epoch.order.append(running.numbers(indices))
             total += len(epoch.order[-1]) or 1
             if total > _MOST_INDICES or time.monotonic() > deadline:
                 break
         else:
             epoch.is_whole = True
         first = epoch.order[:8]
-        epoch.reorders = first != [*map(_listed, itertools.islice(running.sampler, len(first)))]
+        again = itertools.islice(running.sampler, len(first))
+        epoch.reorders = first != [running.numbers(each) for each in again]
 
     def _catch_up(self) -> None:
         """No pass of a compiled step is seen."""
@@ -106,6 +116,11 @@ class Loaders:
         data, sampler = iterator._dataset, iterator._index_sampler
         size = _size(data)
         epoch = Epoch(_name(data), size, None if size is None else _size(sampler))
+        subsets = []
+        while type(data) is Subset:
+            subsets.append(data.indices)
+            data = data.dataset
+        epoch.whole_size = _size(data)
         for each in _samplers_in(sampler):
             if isinstance(each, DistributedSampler) and each.shuffle:
                 epoch.epoch_is_set = id(each) in self._with_an_epoch or each.epoch != 0
@@ -114,7 +129,9 @@ class Loaders:
         number = sum(each.data_set == epoch.data_set for each in epochs)
         fed = loader.epochs[number] if loader and number < len(loader.epochs) else None
         epochs.append(epoch)
-        running = _Running(epoch, weakref.ref(iterator), sampler, iterator._sampler_iter, fed)
+        running = _Running(
+            epoch, weakref.ref(iterator), subsets, sampler, iterator._sampler_iter, fed
+        )
         self._running.append(running)
         return running
 
@@ -133,7 +150,7 @@ class Loaders:
         with self._draws.in_a_loader():
             indices = plain(iterator)
         if running.epoch.size:
-            running.epoch.order.append(_listed(indices))
+            running.epoch.order.append(running.numbers(indices))
         # A pickle can run code, so none goes into a recording that is to be passed on.
         return Request(indices, keeps_pickles=bool(orders.supervisor) and not orders.reference)
 
@@ -229,11 +246,6 @@ def _size(data: Any) -> int | None:
 
 def _name(data: Any) -> str:
     return f"{type(data).__name__}:{_size(data)}"
-
-
-def _listed(indices: Any) -> list[int]:
-    numbers = as_numbers(indices)
-    return [numbers] if isinstance(numbers, int) else numbers or []
 
 
 def _samplers_in(sampler: Any) -> Iterator[Any]:
