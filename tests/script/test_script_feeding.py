@@ -48,7 +48,7 @@ def test_right_code_passes_whatever_rows_it_draws(own_data, form, said):
     ("form", "check"),
     [
         ("augment labels-unshifted!", "loss"),
-        ("unseeded labels-unshifted!", "loss"),
+        ("unseeded labels-unshifted!", "data"),
         ("ragged masking padding-counts!", "loss"),
         ("ragged per-device mean-of-means", "loss"),
         ("by-hand torch-draws noise loss-off!", "loss"),

@@ -244,6 +244,7 @@ class _Job:
         judged = self._questions.ask(written)
         if first := first_failure(judged.verdict.rows):
             feeding.doubt(first, written)
+            judged.verdict.diagnosis += feeding.diagnosis(first)
             if first.check == "forward" and feeding.level:
                 data.judge_model_axis(judged.verdict, placement, feeding.candidate)
         return judged

@@ -16,10 +16,12 @@ import numpy as np
 from parity.core.mesh import Mesh
 from parity.core.records import TensorResult
 from parity.core.wording import count, listed
+from parity.judge import ranks as wording
 from parity.subjects.script.comparison import Comparison, Fed
 from parity.subjects.script.feeding.plan import Plan, doubled
 from parity.subjects.script.judging import repeats
 from parity.subjects.script.judging.expected import loss_of
+from parity.subjects.script.judging.passes import ROWS
 from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side
 from parity.subjects.script.matching.rows import Rows, match_rows
 from parity.subjects.script.recording import Rank
@@ -53,7 +55,7 @@ class Feeding:
         self._has_loaders = False
         self._doubts: list[str] = []
         """What it was not fed, and may have used."""
-        self._growth = 1.0
+        self._growth, self._cause = 1.0, ""
 
     def compare(self, comparison: Callable[[Fed], Comparison], may_feed: bool) -> Comparison:
         """`comparison` runs the reference, fed as it is told."""
@@ -104,6 +106,13 @@ class Feeding:
                 raise CannotFeed("a larger batch, since its loss grows with the number of rows")
         if self._growth > 1 and first.check == "update" and self._rate_grows_too():
             raise CannotFeed("a larger batch, since the learning rate grows with the ranks")
+
+    def diagnosis(self, first: TensorResult) -> list[str]:
+        if self.level == "indices" and self._cause:
+            return [self._cause]
+        if self.level and first.name == ROWS.name:
+            return ["The reference was fed the same data, so the sides treat it differently."]
+        return []
 
     def _plan(self, candidate: Side, lender: int = 0) -> Plan:
         return Plan(self.reference, candidate, self.level or "indices", lender)
@@ -162,17 +171,26 @@ class Feeding:
 
     def _samples_may_differ(self, ranks: set[int], written: Comparison) -> bool:
         """By chance, or because each rank has a data set of its own."""
-        ours = self.reference.readers[0].sources.set_up
-
-        def by_chance(rank: int) -> bool:
-            theirs = self.candidate.readers[rank].sources.set_up
-            is_other = any(mark != ours.get(place) for place, mark in theirs.items())
-            return is_other or self._has_own_generator(rank, "samples")
-
-        if all(map(by_chance, ranks)) or (self._have_one_order() and 0 not in ranks):
+        fixed = {
+            rank
+            for rank in ranks
+            if not (self._is_set_up_otherwise(rank) or self._has_own_generator(rank, "samples"))
+        }
+        if not fixed or (self._have_one_order() and 0 not in ranks):
             return True
+        self._cause = (
+            f"For the same indices, the data set gives {wording.in_words(fixed, self._mesh)} other "
+            "samples than the reference, and no random number explains that."
+        )
         again = written.reference("to see if its samples repeat")
         return bool(repeats.data_apart(written.base, again))
+
+    def _is_set_up_otherwise(self, rank: int) -> bool:
+        """From other random numbers. Two scripts that are not one file share no place."""
+        ours = self.reference.readers[0].sources.set_up
+        theirs = self.candidate.readers[rank].sources.set_up
+        places = (theirs.keys() & ours.keys()) or (theirs.keys() if ours else ())
+        return any(theirs[each] not in ours.values() for each in places)
 
     def _has_own_generator(self, rank: int, stage: str) -> bool:
         return any(stage in each.own_generator for each in _batches(self.candidate.readers[rank]))
@@ -195,7 +213,7 @@ class Feeding:
         if not rows[0].problem or any(each.columns or each.axis for each in blocks):
             return None
         ours, theirs = self.reference.readers[0], self.candidate.data_ranks
-        by_chance = any(each.sources.set_up != ours.sources.set_up for each in theirs)
+        by_chance = any(self._is_set_up_otherwise(each.rank) for each in theirs)
         if not (by_chance or any(row for each in blocks for row in each.rows)):
             return None
         most = sum(1 for _ in _rows_read(self.reference))

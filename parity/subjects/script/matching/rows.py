@@ -251,10 +251,7 @@ def _problem(
     total, missing, sentences = len(least), int((least == 0).sum()), []
     usual = np.median(most[most > 0]) if most.any() else 0
     if not most.any():
-        return (
-            f"none of the reference's {count(total, 'row')} reaches any rank. If the data is drawn "
-            "or shuffled at random, give it a generator of its own, seeded alike on both sides"
-        ), True
+        return f"none of the reference's {count(total, 'row')} reaches any rank", True
     if missing:
         part = " (or a part of them)" * cut
         sentences.append(f"{missing} of the reference's {count(total, 'row')}{part} reach no rank")
@@ -265,9 +262,4 @@ def _problem(
     if strangers := +foreign:
         where = wording.in_words(strangers, mesh)
         sentences.append(f"{count(strangers.total(), 'row')} on {where} are not the reference's")
-        sentences.append(
-            "both sides must shuffle alike, which shuffle=True and DistributedSampler do not"
-            if missing
-            else "the ranks' batches must add up to the reference's"
-        )
     return "; ".join(sentences), not missing

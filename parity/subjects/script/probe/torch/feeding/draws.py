@@ -21,7 +21,7 @@ from parity.subjects.script.sources import Draw, FedDraws
 
 _BETWEEN = ("parity.subjects.", "parity.frameworks.", "torch.", "numpy.", "random.")
 """The modules that lie between a script's line and a generator."""
-_NO_DATA = ("torch.utils.data", "torch.nn.init", "torch._dynamo", "torch._inductor")
+_NO_DATA = ("torch.utils.data.dataloader.", "torch.nn.init.", "torch._dynamo", "torch._inductor")
 _MOST_EARLY_DRAWS, _MOST_EARLY_BYTES = 4096, 1 << 26
 """What one place may draw before the first pass, if that is to be taken for a first batch."""
 _Stream = tuple[str, int]
