@@ -38,6 +38,10 @@ class Orders:
     """A recording of the same run without nudges, whose signs the layers' outputs are to keep."""
     bare: bool = False
     """The script calls no module, so nothing tells when a forward pass begins."""
+    by_hand: bool | None = None
+    """Whether a step begins before any optimizer exists. None in a command's first run."""
+    undone: int | None = None
+    """How many steps the script takes first, and then undoes. None in a command's first run."""
     damping: float = 1.0
     """Multiplies each loss, to take clipping out of play."""
     device: str = "auto"
