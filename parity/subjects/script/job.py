@@ -106,6 +106,9 @@ class _Job:
             ranks = self._runs.candidate(
                 script.candidate, steps=len(survey.steps), counts_skipped=True
             )
+        survey, notes = self._runs.beside(survey, ranks)
+        self._describe(survey)
+        self.notes += notes
         self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
         opening = Verdict(Tolerance(eps_of("float32")), self._mesh_of(len(ranks)))
         opening.expect("start", "data", "placement", "forward", "loss", "gradient", "update")

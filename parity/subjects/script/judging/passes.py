@@ -193,8 +193,10 @@ class PassJudge:
         self._found[LOSS] = plain = losses.plain(loss)
         if self._passes(LOSS, plain):
             return
-        found = losses.over_copies(loss, len(self._reference.tensors("loss", self._step)))
+        found = losses.over_copies(loss, passes := len(self._reference.tensors("loss", self._step)))
         right = self._reference.steps[self._step].skipped or self._gradients_are_right()
+        if right:
+            found = losses.over_ranks(loss, passes, self._reference.header.world_size)
         steps = [each.steps[self._step] for each in (self._reference, *self._ranks)]
         rescales = any(each.rescaled is not False for each in steps)
         if right and rescales and not self._passes(LOSS, found):
