@@ -54,7 +54,9 @@ def run_scripts(
     with contextlib.ExitStack() as stack:
         if commands is None:
             commands = stack.enter_context(contextlib.closing(Commands(scripts[0].files)))
-        runs = stack.enter_context(contextlib.closing(Runs(scripts[0], commands, progress)))
+        runs = stack.enter_context(
+            contextlib.closing(Runs(scripts[0], commands, progress, scripts[1:]))
+        )
         credentials = Credentials([scripts[0].reference, *(str(s.candidate) for s in scripts)])
         for script in scripts:
             yield credentials.in_result(_result(script, runs, commands.views.note))
@@ -74,7 +76,9 @@ def _result(script: Script, runs: Runs, note: str) -> Result:
         fields = {"status": error.status, "message": str(error), "details": error.details}
     except CaseError as error:
         fields = {"status": "error", "message": str(error)}
-    fields["notes"] = list(filter(None, [*job.notes, *fields.get("notes", []), note]))
+    fields["notes"] = list(
+        filter(None, [*job.notes, *fields.get("notes", []), runs.allotment.note, note])
+    )
     return Result(
         id=f"{script.candidate} against {script.reference}",
         op=script.name,
@@ -110,6 +114,7 @@ class _Job:
         self._describe(survey)
         self.notes += notes
         self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
+        self.facts["device"] = remarks.shared_device(self.facts["sides"])
         opening = Verdict(Tolerance(eps_of("float32")), self._mesh_of(len(ranks)))
         opening.expect("start", "data", "placement", "forward", "loss", "gradient", "update")
         self._opening, self._questions = opening, Questions(script, opening, self.facts, self.notes)

@@ -4,7 +4,7 @@ Both sides of the probe read these, so they need only the standard library.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 Level = Literal["indices", "samples", "batches", "inputs"]
 """From where on the reference is fed, earliest first. Random draws are fed at every level."""
@@ -18,15 +18,17 @@ class Batch:
 
     step: int
     rows: int
-    indices: list[int] | int | None
+    indices: list[int] | None
     """None if the data set is not read by number."""
     samples: int
     collated: int
     """Checksums, before and after `collate_fn`."""
-    states: dict[str, Any] = field(default_factory=dict)
+    states: dict[str, str] = field(default_factory=dict)
     """For `samples` and `collated`: the global generators before that stage, if it draws."""
     own_generator: list[str] = field(default_factory=list)
     """The stages that have drawn from another generator."""
+    is_one_index: bool = False
+    """The data set is given the index itself, and no list."""
     pickles: int = 0
     """The line that holds the samples and the batch, if they were kept."""
 
@@ -123,23 +125,3 @@ class Feed:
     draws: dict[str, FedDraws] = field(default_factory=dict)
     passes: dict[str, list[list[Part]]] = field(default_factory=dict)
     """By step."""
-
-
-def sources_from(data: dict[str, Any]) -> Sources:
-    epochs = [Epoch(**e | {"batches": [Batch(**b) for b in e["batches"]]}) for e in data["epochs"]]
-    draws = {place: [Draw(**each) for each in own] for place, own in data["draws"].items()}
-    return Sources(**data | {"epochs": epochs, "draws": draws})
-
-
-def feed_from(data: dict[str, Any]) -> Feed:
-    def parts(groups: list[list[dict[str, int]]]) -> list[list[Part]]:
-        return [[Part(**each) for each in group] for group in groups]
-
-    feed = Feed(data["recording"], data["level"])
-    for name, each in data["loaders"].items():
-        epochs = [e and FedEpoch(parts(e["batches"]), e["ends"]) for e in each["epochs"]]
-        feed.loaders[name] = FedLoader(epochs, each["own_length"], each["length"])
-    for name, each in data["draws"].items():
-        feed.draws[name] = FedDraws(each["theirs"], parts(each["draws"]), each["is_by_rows"])
-    feed.passes = {step: parts(each) for step, each in data["passes"].items()}
-    return feed

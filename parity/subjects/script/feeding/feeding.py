@@ -5,10 +5,8 @@ only where the sides can't be expected to agree on what comes before it.
 """
 
 import itertools
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +16,7 @@ from parity.core.records import TensorResult
 from parity.core.wording import count, listed
 from parity.judge import ranks as wording
 from parity.subjects.script.comparison import Comparison, Fed
+from parity.subjects.script.encoding import encoded
 from parity.subjects.script.feeding.plan import Plan, doubled
 from parity.subjects.script.judging import repeats
 from parity.subjects.script.judging.expected import loss_of
@@ -122,7 +121,7 @@ class Feeding:
     ) -> dict[str, str]:
         feeds = self._plan(self.candidate if ranks is self._ranks else Side(ranks), lender).feeds
         path: Path = self._runs.folder() / "feeds.json"
-        path.write_text(json.dumps([asdict(doubled(each) if twice else each) for each in feeds]))
+        path.write_text(encoded([doubled(each) if twice else each for each in feeds]))
         return {"fed": str(path)}
 
     def _first_level(self) -> Level | None:

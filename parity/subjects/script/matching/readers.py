@@ -1,12 +1,12 @@
 """The ranks of one run, and which of them have data of their own."""
 
+import json
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 
-import pydantic
-
 from parity.core.arrays import checksum
 from parity.core.errors import UsageError
+from parity.subjects.script.encoding import decoded
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.matching.rows import inputs_by_pass
 from parity.subjects.script.recording import Rank
@@ -14,7 +14,6 @@ from parity.subjects.script.sources import SUMMARY, Epoch, Sources
 
 NEARLY_ALL = 0.7
 """Of a data set. One of two ranks gets up to two thirds of a small one."""
-_SOURCES = pydantic.TypeAdapter(Sources)
 
 
 def sources_of(run: Rank) -> Sources | None:
@@ -22,7 +21,7 @@ def sources_of(run: Rank) -> Sources | None:
     if (line := run.find("sources", 0, SUMMARY)) is None:
         return None
     try:
-        return _SOURCES.validate_json(run.read_bytes(line))
+        return decoded(Sources, json.loads(run.read_bytes(line)))
     except ValueError:
         raise UsageError(f"{run.path}: what it says of its data is damaged") from None
 

@@ -19,7 +19,7 @@ from parity.subjects.script.probe.torch.feeding.generators_private import in_bac
 from parity.subjects.script.probe.torch.feeding.ledger import Ledger
 from parity.subjects.script.sources import Draw, FedDraws
 
-_BETWEEN = ("parity.subjects.", "parity.frameworks.", "torch.", "numpy.", "random.")
+_BETWEEN = (f"{__name__.partition('.')[0]}.", "torch.", "numpy.", "random.")
 """The modules that lie between a script's line and a generator."""
 _NO_DATA = ("torch.utils.data.dataloader.", "torch.nn.init.", "torch._dynamo", "torch._inductor")
 _MOST_EARLY_DRAWS, _MOST_EARLY_BYTES = 4096, 1 << 26

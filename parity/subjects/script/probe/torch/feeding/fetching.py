@@ -1,6 +1,7 @@
 """Makes one batch of a `DataLoader`, in whichever process does that: its own, or a fed one."""
 
 import copy
+import json
 import pickle
 import zlib
 from collections.abc import Callable
@@ -49,6 +50,7 @@ class Fetch:
 
     def run(self, request: Request) -> tuple[Any, Report]:
         report = Report(Batch(0, 0, as_numbers(request.indices), 0, 0))
+        report.batch.is_one_index = not _is_a_list(request.indices)
         data = self._fed(request, report) if request.fed else self._own(request, report)
         return data, report
 
@@ -69,7 +71,7 @@ class Fetch:
         with self.draws.in_a_loader() as generators:
             result = run(given)
         if changed := {k: before[k] for k, v in global_states().items() if before.get(k, v) != v}:
-            batch.states[name] = changed
+            batch.states[name] = json.dumps(changed)
         if False in generators and name not in batch.own_generator:
             batch.own_generator.append(name)
         return result
@@ -78,7 +80,7 @@ class Fetch:
         """The script's own data set and collation do all that the level leaves to them."""
 
         def again(name: str, run: Callable[[Any], Any], given: Any) -> Any:
-            set_global_states(theirs.states.get(name, {}))
+            set_global_states(json.loads(theirs.states.get(name, "{}")))
             result = self._stage(name, report.batch, run, given)
             if zlib.crc32(values.pickled(result)) != getattr(theirs, name):
                 report.apart.append((name, part.rank))
@@ -90,7 +92,10 @@ class Fetch:
         for part, theirs, pickles in request.fed:
             rows = slice(part.start, part.stop)
             if request.level == "indices":
-                samples = again("samples", self.read, theirs.indices)
+                indices: Any = theirs.indices
+                samples = again(
+                    "samples", self.read, indices[0] if theirs.is_one_index else indices
+                )
             else:
                 samples = pickle.loads(pickle.loads(pickles)[0])
             is_list = bool(self._count(samples))
@@ -114,11 +119,13 @@ class Fetch:
         return len(samples) if self.by_sample and isinstance(samples, list) else 0
 
 
-def as_numbers(indices: Any) -> list[int] | int | None:
+def as_numbers(indices: Any) -> list[int] | None:
     """None for any other kind of key."""
     try:
-        if isinstance(indices, list | tuple) or getattr(indices, "ndim", 0):
-            return [each.__index__() for each in indices]
-        return int(indices.__index__())
+        return [each.__index__() for each in (indices if _is_a_list(indices) else [indices])]
     except (AttributeError, TypeError):
         return None
+
+
+def _is_a_list(indices: Any) -> bool:
+    return isinstance(indices, list) or bool(getattr(indices, "ndim", 0))

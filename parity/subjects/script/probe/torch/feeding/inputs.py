@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from parity.subjects.script.probe.torch import raw
 from parity.subjects.script.probe.torch.feeding import values
 from parity.subjects.script.probe.torch.feeding.ledger import Ledger
 from parity.subjects.script.sources import Part
@@ -44,7 +45,7 @@ class Inputs:
     def _given(self, step: int, part: Part) -> dict[str, torch.Tensor]:
         run = self._ledger.recording_of(part.rank)
         return {
-            line.part: values.decoded(f"torch.{line.dtype}", line.shape, run.read_bytes(line))
+            line.part: raw.read(run, line)
             for line in run.tensors("input", step)
             if line.batch == part.number
         }

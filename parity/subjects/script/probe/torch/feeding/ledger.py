@@ -2,18 +2,17 @@
 
 import itertools
 import json
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
-import torch.distributed as dist
-
+from parity.frameworks.torch import ranks
+from parity.subjects.script.encoding import decoded, encoded
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.recording import Rank, Writer, index_path
 from parity.subjects.script.site.sitecustomize import launched_as
-from parity.subjects.script.sources import SUMMARY, Feed, Sources, feed_from, sources_from
+from parity.subjects.script.sources import SUMMARY, Feed, Sources
 
 
 class Ledger:
@@ -47,7 +46,7 @@ class Ledger:
 
     def write(self, writer: Writer) -> None:
         self.sources.is_fed = bool(self.orders.fed)
-        summary = json.dumps(asdict(self.sources)).encode()
+        summary = encoded(self.sources).encode()
         for number, data in {SUMMARY: summary, **self._kept}.items():
             writer.add_bytes(Tensor(kind="sources", step=0, of=number), data)
 
@@ -55,13 +54,12 @@ class Ledger:
     def feed(self) -> Feed | None:
         if not self.orders.fed:
             return None
-        joined = dist.is_available() and dist.is_initialized()
-        rank = dist.get_rank() if joined else (launched_as() or (0,))[0]
+        rank = (ranks.process() or launched_as() or (0,))[0]
         return self._feeds[rank % len(self._feeds)]
 
     @cached_property
     def _feeds(self) -> list[Feed]:
-        return [feed_from(each) for each in json.loads(Path(self.orders.fed).read_text())]
+        return decoded(list[Feed], json.loads(Path(self.orders.fed).read_text()))
 
     def recording_of(self, rank: int) -> Rank:
         return self._of_candidate(rank)[0]
@@ -76,7 +74,7 @@ class Ledger:
         if rank not in self._candidate:
             run = Rank(index_path(Path(self._feeds[0].recording), rank))
             known = run.find("sources", 0, SUMMARY)
-            sources = sources_from(json.loads(_read(run, SUMMARY))) if known else Sources()
+            sources = decoded(Sources, json.loads(_read(run, SUMMARY))) if known else Sources()
             self._candidate[rank] = run, sources
         return self._candidate[rank]
 

@@ -39,8 +39,7 @@ class _Running:
     asked: int = 0
 
     def numbers(self, indices: Any) -> list[int]:
-        found = as_numbers(indices)
-        found = [found] if isinstance(found, int) else found or []
+        found = as_numbers(indices) or []
         for subset in self.subsets:
             found = [int(subset[at]) for at in found]
         return found

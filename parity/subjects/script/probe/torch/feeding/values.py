@@ -1,6 +1,5 @@
 """Tensors, arrays and numbers as bytes, and their rows put together."""
 
-import ctypes
 import io
 import json
 import pickle
@@ -10,6 +9,8 @@ from typing import Any
 
 import torch
 
+from parity.frameworks.torch.dispatch_private import unobserved
+from parity.subjects.script.probe.torch import raw
 from parity.subjects.torch.nesting import tensors_in, with_tensors
 
 Encoded = tuple[str, list[int], bytes]
@@ -23,9 +24,8 @@ def encoded(value: Any) -> Encoded | None:
     if type(value) in (int, float):
         return "python", [], json.dumps(value).encode()
     if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta:
-        plain = value.detach().cpu().contiguous()
-        data = ctypes.string_at(plain.data_ptr(), plain.numel() * plain.element_size())
-        return str(plain.dtype), list(plain.shape), data
+        with unobserved():
+            return str(value.dtype), list(value.shape), bytes(raw.bytes_of(raw.copy_of(value)))
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
         return f"numpy.{value.dtype.name}", list(value.shape), value.tobytes()
@@ -38,9 +38,8 @@ def decoded(dtype: str, shape: Sequence[int], data: bytes) -> Any:
         return json.loads(data)
     if library == "numpy":
         return sys.modules["numpy"].frombuffer(bytearray(data), name).reshape(shape)[()]
-    if not data:
-        return torch.empty(tuple(shape), dtype=getattr(torch, name))
-    return torch.frombuffer(bytearray(data), dtype=getattr(torch, name)).reshape(tuple(shape))
+    with unobserved():
+        return raw._from_bytes(data, getattr(torch, name)).view(tuple(shape))
 
 
 class _Pickler(pickle.Pickler):
