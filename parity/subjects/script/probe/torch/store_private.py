@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 
 import torch.distributed as dist
 
@@ -14,5 +15,6 @@ def touch() -> None:
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         if isinstance(store, dist.FileStore):
+            time.sleep(0.02)  # a file's time moves on only at a tick of the clock
             with contextlib.suppress(OSError):
                 os.utime(store.path)
