@@ -161,3 +161,23 @@ def test_real_gpus_are_left_alone_but_for_their_count():
     recording, candidate, reference = (each for each in printed.splitlines() if each != "counted")
     assert recording == "[] 8 8"
     assert (candidate, reference) == ("['device_count'] 8 1", "['device_count'] 1 1")
+
+
+MASKS = """
+import types, torch
+from parity.subjects.script.orders import Orders
+from parity.subjects.script.probe.torch import dropout_private, stand_in
+
+orders = Orders("", 1, device="stand-in")
+stand_in.install(types.SimpleNamespace(orders=orders, mark=len, stood_in=set()))
+torch.ones(1).cuda()
+for cpu, gpu in [(0, 5), (1, 5), (0, 6)]:
+    torch.manual_seed(cpu)
+    torch.cuda.manual_seed(gpu)
+    print(dropout_private.draw_a_mask(1, torch.device("cpu")))
+"""
+
+
+def test_the_gpus_seed_decides_a_dropouts_mask():
+    first, same, other = subprocess.check_output([sys.executable, "-c", MASKS]).split()
+    assert first == same != other

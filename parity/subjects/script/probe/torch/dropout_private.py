@@ -35,6 +35,8 @@ _calls_in_modules: list[int] = []
 """For each module that `off_in` holds in eval mode, the dropout operators that it has called."""
 _libraries: list[torch.library.Library] = []
 """A kernel lasts as long as its library."""
+stand_in_generators: list[Callable[[], Any]] = []
+"""Gives a stand-in GPU's generator, while that has one apart from the CPU's."""
 
 
 def turn_off(notify: Notify) -> None:
@@ -76,24 +78,30 @@ def _is_a_rate(value: Any) -> bool:
 
 def draw_a_mask(entries: int, device: torch.device) -> int:
     """A checksum of all that would decide it. The state moves on, but no later draw changes."""
-    data = raw.bytes_of(state := torch.get_rng_state())
+    generator = _generators()[-1]
+    data = raw.bytes_of(state := generator.get_state())
     (word,) = struct.unpack_from("I", data, _SPARE_WORD)
     if device.type == "cuda":
         found = raw.checksum(torch.cuda.get_rng_state(device)) ^ word
     else:
         found = zlib.crc32(data)
     struct.pack_into("I", data, _SPARE_WORD, word & ~_SPARE_BITS | (word + entries) & _SPARE_BITS)
-    torch.set_rng_state(state)
+    generator.set_state(state)
     return found
 
 
 def generator_states() -> list[bytes]:
     """They change only if something is really drawn."""
-    states = [raw.bytes_of(torch.get_rng_state())]
-    struct.pack_into("I", states[0], _SPARE_WORD, 0)
+    states = [raw.bytes_of(each.get_state()) for each in _generators()]
+    for each in states:
+        struct.pack_into("I", each, _SPARE_WORD, 0)
     if torch.cuda.is_initialized():
         states.append(raw.bytes_of(torch.cuda.get_rng_state()))
     return [each.tobytes() for each in states]
+
+
+def _generators() -> list[Any]:
+    return [torch.default_generator, *filter(None, (get() for get in stand_in_generators))]
 
 
 def _without_dropout(name: str, notify: Notify) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from parity.subjects.script.probe.torch import dropout_private
 from parity.subjects.script.probe.torch.stand_in import callers, memory
 from parity.subjects.script.probe.torch.stand_in.machine import Machine, is_gpu
 from parity.subjects.script.probe.torch.stand_in.patching import Function, around
@@ -47,6 +48,7 @@ class Draws:
         torch.cuda.default_generators = _Generators(self)
         torch.Generator = _generator_class(self._machine)
         self._save_with_the_cpus()
+        dropout_private.stand_in_generators.append(lambda: self._machine.in_use and self.own)
 
     def _save_with_the_cpus(self) -> None:
         """Checkpointing and `fork_rng` see no GPU, and save the CPU's state alone."""
