@@ -16,7 +16,7 @@ from parity.subjects.script.probe import template
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import compiler_private as compiler
 from parity.subjects.script.probe.torch import dropout_private as dropout
-from parity.subjects.script.probe.torch import modes, stand_in
+from parity.subjects.script.probe.torch import modes, stand_in, store_private
 from parity.subjects.script.probe.torch.memory_private import Filling
 from parity.subjects.script.probe.torch.runtimes_private import LOADS_OWN_VARIABLES
 from parity.subjects.script.probe.torch.watcher import Watcher
@@ -68,7 +68,7 @@ def imported(module: ModuleType, process: Process) -> None:
         _around(torch, "rms_norm", modes.keep_epsilon)
         watcher.casts = modes.in_float64()
     _around(torch, "use_deterministic_algorithms", (filling := Filling()).asked)
-    process.as_training_begins.append(filling.end)
+    process.as_training_begins += [filling.end, store_private.touch]
 
 
 def _watch_calls(watcher: Watcher) -> None:
