@@ -6,7 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils._pytree import tree_leaves, tree_map
 
 
@@ -120,6 +125,20 @@ class InPlaceOfEachOperation(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._run(Operation(op, args, kwargs or {}))
+
+
+class BeneathOtherModes(InPlaceOfEachOperation):
+    """It may start inside another mode, and stop outside it."""
+
+    def start(self) -> None:
+        with _disable_current_modes():
+            _push_mode(self)
+
+    def stop(self) -> None:
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for each in reversed(modes):
+            if each is not self:
+                _push_mode(each)
 
 
 @contextlib.contextmanager

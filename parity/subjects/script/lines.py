@@ -10,6 +10,9 @@ from parity.subjects.script.encoding import AtLeast, decoded
 FORMAT, READABLE_FORMATS = 2, (1, 2)
 """Format 1 lacks `cache` tensors, and the fields of a `Step` from `dropouts` on."""
 
+BY_HAND = "by hand"
+"""In a `Step`, the optimizer of a weight that no `torch.optim.Optimizer` updates."""
+
 NonNegativeInt = Annotated[int, AtLeast(0)]
 Shape = tuple[NonNegativeInt, ...]
 Runs = list[list[tuple[NonNegativeInt, NonNegativeInt]]]
@@ -91,6 +94,7 @@ class Tensor:
     """Which of the step's forward passes."""
     call: int = 1
     dtype: str = ""
+    """A line without one withdraws the earlier one in its place."""
     shape: Shape = ()
     offset: NonNegativeInt = 0
     whole: Shape | None = None
@@ -168,6 +172,20 @@ class Step:
     """Those that hold this rank's variables. An accelerator's name tells its host apart too."""
     stood_in: list[str] = field(default_factory=list)
     """What the script has asked of GPUs, and has had done on the CPU."""
+    compiled: list[str] = field(default_factory=list)
+    """What the script has run through `torch.compile`, each with the compiler's options."""
+    compiler_off: bool = False
+    """All that has run as it is written."""
+    without_optimizer: bool = False
+    """The first step began before any `torch.optim.Optimizer` existed."""
+    added_up: bool = False
+    """The script keeps the sum of its passes' gradients by itself, so ours stands in for that."""
+    dry: bool = False
+    """Of the first step: it began with a dry run, whose passes and losses are left out."""
+    undone: int = 0
+    """So many steps came before the first one, and were undone."""
+    may_be_undone: bool = False
+    """Of the first step: the script keeps its first weights, and was not watched for long."""
     idle_patterns: list[str] = field(default_factory=list)
     """Those of a Keras layout map that match no variable."""
     idle_layout: bool = False

@@ -47,10 +47,16 @@ class Writer:
         self._done.unlink(missing_ok=True)
         self._index = index_path(folder, rank).open("w", buffering=1)
         self._arrays = index_path(folder, rank).with_suffix(".bin").open("wb")
-        now = time.time()
-        self.add(
-            Header(format=FORMAT, rank=rank, world_size=world_size, backend=backend, started=now)
+        self._header = Header(
+            format=FORMAT, rank=rank, world_size=world_size, backend=backend, started=time.time()
         )
+        self.add(self._header)
+
+    def start_over(self) -> None:
+        for file in (self._index, self._arrays):
+            file.seek(0)
+            file.truncate()
+        self.add(self._header)
 
     def add(self, line: lines.Line) -> None:
         self._index.write(encoded(line) + "\n")
@@ -94,6 +100,8 @@ class Rank:
         self.header, self.rank = first, first.rank
         for line in rest:
             match line:
+                case Tensor(dtype=""):
+                    self._tensors[line.kind, line.step].pop(line.place, None)
                 case Tensor():
                     self._tensors[line.kind, line.step][line.place] = line
                 case lines.Model():

@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.core.errors import CaseError
 from parity.core.keys import Key
-from parity.core.records import CHECKS
+from parity.core.records import CHECKS, TensorResult
 from parity.core.wording import listed
 from parity.judge import waivers
 from parity.judge.verdict import Verdict
@@ -65,6 +65,8 @@ def judge_steps(
         if not (base.steps[step].skipped or "gradient" in compared or verdict.failed()):
             raise CaseError(f"no weight has a gradient at step {step}, so nothing was compared")
         UpdateJudge(verdict, placement, base, step).judge(expectation, step == steps[-1])
+        if any(each.steps[step].added_up for each in (base, *ranks)):
+            _refuse_if_only_our_sum_differs(verdict.rows[first:])
         # The last step ends with the optimizer, before the script has updated those.
         if (followers := placement.followers) and step != steps[-1]:
             theirs = ReferenceStep(followers.wholes, runs, step, verdict.tolerance.eps)
@@ -79,6 +81,16 @@ def judge_steps(
         if whole and len(ranks) > 1 and not splits_batch and not base.steps[1].uncompiled:
             judged.unexercised.append("No weight is split, and every rank gets the whole batch.")
     return judged
+
+
+def _refuse_if_only_our_sum_differs(rows: Sequence[TensorResult]) -> None:
+    failed = {row.check for row in rows if row.status == "fail"}
+    if "gradient" in failed and failed <= {"loss", "gradient", "replicas"}:
+        raise CaseError(
+            "The updates agree, and the sums of the passes' gradients don't. A side adds those up "
+            "in tensors of its own, where any factor that it applies is not seen. Scale each loss "
+            "instead, or let the gradients accumulate in .grad."
+        )
 
 
 def _unexercised(placement: Placement, reference: Rank) -> Iterator[str]:

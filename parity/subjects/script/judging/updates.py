@@ -17,6 +17,7 @@ from parity.judge.floors import Floor, distance
 from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import ReferenceStep
+from parity.subjects.script.lines import BY_HAND
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Rank
@@ -66,8 +67,13 @@ class UpdateJudge:
     def _compare_copies(self, whole: Whole) -> None:
         """Those that a rank computes with and does not step, as under ZeRO-1."""
         owned = self._placement.joined(whole, "value", self._step + 1).first
-        pieces = []
-        for shard, cut in self._placement.copies[whole.name]:
+        by_hand = [  # the rank that updates it may send it to the others
+            (shard, cut)
+            for shard, cut in self._placement.parts[whole.name]
+            if shard.run.steps[self._step].optimizers.get(shard.variable.id) == BY_HAND
+        ]
+        pieces, copies = [], self._placement.copies[whole.name]
+        for shard, cut in [*by_hand[:1], *copies]:
             value = shard.run.get("value", self._step + 1, shard.variable.id)
             if owned is not None and shard.reached and cut.index is None and value is not None:
                 pieces.append(Piece(shard.run.rank, cut.take(value, whole.shape)))
@@ -129,7 +135,7 @@ class UpdateJudge:
 
     def _same_optimizer(self, whole: Whole) -> bool:
         ours = self._reference.steps[self._step].optimizers.get(whole.variables[0])
-        return ours is not None and all(
+        return ours not in (None, BY_HAND) and all(
             shard.run.steps[self._step].optimizers.get(shard.variable.id) == ours
             for shard, _ in self._placement.parts[whole.name]
         )

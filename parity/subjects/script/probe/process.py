@@ -41,9 +41,13 @@ class Process:
         self.watched_by = ""
         """Keras on torch is watched through Keras, and not through torch as well."""
         self.as_training_begins: list[Callable[[], None]] = []
+        self.as_recording_restarts: list[Callable[[], None]] = []
+        """What has been taken for training was none. Training will begin once more."""
         self.as_recording_ends: list[Callable[[Writer], None]] = []
         self.steps_done = 0
-        """The steps whose optimizers have been called."""
+        """The steps that are judged, and have updated the weights."""
+        self.began_dry = False
+        """The first step's first passes have turned out to be a dry run."""
         self.stood_in: set[str] = set()
         """What the script has asked of GPUs, and has had done on the CPU."""
         self.meeting: Meeting | None = None
@@ -69,14 +73,23 @@ class Process:
         return self._own_part_of(self.orders.unnudged)
 
     def _own_part_of(self, recording: str) -> Rank | None:
-        """Once this process has begun to record, and so knows its rank."""
-        rank = min(self._writers, default=0)
+        """Once this process has begun to record, and so knows its rank if it can."""
+        rank = min(self._writers, default=(launched_as() or (0,))[0])
         return Rank(index_path(Path(recording), rank)) if recording else None
 
     def begin_training(self) -> None:
         self.mark("training")
-        while self.as_training_begins:
-            self.as_training_begins.pop()()
+        for tell in reversed(self.as_training_begins):
+            tell()
+
+    def start_over(self) -> None:
+        self.steps_done, self.began_dry = 0, False
+        for name in ("given", "unnudged"):  # its rank may have changed
+            vars(self).pop(name, None)
+        for writer in self._writers.values():
+            writer.start_over()
+        for tell in self.as_recording_restarts:
+            tell()
 
     def mark(self, name: str) -> None:
         """Tell the supervisor that something has happened. The mark keeps the first time."""

@@ -98,7 +98,8 @@ class Watcher:
             self._stop(f"it took {MOST_BATCHES:,} batches without an optimizer's step")
         if self._is_open:
             return
-        self._process.begin_training()
+        if not self._step.step:
+            self._process.begin_training()
         self._is_open = True
         self._step, self._losses = Step(step=self._step.step + 1, shrunk=False, uncompiled=True), 0
         self._rates |= trainer_private.turn_dropout_off([each for _, each in self._tape.layers])

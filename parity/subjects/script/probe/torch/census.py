@@ -3,7 +3,7 @@
 import gc
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from parity.frameworks.torch.ranks import is_dtensor
 from parity.subjects.script import lines
 from parity.subjects.script.probe.torch import runtimes_private as runtimes
 from parity.subjects.script.probe.torch.held import LocalVariable
-from parity.subjects.script.recording import Writer
+from parity.subjects.script.probe.torch.tape import Tape
 
 
 class Census:
@@ -22,6 +22,10 @@ class Census:
         self._made: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer]
         self._optimizers = weakref.WeakValueDictionary()
+        self.forget()
+
+    def forget(self) -> None:
+        """What was found when it was taken."""
         self._modules: dict[int, nn.Module] = {}
         self._names: dict[int, list[lines.Name]] = {}
         self._by_tensor: dict[int, list[LocalVariable]] = {}
@@ -39,7 +43,7 @@ class Census:
     def has_optimizer(self) -> bool:
         return bool(self._optimizers)
 
-    def take(self, writer: Writer, first: nn.Module | None) -> None:
+    def take(self, tape: Tape, first: nn.Module | None) -> None:
         """Record every model and variable that exists now. The model around `first` is number 0."""
         gc.collect()
         alive = {id(each): each for each in self._made.values() if "_modules" in vars(each)}
@@ -51,17 +55,39 @@ class Census:
             self._name(model, number, "")
             while (core := runtimes.wrapped(model)) is not None:
                 model = core
-            writer.add(lines.Model(id=number, label=type(model).__name__.removeprefix("FSDP")))
+            tape.add(lines.Model(id=number, label=type(model).__name__.removeprefix("FSDP")))
         for key, module in self._modules.items():
             while (core := runtimes.wrapped(module)) is not None:
                 module = core
             self.layers[key] = self.layers.setdefault(id(module), len(self.layers))
             if id(module) == key:
-                writer.add(lines.Layer(id=self.layers[key], names=self._names[key]))
+                tape.add(lines.Layer(id=self.layers[key], names=self._names[key]))
         for held in runtimes.variables(list(self._modules.values())):
-            self._register(held, writer)
+            self._register(held, tape)
         for optimizer in list(self._optimizers.values()):
-            list(self.of(optimizer, writer))
+            list(self.of(optimizer, tape))
+
+    def is_outdated(self, root: nn.Module) -> bool:
+        """The model has been made, wrapped or sharded since."""
+        swapped = any(each.gathered for each in self.variables)
+        unknown = (id(each) not in self._by_tensor for each in root.parameters())
+        return id(root) not in self.layers or (not swapped and any(unknown))
+
+    def in_no_optimizer(self) -> list[LocalVariable]:
+        """The weights that only the script itself could update."""
+        groups = (group for each in self._optimizers.values() for group in each.param_groups)
+        tensors = (id(tensor) for group in groups for tensor in group["params"])
+        stepped = [held for each in tensors for held in self._by_tensor.get(each, [None])]
+        if not all(each and each.homes for each in stepped):  # master copies, of any of them
+            return []
+        homes = {(id(module), name) for each in stepped if each for module, name in each.homes}
+        weights = (each for each in self.variables if each.role == "weight")
+        return [w for w in weights if not any((id(m), name) in homes for m, name in w.homes)]
+
+    def tensors_of(self, layers: Collection[int]) -> Iterator[torch.Tensor]:
+        for held in self.variables:
+            if any(self.layers.get(id(module)) in layers for module, _ in held.homes):
+                yield held.tensor
 
     def caches(self) -> Iterator[tuple[int, str, torch.Tensor]]:
         """The buffers that are no variables, each with its layer and its name there."""
@@ -72,14 +98,14 @@ class Census:
                     yield self.layers[key], name, each
 
     def of(
-        self, optimizer: Optimizer, writer: Writer
+        self, optimizer: Optimizer, tape: Tape
     ) -> Iterator[tuple[LocalVariable, dict[str, object]]]:
         """The variables that it would step now, each with its group."""
         for group in optimizer.param_groups:
             for tensor in group["params"]:
                 if id(tensor) not in self._by_tensor:
                     for held in list(self._viewed_by(tensor)) or [LocalVariable(tensor)]:
-                        self._register(held, writer)
+                        self._register(held, tape)
                 yield from ((held, group) for held in self._by_tensor[id(tensor)])
 
     def _viewed_by(self, tensor: torch.Tensor) -> Iterator[LocalVariable]:
@@ -106,7 +132,7 @@ class Census:
             if (model, "") not in self._names.get(id(child), ()):  # a child may know its root
                 self._name(child, model, path if is_wrapper else _joined(path, name))
 
-    def _register(self, held: LocalVariable, writer: Writer) -> None:
+    def _register(self, held: LocalVariable, tape: Tape) -> None:
         if is_dtensor(held.tensor):
             from parity.frameworks.torch.dtensors import has_its_shape, index_of
 
@@ -122,7 +148,7 @@ class Census:
             for module, name in held.homes
             for model, path in self._names.get(id(module), ())
         ]
-        writer.add(
+        tape.add(
             lines.Variable(
                 id=held.id,
                 names=sorted(names, key=lambda each: each[0]),

@@ -29,12 +29,28 @@ def not_compiled_alone(function: F) -> F:
     return function
 
 
+def with_compiler_paused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `never_compiled`, for what no compiler traces. None of its frames comes on the stack."""
+
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        callback = eval_frame.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            eval_frame.set_eval_frame(callback)
+
+    return not_compiled_alone(paused)
+
+
 @not_compiled_alone
 def inside_compiled_code() -> bool:
     """In the Python that runs between its graphs."""
-    return eval_frame.get_eval_frame_callback() is not None
+    # In 2.6, `get_eval_frame_callback` frees what it returns.
+    eval_frame.set_eval_frame(callback := eval_frame.set_eval_frame(None))
+    return callback is not None
 
 
 def run_eagerly() -> None:
-    """Unlike `TORCHDYNAMO_DISABLE`, this leaves a compiled model the wrapper that it has."""
-    torch.compiler.set_stance("force_eager")
+    """Also what torch compiles by itself, or is asked to without `torch.compile`."""
+    if hasattr(torch.compiler, "set_stance"):  # from 2.6 on
+        torch.compiler.set_stance("force_eager")

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from parity.core.indices import Index
-from parity.frameworks.torch.ranks import local
+from parity.frameworks.torch.ranks import is_dtensor, local
+from parity.subjects.script.probe.torch import raw
 
 
 @dataclass(eq=False)
@@ -31,6 +32,14 @@ class LocalVariable:
         if self.span is None or tensor.shape != local(self.tensor).shape:
             return tensor
         return tensor.view(-1)[self.span]
+
+    def own_part(self, gradient: torch.Tensor) -> torch.Tensor:
+        """As `part_of`, but a DTensor stays one, and so still tells where it lies."""
+        return gradient if is_dtensor(gradient) and self.span is None else self.part_of(gradient)
+
+    def mark(self) -> int | None:
+        """A checksum of its value."""
+        return raw.checksum(value) if has_memory(value := self.value()) else None
 
     def value(self) -> torch.Tensor:
         if self.role == "buffer":  # a module may assign a new tensor instead of changing the old

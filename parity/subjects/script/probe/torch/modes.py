@@ -11,6 +11,9 @@ from parity.frameworks.torch.dispatch_private import InPlaceOfEachOperation, Ope
 from parity.frameworks.torch.exact import WIDER, Widening
 from parity.subjects.script.orders import LOADED
 
+_modes: list[InPlaceOfEachOperation] = []
+"""Older releases of torch free a mode that nothing else holds, as they take it off their stack."""
+
 
 def in_float64() -> set[str]:
     """Returns the set that fills with the types that the script casts to."""
@@ -19,7 +22,7 @@ def in_float64() -> set[str]:
     nn.modules.module.register_module_parameter_registration_hook(
         lambda module, name, parameter: _widen_in_place(parameter)
     )
-    InPlaceOfEachOperation(widening := Widening(strict=False)).__enter__()
+    _for_good(widening := Widening(strict=False))
     return widening.casts
 
 
@@ -29,7 +32,12 @@ def with_other_draws() -> None:
             operation.run()
         return operation.run()
 
-    InPlaceOfEachOperation(run).__enter__()
+    _for_good(run)
+
+
+def _for_good(run: Callable[[Operation], Any]) -> None:
+    _modes.append(mode := InPlaceOfEachOperation(run))
+    mode.__enter__()
 
 
 def keep_epsilon(

@@ -52,13 +52,19 @@ def imported(module: ModuleType, process: Process) -> None:
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         _around(torch.nn.utils.clip_grad, name, watcher.clip)
     _watch_scalers(watcher)
+    _around(torch, "save", watcher.save)
+    if torch.distributed.is_available():
+        _around(torch.distributed, "destroy_process_group", watcher.leave_group)
+    watcher.compiled.install()
     dropout.turn_off(watcher.saw_dropout)
     template.serve(imports=compiler.MODULE)  # as the first optimizer would, in each run
     process.begin()
     orders = process.orders
     stand_in.install(process)
     watcher.feeder.install()
-    if orders.eager or orders.rounds or orders.float64 or orders.redrawn:
+    needs_modes = orders.rounds or orders.float64 or orders.redrawn
+    watcher.compiled.is_off = orders.eager or needs_modes
+    if needs_modes:
         compiler.run_eagerly()  # no mode reaches the operations of compiled code
     if orders.redrawn:
         _around(torch.nn.Module, LOADS_OWN_VARIABLES, modes.mark_loaded)

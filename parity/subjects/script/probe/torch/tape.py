@@ -10,7 +10,8 @@ from parity.frameworks.rounding import EPS_OF_FLOAT32
 from parity.frameworks.torch import ranks
 from parity.frameworks.torch.dispatch_private import unobserved
 from parity.frameworks.torch.ranks import is_dtensor, local
-from parity.subjects.script.lines import Tensor, runs_of
+from parity.subjects.script.lines import Line, Tensor, runs_of
+from parity.subjects.script.probe.draft import Draft
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import raw
 from parity.subjects.script.probe.torch.held import LocalVariable, has_memory, overwrite
@@ -21,6 +22,9 @@ from parity.subjects.script.recording import Writer
 class Tape:
     def __init__(self, process: Process) -> None:
         self.process = process
+        self.is_muted = False
+        """It then neither writes nor gives anything."""
+        self._draft: Draft | None = None
         self._marks: dict[tuple[str, int], int] = {}
         self._prepared: set[tuple[int, int]] = set()
 
@@ -30,8 +34,26 @@ class Tape:
             self.process.meeting = meeting()
         return self.process.writer("torch", ranks.process())
 
+    @property
+    def is_a_draft(self) -> bool:
+        return self._draft is not None
+
+    def begin_draft(self) -> None:
+        self._draft = Draft(self.process.folder)
+
+    def keep_draft(self) -> None:
+        if self._draft:
+            self._draft.copy_to(self.writer)
+            self._draft = None
+
+    def add(self, line: Line) -> None:
+        if not self.is_muted:
+            (self._draft or self.writer).add(line)
+
     def write(self, line: Tensor, tensor: torch.Tensor, unless: int | None = None) -> int:
         """Returns its checksum, which `unless` may be. No collective: others may be elsewhere."""
+        if self.is_muted:
+            return 0
         tensor = tensor.detach()
         if is_dtensor(tensor):
             from parity.frameworks.torch import dtensors
@@ -48,12 +70,12 @@ class Tape:
         tensor = raw.copy_of(tensor)
         line.dtype, line.shape = raw.dtype_name(tensor), tuple(tensor.shape)
         if (mark := zlib.crc32(data := raw.bytes_of(tensor))) != unless:
-            self.writer.add_values(line, data)
+            (self._draft or self.writer).add_values(line, data)
         return mark
 
     def given_for(self, line: Tensor, nudge: float = 0.0) -> torch.Tensor | None:
         """What is to take the place of the script's own tensor, if anything is."""
-        if not (given := self.process.given) or not (found := given.like(line)):
+        if self.is_muted or not (given := self.process.given) or not (found := given.like(line)):
             return None
         tensor = raw.read(given, found)
         if nudge and (tensor.is_floating_point() or tensor.is_complex()):
@@ -75,20 +97,26 @@ class Tape:
             if (step, held.id) in self._prepared:
                 continue
             self._prepared.add((step, held.id))
-            self.values(step, [held])
+            value = Tensor(kind="value", step=step, of=held.id)
+            mark = held.mark() if self.is_muted else self.write(value, held.value())
+            self._marks["start", held.id] = mark or 0
             line = Tensor(kind="start", step=step, of=held.id)
             nudge = self.process.orders.nudge * (held.role != "buffer")
             if (given := self.given_for(line, nudge)) is not None:
                 overwrite(held.value(), given)
-                self.write(line, held.value())
+                self._marks["start", held.id] = self.write(line, held.value())
+
+    def has_moved(self, held: LocalVariable) -> bool:
+        """Since this step began."""
+        mark = held.mark()
+        return mark is not None and mark != self._marks.get(("start", held.id), mark)
 
     def gradient(self, line: Tensor, held: LocalVariable, scale: float = 1.0) -> None:
         """Record it, and then give the optimizer another if there is one."""
         if (gradient := held.gradient()) is None:
             return
         line.factor = 1 / scale
-        own = gradient if is_dtensor(gradient) and held.span is None else held.part_of(gradient)
-        self._marks[line.kind, held.id] = self.write(line, own)
+        self._marks[line.kind, held.id] = self.write(line, held.own_part(gradient))
         if (given := self.given_for(line, self.process.orders.nudge and EPS_OF_FLOAT32)) is None:
             return
         with unobserved():
