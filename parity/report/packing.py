@@ -96,6 +96,7 @@ def _details(result: Result, allowance: Allowance) -> dict[str, Any]:
         ],
         "plan": result.plan[: allowance.weights],
         "split": None if result.split_fraction is None else percent(result.split_fraction),
+        "sides": {name: each.model_dump() for name, each in result.sides.items()},
         "weight_count": len(result.plan),
         **{name: getattr(result, name) for name in _JOB_FIELDS},
     }

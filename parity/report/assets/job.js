@@ -326,7 +326,13 @@ function runFacts(details) {
   const calls = Object.entries(details.times).map(
     ([side, seconds]) => `${side} ${number(seconds)} s a call`,
   );
+  const devices = Object.entries(details.sides)
+    .filter(([, side]) => side.device)
+    .map(([name, side]) => `${name} on ${side.device}`);
+  const stoodIn = [...new Set(Object.values(details.sides).flatMap((side) => side.stood_in))];
   return [
+    ...devices,
+    ...(stoodIn.length > 0 ? [`stood in for, and not judged: ${stoodIn.join(", ")}`] : []),
     `seed ${details.seed}`,
     count(details.steps, "step"),
     ...(details.accumulate > 1 ? [`${details.accumulate} micro-batches a step`] : []),
