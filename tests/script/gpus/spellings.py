@@ -60,6 +60,10 @@ def devices():
     assert [each.tolist() for each in found] == [[0, 1, 2]] * 17
     assert all(each.is_cuda and each.device == gpu for each in found)
     assert isinstance(generator, torch.Generator) and x.long().type() == "torch.cuda.LongTensor"
+    snapshots = [x.cpu(), x.to("cpu")]
+    x += 1
+    assert all(each.tolist() == [0, 1, 2] and each.is_cpu for each in snapshots)
+    assert snapshots[0].cuda().is_cuda and not snapshots[0].is_cuda
     with torch.device("meta"):
         layer = nn.Linear(2, 2)
     assert layer.weight.device.type == "meta"

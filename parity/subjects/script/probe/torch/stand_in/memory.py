@@ -1,4 +1,4 @@
-"""Marks the memory that was pinned, or was made on a GPU or sent there. Views share the mark."""
+"""Marks memory whose place is known: pinned, fetched to the CPU, or on a GPU. Views share it."""
 
 import weakref
 from typing import Any
@@ -9,6 +9,7 @@ from parity.subjects.script.probe.torch.compiler_private import not_compiled_alo
 from parity.subjects.script.probe.torch.runtimes_private import is_real
 
 _pinned: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_on_host: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _on_gpu: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -27,7 +28,20 @@ def _marked(marks: "weakref.WeakSet[Any]", value: Any) -> Any:
 
 @not_compiled_alone
 def pinned(value: Any) -> Any:
-    return _marked(_pinned, value)
+    return _marked(_pinned, _marked(_on_host, value))
+
+
+@not_compiled_alone
+def fetched(value: Any) -> Any:
+    """A copy, as if it came from a GPU."""
+    if _storage(value) is None or is_on_host(value):
+        return value
+    return _marked(_on_host, value.clone())
+
+
+@not_compiled_alone
+def is_on_host(value: Any) -> bool:
+    return bool(_on_host) and _storage(value) in _on_host
 
 
 @not_compiled_alone

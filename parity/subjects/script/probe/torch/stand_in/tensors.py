@@ -16,7 +16,7 @@ from parity.subjects.script.probe.torch.stand_in.patching import Function, aroun
 
 _WHERE = {getattr(torch.Tensor, name).__get__: name for name in ("device", "is_cuda", "is_cpu")}
 _SPECIAL = frozenset(
-    "to _parse_to cuda device type get_device pin_memory is_pinned record_stream".split()  # noqa: SIM905
+    "to _parse_to cpu cuda device type get_device pin_memory is_pinned record_stream".split()  # noqa: SIM905
 )
 _IN_PYTHON = frozenset(k for k, v in vars(torch.Tensor).items() if inspect.isfunction(v))
 """The compiler knows these as methods, and can't trace all of them as functions."""
@@ -57,6 +57,12 @@ def install(machine: Machine, draws: Draws) -> None:
 @not_compiled_alone
 def _cpu_type(kind: Any) -> Any:
     return kind.replace("torch.cuda.", "torch.") if isinstance(kind, str) else kind
+
+
+@not_compiled_alone
+def _names_the_cpu(args: Any, kwargs: Any) -> bool:
+    device = kwargs.get("device", args[1] if len(args) > 1 else None)
+    return isinstance(device, str | torch.device) and str(device) == "cpu"
 
 
 def _traced(name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -101,8 +107,8 @@ class _Placing(TorchFunctionMode):
 
     @not_compiled_alone
     def _where(self, name: str, tensor: torch.Tensor, found: Any, caller: Any) -> Any:
-        """Where a result belongs is not followed, so all but pinned memory is on the GPU."""
-        if not (callers.sees_gpu_tensors(caller) and tensor.is_cpu) or memory.is_pinned(tensor):
+        """Where a result belongs is not followed, so all is on the GPU unless it is marked."""
+        if not (callers.sees_gpu_tensors(caller) and tensor.is_cpu) or memory.is_on_host(tensor):
             return found
         gpu: Any = self._machine.in_use
         if name == "type":
@@ -122,6 +128,11 @@ class _Placing(TorchFunctionMode):
         if name == "pin_memory":
             machine.note("pinned memory")
             return args[0] if memory.is_pinned(args[0]) else memory.pinned(args[0].clone())
+        if name == "cpu" or (name == "to" and _names_the_cpu(args, kwargs)):
+            found = func(*args, **kwargs)  # the script may keep it as a snapshot
+            return (
+                memory.fetched(found) if machine.in_use and callers.is_the_script(caller) else found
+            )
         if name == "cuda":
             device = args[1] if len(args) > 1 else kwargs.get("device")
             layout = kwargs.get("memory_format", torch.preserve_format)
@@ -148,7 +159,7 @@ class _Placing(TorchFunctionMode):
             args = (*args[:at], self._machine.place(device), *args[at + 1 :])
         moved = func(*args, **kwargs)
         # A loader fills its pinned buffer again while the batch is in use.
-        return memory.on_gpu(moved.clone() if memory.is_pinned(moved) else moved)
+        return memory.on_gpu(moved.clone() if memory.is_on_host(moved) else moved)
 
     @not_compiled_alone
     def _made(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
