@@ -34,7 +34,7 @@ def install(process: Process) -> None:
         _ = process.writer("torch", None)
         process.finish(f"--device cuda was given, and its torch {torch.__version__} finds no GPU")
         process.stop()
-    torch.backends.mps.is_available = lambda: False
+    around(torch.backends.mps, "is_available", lambda plain: False)
     if device == "cpu":
         os.environ[VISIBLE] = ""
         process.mark("hidden-gpus")
