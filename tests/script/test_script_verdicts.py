@@ -80,7 +80,7 @@ def test_a_rate_that_rounding_hides_is_judged_in_float64(zoo):
 def test_loss_scaling_must_skip_on_all_ranks(zoo):
     alike = zoo("ddp! scaler overflow")
     assert alike.status == "pass", alike
-    assert {row.step for row in alike.tensors if row.check == "gradient"} == {2}
+    assert min(row.step for row in alike.tensors if row.check == "gradient") == 2
     apart = zoo("by-hand! 1x2 scaler overflow overflow-on-one!")
     assert where(apart) == ("update", "the optimizer's step", 1)
 

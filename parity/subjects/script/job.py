@@ -18,6 +18,7 @@ from parity.judge.placement import split_fraction
 from parity.judge.summary import first_failure
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
+from parity.subjects.script import loops
 from parity.subjects.script.comparison import Comparison
 from parity.subjects.script.feeding.feeding import CannotFeed, Feeding
 from parity.subjects.script.judging import data, remarks, repeats
@@ -101,7 +102,7 @@ class _Job:
         self.facts |= {"optimizer": "none", "steps": script.steps or constants.SCRIPT_STEPS}
 
     def fields(self) -> dict[str, Any]:
-        script = self._script
+        script, self._runs.compiles = self._script, False
         if isinstance(script.candidate, Path):
             ranks = self._recorded(script.candidate)
             self._describe(survey := self._runs.survey(self.facts["steps"]))
@@ -110,9 +111,11 @@ class _Job:
             ranks = self._runs.candidate(
                 script.candidate, steps=len(survey.steps), counts_skipped=True
             )
+        if not loops.compile_alike(survey, ranks):
+            survey, ranks = self._compiled(survey, ranks)
         survey, notes = self._runs.beside(survey, ranks)
         self._describe(survey)
-        self.notes += notes
+        self.notes += [*notes, *loops.notes(survey, ranks)]
         self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
         self.facts["device"] = remarks.shared_device(self.facts["sides"])
         opening = Verdict(Tolerance(eps_of("float32")), self._mesh_of(len(ranks)))
@@ -182,6 +185,15 @@ class _Job:
             survey = longer if is_all else self._runs.survey(needed, counts_skipped=True)
             self.facts["steps"] = sum(not each.skipped for each in survey.steps.values())
         return survey
+
+    def _compiled(self, survey: Rank, ranks: list[Rank]) -> tuple[Rank, list[Rank]]:
+        """The first runs had compilation off, and it is what the sides differ in."""
+        self._runs.compiles, command, steps = True, self._script.candidate, len(survey.steps)
+        if loops.compiled_by([survey]):
+            survey = self._runs.survey(steps, counts_skipped=True)
+        if loops.compiled_by(ranks) and isinstance(command, str):
+            ranks = self._runs.candidate(command, "compiled", steps=steps, counts_skipped=True)
+        return survey, ranks
 
     def _describe(self, survey: Rank) -> None:
         self._wholes = Wholes(survey)

@@ -59,7 +59,9 @@ class Plan:
             [Part(r.rank, batch, 0, ts[0].shape[0]) for batch, ts in r.passes(step).items()]
             for r in ranks
         ]
-        return self._shares(own, _rounds(parts), Fraction(len(parts[0]), len(own.passes(step))))
+        ratio = Fraction(len(parts[0]), len(own.passes(step)))
+        unfed: list[list[Part]] = [[]] * (min(own.passes(step)) - 1)  # such as a dry run
+        return unfed + self._shares(own, _rounds(parts), ratio)
 
     def _loader(self, own: Reader, number: int) -> FedLoader:
         ranks, ours = self._candidate.loading, [each for _, each in own.loaders[number]]

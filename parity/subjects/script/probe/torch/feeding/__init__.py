@@ -23,6 +23,7 @@ class Feeder:
         self._draws.follow_modes()
         self._loaders.install()
         self._process.as_training_begins.append(self._draws.training_begins)
+        self._process.as_recording_restarts.append(self._start_over)
         self._process.as_recording_ends.append(self._end)
 
     def at_the_model(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -30,8 +31,13 @@ class Feeder:
         self._loaders.trained_on()
         return self._inputs.fed(args, kwargs)
 
+    def _start_over(self) -> None:
+        self._inputs = inputs.Inputs(self._ledger)
+        self._loaders.start_over()
+        self._draws.start_over()
+
     def _end(self, writer: Writer) -> None:
         if not self._process.watched_by:
-            self._loaders.end()
+            self._loaders.end(self._process.began_dry)
             self._draws.end()
             self._ledger.write(writer)

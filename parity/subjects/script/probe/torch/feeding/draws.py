@@ -94,6 +94,12 @@ class Draws:
             value = self._given[mark] = self._fed(fed, self._counts[stream] - 1, value, place)
         return value
 
+    def start_over(self) -> None:
+        """What has been drawn so far came before the first step."""
+        self._mode, self._in_training = None, set()
+        for each in (each for draws in self._streams.values() for each in draws):
+            each.step = 1
+
     def end(self) -> None:
         """Where loaders bring the data, what was drawn only before the first pass is none."""
         has_loaders = any(each.trained for each in self._ledger.sources.epochs)

@@ -22,6 +22,8 @@ class Inputs:
         number, self._passes[step] = self._passes[step], self._passes[step] + 1
         if not feed or number >= len(passes := feed.passes.get(str(step), [])):
             return args, kwargs
+        if not passes[number]:
+            return args, kwargs
         pieces = [
             (self._given(step, each), slice(each.start, each.stop)) for each in passes[number]
         ]

@@ -76,10 +76,25 @@ class Loaders:
                 self._ledger.forget(batch.pickles)
         self._delivered = {}
 
-    def end(self) -> None:
+    def start_over(self) -> None:
+        """The passes so far were no training. The newest batches may be for the first that is."""
+        newest = {each.epoch.data_set: each for each in self._delivered}
+        self._delivered, self._step = dict.fromkeys(newest.values()), 1
+        for each in self._running:
+            each.epoch.trained = False
+            for batch in each.epoch.batches:
+                batch.step = 1
+
+    def end(self, began_dry: bool) -> None:
         """The run is over, so nothing misses what the samplers are now asked for."""
         self._catch_up()
-        orders = self._ledger.orders
+        orders, epochs = self._ledger.orders, self._ledger.sources.epochs
+        for at, epoch in enumerate(epochs if began_dry else ()):
+            is_left = not epoch.ended and all(each.step == 1 for each in epoch.batches)
+            if is_left and any(
+                e.trained and e.data_set == epoch.data_set for e in epochs[at + 1 :]
+            ):
+                epoch.trained = False  # the dry run took its batch from a loader of its own
         for each in self._running:
             if each.epoch.trained and each.epoch.size and not (orders.given or orders.float64):
                 with contextlib.suppress(Exception), self._draws.in_a_loader():
