@@ -107,8 +107,6 @@ def test_a_gradient_that_jumps_at_a_tie_is_no_fault(zoo):
 @pytest.mark.parametrize(
     ("form", "status", "said"),
     [
-        ("ddp! clock-data", "error", "does not repeat itself: two runs differ in the data"),
-        ("ddp! noise", "error", "draws random numbers"),
         ("ddp! crash!", "crash", "after 1 of 2 steps: RuntimeError: out of cheese"),
         ("ddp! never!", "error", "The candidate ended with no optimizer step"),
         ("ddp! short", "error", "The reference ended after 1 of 2 steps"),
@@ -117,6 +115,23 @@ def test_a_gradient_that_jumps_at_a_tie_is_no_fault(zoo):
 def test_what_cannot_be_judged_says_why(zoo, form, status, said):
     result = zoo(form)
     assert (result.status, result.checks) == (status, {})
+    assert said in result.message
+
+
+def test_noise_inside_the_model_is_fed_to_the_rows_that_it_was_for(zoo):
+    assert zoo("ddp! noise").status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("form", "said"),
+    [
+        ("ddp! clock-data", "does not repeat itself: two runs differ in the data"),
+        ("ddp! noise", "draws random numbers"),
+    ],
+)
+def test_chance_prevents_a_verdict_unless_it_is_fed(zoo, form, said):
+    result = zoo(form, same_data=True)
+    assert (result.status, result.checks) == ("error", {})
     assert said in result.message
 
 

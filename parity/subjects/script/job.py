@@ -19,11 +19,8 @@ from parity.judge.summary import first_failure
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
 from parity.subjects.script import loops
-from parity.subjects.script.comparison import Comparison
-from parity.subjects.script.feeding.feeding import CannotFeed, Feeding
-from parity.subjects.script.judging import data, remarks, repeats
+from parity.subjects.script.judging import remarks, repeats
 from parity.subjects.script.judging.idle import Training
-from parity.subjects.script.judging.passes import ROWS
 from parity.subjects.script.judging.start import (
     StartJudge,
     judge_placement,
@@ -32,7 +29,6 @@ from parity.subjects.script.judging.start import (
 from parity.subjects.script.judging.steps import Judged
 from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement, place
-from parity.subjects.script.matching.readers import Side
 from parity.subjects.script.matching.rules import Rules
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.questions import Questions
@@ -41,9 +37,9 @@ from parity.subjects.script.request import Script
 from parity.subjects.script.running.command import Commands
 from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.runs import Progress, Runs
+from parity.subjects.script.same_data import OnTheSameData
 
 _NO_DROPOUT = "Dropout is off on both sides. Its rates, and who would share a mask, are compared."
-_SAME_BATCH = "Give a --reference that draws the same global batch by itself"
 
 
 def run_scripts(
@@ -235,47 +231,10 @@ class _Job:
         start.judge([Layers(each, placement) for each in ranks])
         if opening.failed():
             return Judged(opening)
-        try:
-            return self._on_the_same_data(placement, ranks, start.drawn)
-        except CannotFeed as error:
-            problem = f"the reference could not be fed {error}. {_SAME_BATCH}"
-            opening.fact(ROWS, 1, problem, if_so="inconclusive")
-            return Judged(opening)
-
-    def _on_the_same_data(self, placement: Placement, ranks: list[Rank], drawn: set[str]) -> Judged:
-        opening, script, survey = self._opening, self._script, self._wholes.survey
-        is_live = isinstance(script.candidate, str)
-        feeding = Feeding(self._runs, survey, ranks, opening.mesh, is_live)
-        if feeding.candidate.is_known:
-            data.judge_same_work(opening, feeding.candidate)
-        if opening.failed():
-            return Judged(opening)
-        comparison = functools.partial(Comparison, self._runs, placement, ranks, drawn, {}, "")
-        written = feeding.compare(comparison, may_feed=not script.same_data)
-        self._is_fed, self.notes[:0] = bool(feeding.level), feeding.notes()
-        if not feeding.level:
-            repeats.refuse(repeats.data_apart(survey, written.base))
-        is_one = feeding.level in (None, "indices")
-        data.judge_epochs(opening, feeding.reference, feeding.candidate, one_data_set=is_one)
-        if len(ranks) > 1 and not opening.failed():
-            data.judge_next_epoch(opening, feeding.reference, feeding.candidate, self._cut_short)
-        if opening.failed():
-            return Judged(opening)
-        judged = self._questions.ask(written)
-        if first := first_failure(judged.verdict.rows):
-            feeding.doubt(first, written)
-            judged.verdict.diagnosis += feeding.diagnosis(first)
-            if first.check == "forward" and feeding.level:
-                data.judge_model_axis(judged.verdict, placement, feeding.candidate)
+        on_data = OnTheSameData(self._script, self._runs, opening, self._wholes.survey, ranks)
+        judged = on_data.judged(placement, start.drawn, self._questions)
+        self._is_fed, self.notes[:0] = bool(on_data.feeding.level), on_data.notes
         return judged
-
-    def _cut_short(self, batches: int) -> Side | None:
-        """None if the script has no second epoch."""
-        if isinstance(command := self._script.candidate, str):
-            with contextlib.suppress(Unfinished):
-                purpose, orders = "to see its next epoch", {"steps": 2, "counts_skipped": True}
-                return Side(self._runs.candidate(command, purpose, epoch_length=batches, **orders))
-        return None
 
     def _refuse_if_unseeded(self, weights: bool = True) -> None:
         """Ranks that set no seed can't be expected to draw what one process does."""

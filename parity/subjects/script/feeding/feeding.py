@@ -17,7 +17,7 @@ from parity.core.wording import count, listed
 from parity.judge import ranks as wording
 from parity.subjects.script.comparison import Comparison, Fed
 from parity.subjects.script.encoding import encoded
-from parity.subjects.script.feeding.plan import Plan, doubled
+from parity.subjects.script.feeding.plan import Plan, RowOrders, doubled
 from parity.subjects.script.judging import repeats
 from parity.subjects.script.judging.expected import loss_of
 from parity.subjects.script.judging.passes import ROWS
@@ -55,6 +55,7 @@ class Feeding:
         self._doubts: list[str] = []
         """What it was not fed, and may have used."""
         self._growth, self._cause = 1.0, ""
+        self._row_orders: RowOrders = {}
 
     def compare(self, comparison: Callable[[Fed], Comparison], may_feed: bool) -> Comparison:
         """`comparison` runs the reference, fed as it is told."""
@@ -114,7 +115,7 @@ class Feeding:
         return []
 
     def _plan(self, candidate: Side, lender: int = 0) -> Plan:
-        return Plan(self.reference, candidate, self.level or "indices", lender)
+        return Plan(self.reference, candidate, self.level or "indices", self._row_orders, lender)
 
     def _orders(
         self, ranks: Sequence[Rank], lender: int = 0, twice: bool = False
@@ -144,6 +145,8 @@ class Feeding:
                 return "indices" if by_number else "samples"
             return self._at_the_model(rows) if differ else None
         if plan.draws_differ:
+            if not differ:
+                self._row_orders = {step: self._order_of(each) for step, each in enumerate(rows, 1)}
             return "indices"
         return self._at_the_model(rows) if differ else None
 
@@ -166,7 +169,19 @@ class Feeding:
         if any(each.problem for each in rows):
             return self._at_the_model(rows)
         # Each draw has to meet the row that it was for.
-        return self.level if all(map(_are_in_order, rows)) else "inputs"
+        in_order = (
+            self._row_orders.get(n) or _are_in_order(each) for n, each in enumerate(rows, 1)
+        )
+        return self.level if all(in_order) else "inputs"
+
+    def _order_of(self, rows: Rows) -> list[int]:
+        """Empty unless the reference has just these rows, in one pass."""
+        ranks = {each.rank for each in self.candidate.data_ranks}
+        blocks = sorted((batch, rank, each) for (rank, batch), each in rows.blocks.items())
+        places = [row for _, rank, block in blocks if rank in ranks for row in block.rows if row]
+        wanted = [(batch, at) for batch, shape in rows.shapes.items() for at in range(shape[0])]
+        fits = len(rows.shapes) == 1 and sorted(places) == wanted
+        return sorted(range(len(places)), key=places.__getitem__) if fits else []
 
     def _samples_may_differ(self, ranks: set[int], written: Comparison) -> bool:
         """By chance, or because each rank has a data set of its own."""

@@ -11,13 +11,17 @@ from parity.subjects.script.sources import Draw, FedDraws, FedEpoch, FedLoader, 
 
 Round = list[Part]
 """What all data ranks have at one time, in their order."""
+RowOrders = dict[int, list[int]]
+"""By step: where each row that the reference reads by itself stands in the rounds."""
 
 
 class Plan:
-    def __init__(self, reference: Side, candidate: Side, level: Level, lender: int = 0) -> None:
+    def __init__(
+        self, reference: Side, candidate: Side, level: Level, orders: RowOrders, lender: int
+    ) -> None:
         """`lender` is the data rank whose draws are fed where those of all can't be."""
         self._reference, self._candidate, self._level = reference, candidate, level
-        self._lender = lender
+        self._orders, self._lender = orders, lender
         self.one_of_several: list[str] = []
         """The places at which the ranks draw different numbers that are not for their rows."""
         self.unfed: list[str] = []
@@ -84,6 +88,7 @@ class Plan:
     def _draws(self, own: Reader, place: str, other: str) -> FedDraws | None:
         ranks = [each for each in self._candidate.data_ranks if other in each.sources.draws]
         ours, theirs = own.sources.draws[place], [each.sources.draws[other] for each in ranks]
+        by_rank = dict(zip((each.rank for each in ranks), theirs, strict=True))
         is_steady = bool(_in_step(ours, 2) and _in_step(theirs[0], 2))
         counts = [_in_step(each, 2) if is_steady else len(each) for each in (ours, theirs[0])]
         differ = len({tuple(each.mark for each in draws) for draws in theirs}) > 1
@@ -102,6 +107,9 @@ class Plan:
             apart = each_pass if counts[0] == each_pass * passes[0] else 1
             turns = [self._shares(own, _rounds(parts)[at::apart], ratio) for at in range(apart)]
             draws = [each for turn in itertools.zip_longest(*turns) for each in turn if each]
+            draws = [
+                self._in_order(each, by_rank[each[0].rank][each[0].number].step) for each in draws
+            ]
             if not differ and len(ranks) > 1:
                 self.alike.append(in_words(place))
         elif not is_steady:
@@ -119,12 +127,17 @@ class Plan:
                 self.one_of_several.append(in_words(place))
         else:
             return None
-        by_rank = dict(zip((each.rank for each in ranks), theirs, strict=True))
         self.draws_differ |= differ or any(
             [by_rank[each.rank][each.number].mark for each in fed] != [draw.mark]
             for fed, draw in zip(draws, ours, strict=False)
         )
         return FedDraws(other, draws, is_by_rows)
+
+    def _in_order(self, parts: list[Part], step: int) -> list[Part]:
+        if not (order := self._orders.get(step)):
+            return parts
+        rows = [replace(p, start=at, stop=at + 1) for p in parts for at in range(p.start, p.stop)]
+        return [rows[at] for at in order] if len(rows) == len(order) else parts
 
 
 def doubled(feed: Feed) -> Feed:
