@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
+from torch.utils.data import DataLoader, DistributedSampler
 
 VOCABULARY, WIDTH, HIDDEN, BATCH = 13, 8, 32, 8
 SIZE = int(sys.argv[1])
@@ -115,9 +116,10 @@ def train(rank, port):
     ends = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
     model, place, places = sharded(nn.Sequential(ends[0], Block(), Block(), ends[1]), rank)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
-    data = torch.randint(VOCABULARY, (8, BATCH, 6), generator=torch.Generator().manual_seed(1))
-    for batch in data:
-        ids, labels = batch.chunk(places)[place][:, :-1], batch.chunk(places)[place][:, 1:]
+    data = torch.randint(VOCABULARY, (8 * BATCH, 6), generator=torch.Generator().manual_seed(1))
+    sampler = DistributedSampler(data, places, place)
+    for rows in DataLoader(data, 2 if "per-rank" in FORM else BATCH // places, sampler=sampler):
+        ids, labels = rows[:, :-1], rows[:, 1:]
         if "pipeline" in FORM:
             through_the_stages(model, ids, labels, rank)
         else:

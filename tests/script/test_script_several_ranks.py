@@ -20,13 +20,13 @@ def several(judge):
     ("form", "ranks"),
     [
         ("ddp clip", (2, 4)),
-        ("ddp bfloat16", (2, 4)),
+        ("ddp bfloat16 per-rank", (2, 4)),
         ("fsdp tp4", (2, 4)),
-        ("fsdp tp4 bfloat16", (4, 2)),
+        pytest.param("fsdp tp4 bfloat16", (4, 2), marks=pytest.mark.slow),
         ("all-reduce terms", (4, 2)),
         ("by-hand", (2, 4)),
         ("by-hand drawn bfloat16", (2, 4)),
-        ("pipeline", (2, 4)),
+        ("pipeline own-seed", (2, 4)),
         ("pipeline renumbered", (4, 2)),
     ],
 )

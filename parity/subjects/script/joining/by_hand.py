@@ -89,6 +89,12 @@ def end_to_end(blocks: Sequence[Shape], axis: int) -> Shape | None:
 
 def not_placed(held: Held) -> CaseError:
     (first, *_), (second, *_), *_ = ranks_by_part(held.parts)
+    if held.name[0] < 0:
+        return CaseError(
+            "The reference can't be put together: its optimizer steps a tensor that is in no "
+            f"module, and that differs on ranks {first} and {second}, as a flat shard cut by hand "
+            "does. Give a reference whose optimizer holds the model's own weights."
+        )
     what = "gradients for" if held.is_constant else "first values of"
     return CaseError(
         f"The reference can't be put together: its ranks {first} and {second} have different "

@@ -1,5 +1,6 @@
 """Which of the whole model's variables and layers each rank of the reference has."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from parity.subjects.script.joining.by_hand import Axes, end_to_end, not_placed
 from parity.subjects.script.joining.holders import Held, Holder, Parts, held_by, ranks_by_part
 from parity.subjects.script.joining.stages import stages_of
 from parity.subjects.script.lines import Layer, Name, Shape, Variable
-from parity.subjects.script.matching.names import Names, joined
+from parity.subjects.script.matching.names import Names, is_under, joined, parent
 from parity.subjects.script.recording import Rank
 
 
@@ -129,12 +130,20 @@ def _by_stage(ranks: Sequence[Rank], stages: Sequence[list[int]]) -> list[dict[N
 
 
 def _is_renumbered(by_stage: Sequence[Mapping[Name, Held]]) -> bool:
-    """Two stages train different weights under one name, as where each counts its layers from 0."""
-    firsts: dict[Name, Holder] = {}
-    for held in (each for stage in by_stage for each in stage.values() if each.is_trained):
-        ours = held.holders[0]
-        if (theirs := firsts.setdefault(held.name, ours)) is not ours:
-            values = [each.run.get("value", 1, each.variable.id) for each in (ours, theirs)]
-            if not np.array_equal(*map(np.asarray, values)):
+    """Two stages have different layers of one name, as where each counts its own from 0."""
+    trained = [
+        {name: each for name, each in stage.items() if each.is_trained} for stage in by_stage
+    ]
+    for ours, theirs in itertools.permutations(trained, 2):
+        for (model, path), held in ours.items():
+            if other := theirs.get((model, path)):
+                if not np.array_equal(_first_value(held), _first_value(other)):
+                    return True
+            elif parent(path) and any(m == model and is_under(p, parent(path)) for m, p in theirs):
                 return True
     return False
+
+
+def _first_value(held: Held) -> np.ndarray:
+    first = held.holders[0]
+    return np.asarray(first.run.get("value", 1, first.variable.id))

@@ -41,7 +41,11 @@ class Reference:
         """Each rank reads its own part of the recordings that the orders name."""
         if not self._joiner:
             return orders
-        orders = dict(orders)
+        orders, layout = dict(orders), self._joiner.layout
+        if len(layout.stages) > 1:
+            # Only the next pass shows that a first step is over, and a later stage would get none.
+            steps = max(orders["steps"], min(2, len(layout.ranks[0].steps)))
+            orders["steps"] = steps
         if given := orders.get("given"):
             if (key := (given, orders["steps"])) not in self._cut:
                 self._cut[key] = folder = self._new_folder()

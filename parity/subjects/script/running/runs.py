@@ -114,7 +114,7 @@ class Runs:
             return error
         try:
             purpose = "to see if it needs its ranks"
-            ranks = self.candidate(str(self._script.candidate), purpose, **orders | {"steps": 1})
+            ranks = self.candidate(str(self._script.candidate), purpose, **orders)
         except Unfinished as its_own:
             return its_own
         derived.check_sharded(self._script, 1, len(ranks))
