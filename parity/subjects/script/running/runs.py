@@ -8,6 +8,7 @@ from typing import Any
 
 from parity.core.wording import count
 from parity.processes.scratch import remove_trees
+from parity.subjects.script import loops
 from parity.subjects.script.files.prepared import Prepared
 from parity.subjects.script.judging.repeats import begin_alike
 from parity.subjects.script.orders import Orders
@@ -41,10 +42,12 @@ class Runs:
         self.allotment = Allotment(script.device, script.reference, candidates)
         self._script, self._commands, self.progress = script, commands, progress
         self._sides: dict[tuple[str, str, int], _Side] = {}
-        self._surveys: dict[tuple[int, bool], list[Rank] | Unfinished] = {}
+        self._surveys: dict[tuple[int, bool, bool], list[Rank] | Unfinished] = {}
         self._joined = Reference(self.folder)
         self._sizes: dict[str, int] = {}
         """By side, its number of ranks."""
+        self.compiles = True
+        """Whether further runs compile what their scripts ask for."""
         self._of_job: list[Path] = []
         self._of_all_jobs: list[Path] = []
 
@@ -55,7 +58,8 @@ class Runs:
 
     def survey(self, steps: int, counts_skipped: bool = False) -> Rank:
         """The reference's run as it is written, which all candidates share."""
-        key, orders = (steps, counts_skipped), {"steps": steps, "counts_skipped": counts_skipped}
+        key = steps, counts_skipped, self.compiles
+        orders = {"steps": steps, "counts_skipped": counts_skipped}
         if key not in self._surveys:
             try:
                 purpose = f"for {count(steps, 'step')}" if self._surveys else ""
@@ -128,8 +132,11 @@ class Runs:
         fields |= self.allotment.orders_for(text, bool(given.get("reference")))
         key, said = (name, text, fields["seed"]), f"Running {name.lower()}"
         self.progress(f"{said}, {purpose}" if purpose else said)
+        fields["eager"] = not self.compiles
+        if side := self._sides.get(key):
+            fields |= loops.orders_from(side.first)
         # With other draws nothing could show whether the prepared files mislead it.
-        if (side := self._sides.get(key)) is None or given.get("redrawn"):
+        if side is None or given.get("redrawn"):
             prepared = Prepared(self.folder(for_all_jobs))
             orders = Orders(str(self.folder(for_all_jobs)), **fields)
             ranks = self._run_once(name, text, orders, prepared, is_first=True)
