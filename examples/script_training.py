@@ -8,8 +8,7 @@
 With --mean-of-means, each rank divides its loss by its own number of tokens. The loss curve looks
 the same, and the gradients are wrong:
 
-    parity script --reference "python examples/script_training.py" \\
-        --candidate "torchrun --nproc-per-node 2 examples/script_training.py --mean-of-means"
+    parity script -- torchrun --nproc-per-node 2 examples/script_training.py --mean-of-means
 """
 
 import argparse

@@ -167,6 +167,7 @@ def train(rank, ranks):
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(7 + rank * (not has("one-seed")))
     size = BATCH if has("per-device") or has("accumulate") else 2 * BATCH // ranks
+    size //= 2 if has("divided-twice") else 1
     passes = 4 // ranks if has("accumulate") else 1
     batches, steps = (by_hand if has("by-hand") else loaded)(rank, ranks, size)
     optimizer = torch.optim.SGD(plain.parameters(), 0.5 * (ranks if has("rate-grows") else 1))

@@ -70,6 +70,7 @@ def test_feeding_hides_no_fault(own_data, form, check):
         ("own-shuffle", "reach no rank"),
         ("own-subset", "reach no rank"),
         ("own-shuffle own-generator", "reach no rank"),
+        ("divided-twice!", "reach no rank"),
         ("half-lost", "30 of the data set's 61 rows reach no rank"),
         ("epoch-unset", "Call the sampler's set_epoch"),
         ("split!", "each hold a part of head.up.weight, and are given different rows"),

@@ -71,8 +71,14 @@ class Feeding:
                     self.level = "samples"
                     continue
                 raise CannotFeed(f"the candidate's batches. {error}".rstrip(".")) from None
-            if (later := self._later_level(written)) == self.level:
-                self._check(written)
+            fed = Side(self._runs.ranks_of(written.base))
+            before, after = (sum(sum(r.rows(1)) for r in s.data_ranks) for s in (sides[0], fed))
+            self._growth = after / before if before else 1.0
+            later = self._later_level(written, fed)
+            if later == self.level and self._has_lost_rows():
+                later = None
+            if later == self.level:
+                self._check(written, fed)
                 return written
             self.level = later
         return comparison(lambda ranks: {})
@@ -84,7 +90,7 @@ class Feeding:
         fed = [f"batches, from {_FROM[self.level]}"] * (self._has_loaders or self.level == "inputs")
         fed += ["random numbers"] * any(each.draws for each in plan.feeds)
         text = f"The reference was fed the candidate's {', and its '.join(fed)}."
-        if self._growth > 1:
+        if self._growth != 1:
             text += f" That made its batch {self._growth:.3g} times as large."
         alike = f"All ranks draw the same numbers for their rows, by {listed(plan.alike)}."
         return [text, alike] if plan.alike else [text]
@@ -97,15 +103,19 @@ class Feeding:
             raise CannotFeed(f"{listed(self._doubts)}, and the sides part at {first.name}")
         if self.level == "inputs" and first.check == "loss" and not self._loss_is_in_the_model():
             raise CannotFeed(_LABELS)
-        if self._growth > 1 and first.check in ("loss", "gradient"):
+        if self._growth != 1 and first.check in ("loss", "gradient"):
             twice = written.reference(
                 "with each row twice", **self._orders(self._ranks, twice=True)
             )
             ours, theirs = loss_of(written.base, 1), loss_of(twice, 1)
             if ours and theirs and math.isclose(theirs / ours, 2, rel_tol=0.05):
-                raise CannotFeed("a larger batch, since its loss grows with the number of rows")
-        if self._growth > 1 and first.check == "update" and self._rate_grows_too():
-            raise CannotFeed("a larger batch, since the learning rate grows with the ranks")
+                raise CannotFeed(
+                    "a batch of another size, since its loss grows with the number of rows"
+                )
+        if self._growth != 1 and first.check == "update" and self._rate_grows_too():
+            raise CannotFeed(
+                "a batch of another size, since the learning rate grows with the ranks"
+            )
 
     def diagnosis(self, first: TensorResult) -> list[str]:
         if self.level == "indices" and self._cause:
@@ -150,10 +160,14 @@ class Feeding:
             return "indices"
         return self._at_the_model(rows) if differ else None
 
-    def _later_level(self, written: Comparison) -> Level | None:
-        fed = Side(self._runs.ranks_of(written.base)).readers
+    def _has_lost_rows(self) -> bool:
+        """Only fewer ranks, with a batch size for each, make a smaller batch right."""
+        fewer = len(self.candidate.data_ranks) / len(self.reference.data_ranks)
+        return self._growth < min(1, fewer) and any(e.problem for e in self._rows(self._survey))
+
+    def _later_level(self, written: Comparison, fed: Side) -> Level | None:
         apart = {
-            stage: {rank for each in fed for rank in each.sources.apart.get(stage, ())}
+            stage: {rank for each in fed.readers for rank in each.sources.apart.get(stage, ())}
             for stage in ("samples", "collated")
         }
         if apart["samples"]:
@@ -237,13 +251,11 @@ class Feeding:
             raise CannotFeed("the rows of a loop that has no DataLoader and calls several models")
         return "inputs"
 
-    def _check(self, written: Comparison) -> None:
+    def _check(self, written: Comparison, fed: Side) -> None:
         """Says at once what would make any later failure meaningless."""
-        plan, fed = self._plan(self.candidate), Side(self._runs.ranks_of(written.base))
+        plan = self._plan(self.candidate)
         self._doubts = [f"the random numbers of {each}" for each in dict.fromkeys(plan.unfed)]
         self._doubts += dict.fromkeys(text for each in fed.readers for text in each.sources.misfits)
-        before, after = (sum(sum(r.rows(1)) for r in s.data_ranks) for s in (self.reference, fed))
-        self._growth = after / before if before else 1.0
         if self._doubts and any(each.problem for each in self._rows(written.base)):
             raise CannotFeed(listed(self._doubts))
         if not plan.one_of_several:
