@@ -34,7 +34,11 @@ class Texts(Dataset):
     def __init__(self, rank, ranks):
         seeded = None if has("unseeded") else torch.Generator().manual_seed(1)
         self.ids = torch.randint(2, WORDS, (ROWS, LENGTH + 1), generator=seeded)
-        self.ids = self.ids[rank::ranks] if has("dealt-beforehand") else self.ids
+        self.ids = (
+            self.ids[rank :: ranks * (1 + has("half-lost"))]
+            if has("dealt-beforehand")
+            else self.ids
+        )
         self.own = np.random.default_rng(rank)
 
     def __len__(self):
@@ -52,7 +56,10 @@ class Texts(Dataset):
 
 class Stream(IterableDataset):
     def __init__(self, rank, ranks):
-        self.texts, self.mine = Texts(0, 1), range(rank * ROWS // ranks, ROWS)
+        self.texts, self.mine = (
+            Texts(0, 1),
+            range(rank * (1 if has("overlap") else ROWS // ranks), ROWS),
+        )
 
     def __iter__(self):
         return (self.texts[at] for at in self.mine)

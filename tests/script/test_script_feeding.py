@@ -71,6 +71,8 @@ def test_feeding_hides_no_fault(own_data, form, check):
         ("own-subset", "reach no rank"),
         ("own-shuffle own-generator", "reach no rank"),
         ("divided-twice!", "reach no rank"),
+        ("stream overlap", "ranks 0, 1 have 7 rows in common"),
+        ("dealt-beforehand half-lost!", "have 31 rows in all, the reference's 61"),
         ("half-lost", "30 of the data set's 61 rows reach no rank"),
         ("epoch-unset", "Call the sampler's set_epoch"),
         ("split!", "each hold a part of head.up.weight, and are given different rows"),

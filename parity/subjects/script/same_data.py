@@ -52,6 +52,8 @@ class OnTheSameData:
         if not feeding.level:
             repeats.refuse(repeats.data_apart(self._survey, written.base))
         data.judge_epochs(opening, *sides, one_data_set=feeding.level in (None, "indices"))
+        if feeding.level in ("samples", "batches"):
+            data.judge_own_data_sets(opening, *sides)
         if len(self._ranks) > 1 and not opening.failed():
             data.judge_next_epoch(opening, *sides, self._cut_short)
         if opening.failed():

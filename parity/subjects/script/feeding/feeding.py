@@ -4,9 +4,8 @@ It is fed as early as can be, so that the code which follows is compared. A late
 only where the sides can't be expected to agree on what comes before it.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ from parity.subjects.script.feeding.plan import Plan, RowOrders, doubled
 from parity.subjects.script.judging import repeats
 from parity.subjects.script.judging.expected import loss_of
 from parity.subjects.script.judging.passes import ROWS
-from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side
+from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side, shared_rows
 from parity.subjects.script.matching.rows import Rows, match_rows
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.running.outcome import Unfinished
@@ -61,7 +60,7 @@ class Feeding:
         """`comparison` runs the reference, fed as it is told."""
         sides = (self.reference, self.candidate)
         may_feed &= all(each.is_known for each in sides)
-        may_feed &= len(self.reference.readers) != len(self.candidate.readers)
+        may_feed &= len({(len(each.readers), len(each.data_ranks)) for each in sides}) > 1
         self.level = self._first_level() if may_feed else None
         while self.level:
             try:
@@ -244,8 +243,7 @@ class Feeding:
         by_chance = any(self._is_set_up_otherwise(each.rank) for each in theirs)
         if not (by_chance or any(row for each in blocks for row in each.rows)):
             return None
-        most = sum(1 for _ in _rows_read(self.reference))
-        if _repeats(self.candidate, most) and not _repeats(self.reference, most):
+        if shared_rows(self.reference, self.candidate):
             return None
         if any(len(step.roots) != 1 for r in (ours, *theirs) for step in r.run.steps.values()):
             raise CannotFeed("the rows of a loop that has no DataLoader and calls several models")
@@ -309,16 +307,3 @@ def _are_in_order(rows: Rows) -> bool:
             return False
         firsts.setdefault(batch, []).extend(known[:1])
     return all(list(dict.fromkeys(each)) == sorted(set(each)) for each in firsts.values())
-
-
-def _repeats(side: Side, most: int) -> float:
-    """The share of copies among its first rows."""
-    rows = list(itertools.islice(_rows_read(side), most))
-    return 1 - len(set(rows)) / max(1, len(rows))
-
-
-def _rows_read(side: Side) -> Iterator[bytes]:
-    for step in side.readers[0].run.steps:
-        for reader in (each for each in side.data_ranks if step in each.run.steps):
-            for lines in reader.passes(step).values():
-                yield from (row.tobytes() for row in reader.run.read(lines[0]))

@@ -1,6 +1,7 @@
 """The part of `data` that judges the candidate by itself: how it deals out its rows."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,7 +14,7 @@ from parity.subjects.script.judging.passes import ROWS
 from parity.subjects.script.lines import Kind
 from parity.subjects.script.matching.names import Names, is_under
 from parity.subjects.script.matching.placement import Placement
-from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side
+from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side, shared_rows
 from parity.subjects.script.matching.shards import Shard
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.sources import Epoch
@@ -21,6 +22,9 @@ from parity.subjects.script.sources import Epoch
 EPOCH = Key("data", "the sampler's epoch", "", "input")
 NEXT_EPOCH = Key("data", "the order of the next epoch", "", "input")
 MODEL_AXIS = Key("data", "the rows along a model axis", "", "input")
+PARTS = Key("data", "the ranks' parts of the data", "", "input")
+_LOST_AT_EDGES = 0.2
+"""The share of rows that cutting a data set into parts may lose, as where rows are windows."""
 _LEAST_TO_COMPARE = 8
 """Fewer indices may come in the same order by chance."""
 
@@ -52,6 +56,24 @@ def judge_epochs(verdict: Verdict, reference: Side, candidate: Side, one_data_se
                 f"Each rank has drawn its own subset of the data, so {problem}. Give the split a "
                 "generator that is seeded alike on all ranks."
             )
+
+
+def judge_own_data_sets(verdict: Verdict, reference: Side, candidate: Side) -> None:
+    """Where each rank has a stream or a part of the data, whose indices tell nothing."""
+    ours, theirs = (
+        [each.trained_epochs(0)[0][1].size or 0 for each in side.loading]
+        for side in (reference, candidate)
+    )
+    if not (ours and theirs) or (ours[0] and set(ours) == set(theirs)):
+        return
+    problem, whole = "", ours[0]
+    are_parts = len(ours) == 1 and max(theirs) < NEARLY_ALL * whole
+    if shared := shared_rows(reference, candidate):
+        who = wording.in_words(set().union(*shared), verdict.mesh)
+        problem = f"{who} have {count(len(shared), 'row')} in common"
+    elif are_parts and not math.isclose(sum(theirs), whole, rel_tol=_LOST_AT_EDGES):
+        problem = f"the ranks' data sets have {sum(theirs)} rows in all, the reference's {whole}"
+    verdict.fact(PARTS, 1, problem)
 
 
 def judge_next_epoch(

@@ -1,7 +1,9 @@
 """The ranks of one run, and which of them have data of their own."""
 
+import itertools
 import json
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 
 from parity.core.arrays import checksum
@@ -108,3 +110,21 @@ class Side:
             return a.loaded == b.loaded
         # If all ranks draw alike, something else must set their data apart.
         return a.drawn == b.drawn and len({each.drawn for each in self.first_stage}) > 1
+
+    def rows_read(self) -> Iterator[tuple[int, bytes]]:
+        """Each row of the model's first input, with its rank, step by step."""
+        for step in self.readers[0].run.steps:
+            for reader in (each for each in self.data_ranks if step in each.run.steps):
+                for lines in reader.passes(step).values():
+                    yield from ((reader.rank, row.tobytes()) for row in reader.run.read(lines[0]))
+
+
+def shared_rows(reference: Side, candidate: Side) -> list[set[int]]:
+    """The ranks of each row that several have, within as many rows as the reference has read.
+
+    None count if the reference reads some row twice too.
+    """
+    ours, holders = [row for _, row in reference.rows_read()], defaultdict(set)
+    for rank, row in itertools.islice(candidate.rows_read(), len(ours)):
+        holders[row].add(rank)
+    return [each for each in holders.values() if len(each) > 1 and len(set(ours)) == len(ours)]

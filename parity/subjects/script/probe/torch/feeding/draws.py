@@ -67,10 +67,13 @@ class Draws:
         if (seen := getattr(self._loading, "seen", None)) is not None:
             seen.add(is_global)
             return value
-        if not (place := _place(name, self._mode is None)):
+        if not (frame := _caller()):
             return value
+        place = (
+            f"{name.strip('_')} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        )
         stream, sources = (place, self._mode_now()), self._ledger.sources
-        if self._mode is None and self._is_too_much(stream):
+        if self._mode is None and (self._is_too_much(stream) or _builds_a_model(frame)):
             return value
         if not (found := values.encoded(value)):
             return value
@@ -147,17 +150,14 @@ def _name(stream: _Stream) -> str:
     return f"{stream[0]}#{stream[1]}"
 
 
-def _place(name: str, is_early: bool) -> str:
-    """The function, and the line that has called it. Empty where no data is drawn."""
+def _caller() -> FrameType | None:
+    """None where no data is drawn."""
     frame: FrameType | None = sys._getframe(1)
     while frame and (module := f"{frame.f_globals.get('__name__')}.").startswith(_BETWEEN):
         if module.startswith(_NO_DATA):
-            return ""
+            return None
         frame = frame.f_back
-    if frame is None or (is_early and _builds_a_model(frame)):
-        return ""
-    file = os.path.basename(frame.f_code.co_filename)
-    return f"{name.strip('_')} at {file}:{frame.f_lineno}"
+    return frame
 
 
 def _builds_a_model(frame: FrameType | None) -> bool:

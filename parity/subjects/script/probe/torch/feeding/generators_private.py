@@ -111,6 +111,8 @@ def _kernel(operator: Any, see: See) -> Callable[..., Any]:
 def _tapped(plain: Any, see: See, is_global: Callable[..., bool]) -> Callable[..., Any]:
     @functools.wraps(plain)
     def tapped(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return plain(*args, **kwargs)
         return _seen(see, plain.__name__, is_global(*args), lambda: plain(*args, **kwargs))
 
     return not_compiled_alone(tapped)
