@@ -56,8 +56,8 @@ class Comparison:
             if (ours.variables, ours.layers) != (theirs.variables, theirs.layers):
                 raise Unfinished("error", f"The candidate, {purpose}, has other variables.")
         placement = self.placement.on(ranks)
-        changes = {"mode": self.mode | mode, "purpose": f"{purpose}, "}
-        return replace(self, placement=placement, ranks=ranks, **changes)
+        mode, purpose = self.mode | mode, f"{purpose}, "
+        return replace(self, placement=placement, ranks=ranks, mode=mode, purpose=purpose)
 
     def judged(self, opening: Verdict, runs: References, maths: Verdict | None = None) -> Judged:
         """`opening` is the verdict on what came before the first step."""

@@ -49,7 +49,7 @@ class Draws:
             self._evaluated[id(module)] = module
             return plain(module)
 
-        nn.Module.eval = eval  # type: ignore[method-assign,assignment]
+        nn.Module.eval = eval
 
     def training_begins(self) -> None:
         self._mode = self._mode_now()

@@ -143,7 +143,7 @@ def _tap_numpy(see: See) -> None:
     for base in (module.Generator, module.RandomState):
         methods = (getattr(base, each) for each in _OF_NUMPY if hasattr(base, each))
         body = {each.__name__: _tapped(each, see, lambda *_: False) for each in methods}
-        body["__module__"] = module.__name__  # type: ignore[assignment]
+        body["__module__"] = module.__name__
         setattr(module, base.__name__, PassesForItsBase(base.__name__, (base,), body))
     default_rng = module.default_rng
 
