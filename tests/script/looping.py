@@ -5,6 +5,7 @@ run that has an argument. That run has two ranks, which it starts by itself.
 """
 
 import copy
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 FORM = set(Path("form.txt").read_text().split())
 RATE = 0.05
@@ -141,18 +143,26 @@ def main(rank, size, port):
             each.step()
             each.zero_grad()
 
+    def batches():
+        if not on("loader"):
+            pairs = zip(inputs, targets, strict=True)
+            return ((x.chunk(size)[rank], y.chunk(size)[rank]) for x, y in pairs)
+        rows = TensorDataset(inputs.flatten(0, 1), targets.flatten(0, 1))
+        return iter(DataLoader(rows, 4, sampler=DistributedSampler(rows, size, rank, False)))
+
     if on("dry-run"):
-        F.mse_loss(run(mock[0]), mock[1]).backward()
+        x, y = next(batches()) if on("loader") else mock
+        F.mse_loss(run(x), y).backward()
         net.zero_grad()
     if on("keep") or on("warm-up"):
         first = copy.deepcopy(net.state_dict())
     if on("warm-up"):
-        for _ in range(5):
-            step(torch.randn(4, 8) + rank, torch.randn(4, 4))
+        for x, y in itertools.islice(batches(), 5):
+            step(x + rank, y)
         net.load_state_dict(first)
         optimizers = optimizers if on("stale-state") else optimizers_for(weights)
-    for x, y in list(zip(inputs, targets, strict=True))[: 2 if on("short") else None]:
-        step(x.chunk(size)[rank], y.chunk(size)[rank])
+    for x, y in itertools.islice(batches(), 2 if on("short") else None):
+        step(x, y)
     if size > 1:
         dist.destroy_process_group()
 

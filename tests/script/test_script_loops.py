@@ -41,6 +41,7 @@ def said(result, words):
         "mixed",
         "torch check-shapes early-dry-run!",
         "torch keep",
+        "adam keep short",
         "torch spawn",
     ],
 )
@@ -81,7 +82,12 @@ def test_a_sum_that_cannot_be_seen_is_no_failure(verdict):
 
 @pytest.mark.parametrize(
     ("form", "steps"),
-    [("torch dry-run!", None), ("dry-run accumulate", None), ("adam dry-run!", 1)],
+    [
+        ("torch dry-run!", None),
+        ("dry-run accumulate", None),
+        ("adam dry-run!", 1),
+        ("torch dry-run loader", None),
+    ],
 )
 def test_a_dry_run_is_left_out(verdict, form, steps):
     result = verdict(form, steps=steps)
@@ -89,7 +95,7 @@ def test_a_dry_run_is_left_out(verdict, form, steps):
     assert said(result, "The candidate begins with a dry run")
 
 
-@pytest.mark.parametrize("form", ["torch warm-up", "adam warm-up!"])
+@pytest.mark.parametrize("form", ["torch warm-up", "adam warm-up!", "warm-up loader"])
 def test_the_steps_after_a_warm_up_are_judged(verdict, form):
     """The warm-up has other rows on each side, so judging that would fail."""
     result = verdict(form)

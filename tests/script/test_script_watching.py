@@ -122,6 +122,12 @@ def test_a_fault_is_still_seen(verdict, form):
     assert (result.status, result.checks["gradient"]) == ("fail", "fail")
 
 
+@pytest.mark.parametrize("form", ["compiled!", "compiled compiled-step!"])
+def test_compilation_stays_on_where_the_sides_differ_in_it(verdict, form):
+    result = verdict(f"{form} wrong-if-compiled!")
+    assert (result.status, result.first_divergence.check) == ("fail", "precision"), result
+
+
 def test_a_fault_in_compiled_bfloat16_is_still_seen(verdict):
     result = verdict("compiled bfloat16 wrong!")
     assert (result.status, result.checks["gradient"]) == ("fail", "fail")

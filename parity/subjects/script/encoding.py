@@ -28,7 +28,8 @@ def encoded(value: object) -> str:
 
 def decoded(kind: type[T], parsed: object) -> T:
     """From what `json.loads` gives. Unknown fields are left out, and wrong ones a `ValueError`."""
-    return typing.cast(T, _reader(kind)(parsed))
+    hashable: Any = kind
+    return typing.cast(T, _reader(hashable)(parsed))
 
 
 def _plain(value: Any) -> Any:

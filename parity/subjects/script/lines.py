@@ -1,8 +1,8 @@
 """The lines of a rank's index, in the order of the run. A later line overrides an earlier one."""
 
 import json
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, get_args
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, get_args
 
 from parity.core.indices import Index, positions
 from parity.subjects.script.encoding import AtLeast, decoded
@@ -107,9 +107,6 @@ class Tensor:
     @property
     def place(self) -> Place:
         return self.of, self.part, self.batch, self.call
-
-    def model_copy(self, update: dict[str, Any] | None = None) -> "Tensor":
-        return replace(self, **update or {})
 
 
 @dataclass(kw_only=True)
