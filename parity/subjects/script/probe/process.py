@@ -77,6 +77,10 @@ class Process:
         rank = min(self._writers, default=(launched_as() or (0,))[0])
         return Rank(index_path(Path(recording), rank)) if recording else None
 
+    @property
+    def is_recording(self) -> bool:
+        return bool(self._writers)
+
     def begin_training(self) -> None:
         self.mark("training")
         for tell in reversed(self.as_training_begins):

@@ -41,8 +41,8 @@ def imported(module: ModuleType, process: Process) -> None:
         return
     _watch_calls(watcher)
     for name in ("__init__", "__setstate__"):  # the second is how a copy is made
-        _after(torch.nn.Module, name, watcher.census.add_module)
-        _after(torch.optim.Optimizer, name, watcher.optimizer_made)
+        _after(torch.nn.Module, name, watcher.loop.census.add_module)
+        _after(torch.optim.Optimizer, name, watcher.loop.optimizer_made)
     _watch_optimizers(watcher)
     _around(torch.autograd, "backward", watcher.backward, pauses_compiled_code=True)
     _around(torch.autograd, "grad", watcher.grad)
@@ -55,7 +55,7 @@ def imported(module: ModuleType, process: Process) -> None:
     _around(torch, "save", watcher.save)
     if torch.distributed.is_available():
         _around(torch.distributed, "destroy_process_group", watcher.leave_group)
-    watcher.compiled.install()
+    watcher.loop.compiled.install()
     dropout.turn_off(watcher.saw_dropout)
     template.serve(imports=compiler.MODULE)  # as the first optimizer would, in each run
     process.begin()
@@ -63,7 +63,7 @@ def imported(module: ModuleType, process: Process) -> None:
     stand_in.install(process)
     watcher.feeder.install()
     needs_modes = orders.rounds or orders.float64 or orders.redrawn
-    watcher.compiled.is_off = orders.eager or needs_modes
+    watcher.loop.compiled.is_off = orders.eager or needs_modes
     if needs_modes:
         compiler.run_eagerly()  # no mode reaches the operations of compiled code
     if orders.redrawn:
@@ -72,7 +72,7 @@ def imported(module: ModuleType, process: Process) -> None:
     if orders.float64:
         _around(torch, "load", modes.widen_loaded)
         _around(torch, "rms_norm", modes.keep_epsilon)
-        watcher.casts = modes.in_float64()
+        watcher.loop.casts = modes.in_float64()
     _around(torch, "use_deterministic_algorithms", (filling := Filling()).asked)
     process.as_training_begins += [filling.end, store_private.touch]
 
