@@ -30,6 +30,8 @@ class Orders:
     """Every cast and factory gives float64, from the import of the framework on."""
     redrawn: bool = False
     """Every random draw gives other numbers, which shows the variables that come from one."""
+    has_stages: bool = False
+    """The ranks are a pipeline, whose later stages begin a step only once the first has run."""
     nudge: float = 0.0
     draw: int = 0
     """Seeds the nudges and the random rounding."""

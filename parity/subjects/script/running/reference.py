@@ -45,7 +45,7 @@ class Reference:
         if len(layout.stages) > 1:
             # Only the next pass shows that a first step is over, and a later stage would get none.
             steps = max(orders["steps"], min(2, len(layout.ranks[0].steps)))
-            orders["steps"] = steps
+            orders |= {"steps": steps, "has_stages": True}
         if given := orders.get("given"):
             if (key := (given, orders["steps"])) not in self._cut:
                 self._cut[key] = folder = self._new_folder()

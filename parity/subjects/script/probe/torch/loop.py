@@ -127,7 +127,7 @@ class Loop:
             self._first = self.step, self.gradients
             self._process.begin_training()
         self.tape.prepare(self.step.step, self.census.variables)
-        if self._orders.redrawn and not self._began_without_optimizer:
+        if self._orders.redrawn and not (self._began_without_optimizer or self._orders.has_stages):
             self._stop()  # only the first values are wanted of it
 
     def _was_set_up(self, first: nn.Module | None) -> bool:
