@@ -15,6 +15,7 @@ from parity.subjects.script.probe.torch.stand_in import callers, streams, torch_
 from parity.subjects.script.probe.torch.stand_in.machine import Machine, NeedsGPUError, is_gpu
 from parity.subjects.script.probe.torch.stand_in.patching import Function, around
 
+_ACCELERATOR = getattr(torch, "accelerator", None)
 _MEMORY = 80 * 2**30
 _PROPERTIES = SimpleNamespace(
     name="Stand-in for NVIDIA A100",  # scripts look a card's peak speed up by its name
@@ -78,8 +79,7 @@ def at_most_for(caller: FrameType, count: int) -> int:
 
 def _replace(name: str, function: Function) -> None:
     """Wherever torch has that name. The compiler wants to tell them apart, so each gets a copy."""
-    accelerator = getattr(torch, "accelerator", None)
-    modules = (torch.cuda, torch.cuda.memory, accelerator, getattr(accelerator, "memory", None))
+    modules = (torch.cuda, torch.cuda.memory, _ACCELERATOR, getattr(_ACCELERATOR, "memory", None))
     for module in modules:
         if hasattr(module, name):
             code, cells = function.__code__, function.__closure__
@@ -110,10 +110,10 @@ def _select_within(machine: Machine, select: Callable[[Any], None]) -> None:
         self.prev_idx = machine.current
         select(self.idx)
 
-    for kind in (torch.cuda.device, getattr(getattr(torch, "accelerator", 0), "device_index", 0)):
-        if kind:
-            kind.__init__, kind.__enter__ = remember, enter
-            kind.__exit__ = lambda self, *error: select(self.prev_idx)
+    kinds: list[Any] = [torch.cuda.device, getattr(_ACCELERATOR, "device_index", None)]
+    for kind in filter(None, kinds):
+        kind.__init__, kind.__enter__ = remember, enter
+        kind.__exit__ = lambda self, *error: select(self.prev_idx)
 
 
 def _describe(machine: Machine) -> None:
@@ -144,7 +144,8 @@ def _describe(machine: Machine) -> None:
 
 def _streams(machine: Machine) -> None:
     note, default = functools.partial(machine.note, "streams and events"), streams.Stream()
-    for kind in (streams.Stream, streams.Event):
+    kinds: list[Any] = [streams.Stream, streams.Event]
+    for kind in kinds:
         kind.__init__ = _giving(lambda: None, note)
         setattr(torch.cuda, kind.__name__, kind)
         torch_private.register(kind)

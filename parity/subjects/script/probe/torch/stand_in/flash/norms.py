@@ -52,4 +52,4 @@ def layer_norm_fn(
 
 
 def rms_norm_fn(*args: Any, **kwargs: Any) -> Any:
-    return layer_norm_fn(*args, is_rms_norm=True, **kwargs)
+    return layer_norm_fn(*args, **kwargs | {"is_rms_norm": True})
