@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from parity.core.keys import Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import Piece, flat_pieces
+from parity.core.records import SideRecord
 from parity.core.results import Results
 from parity.judge.floors import distance
 from parity.judge.tensors import Tolerance
@@ -278,3 +279,14 @@ def test_a_run_of_one_job_opens_on_its_verdict_and_its_command_can_be_copied(loa
     assert page.evaluate("getSelection().toString()").strip() == jobs[0].reproduce
     page.evaluate("later()")
     expect(button).to_have_text("Copy")
+
+
+def test_a_scripts_devices_are_shown(job, visit, tmp_path):
+    sides = {
+        "reference": SideRecord(ranks=1, devices=1, device="stand-in", stood_in=["NCCL"]),
+        "candidate": SideRecord(ranks=2, devices=2, device="cuda"),
+    }
+    write_reports(Results(results=[job(sides=sides)]), tmp_path)
+    expect(visit(tmp_path).locator("#only-job")).to_contain_text(
+        "reference on stand-in · candidate on cuda · stood in for, and not judged: NCCL"
+    )

@@ -116,7 +116,9 @@ def _why_no_step(folder: Path, ranks: Sequence[Rank]) -> str:
         )
     if (folder / "keras.mark").exists() and not ranks:
         return "of Keras' ways to train, only fit and train_on_batch can be watched"
-    return "a step is a backward pass, and then an optimizer's step or a change to a module's weights"
+    return (
+        "a step is a backward pass, and then an optimizer's step or a change to a module's weights"
+    )
 
 
 def _logs(folder: Path, view: View) -> dict[str, str]:
