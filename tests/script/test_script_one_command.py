@@ -184,12 +184,22 @@ def test_torchrun_is_judged_though_its_port_is_taken(one_command):
     ("command", "status", "said"),
     [
         ("{python} tiny.py", "error", "trains on one rank"),
+        ("{python} {here}/several.py 2", "error", "has 2 ranks, and no option of a launcher"),
         (f"{TORCHRUN} 2 tiny.py 2", "error", "runs on 2 ranks, and not on one"),
         (f"{TORCHRUN} 2 tiny.py 3", "crash", "The candidate exited with status 1"),
     ],
 )
 def test_without_a_reference_it_says_what_to_give(one_command, tmp_path, command, status, said):
     (tmp_path / "tiny.py").write_text(TINY)
+    (tmp_path / "form.txt").write_text("all-reduce")
     result, _ = one_command(command)
     assert (result["status"], said in result["message"]) == (status, True), result
     assert ("parity script --reference" in result["message"]) == (status == "error")
+
+
+@pytest.mark.needs("accelerate")
+def test_accelerate_starts_its_ranks_without_gpus(one_command, tmp_path):
+    """Told by the cheapest job there is: one whose script refuses a single rank."""
+    (tmp_path / "tiny.py").write_text(TINY)
+    result, _ = one_command("{python} -m accelerate.commands.launch --num_processes 2 tiny.py 2")
+    assert "runs on 2 ranks, and not on one" in result["message"], result

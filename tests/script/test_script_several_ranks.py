@@ -27,7 +27,7 @@ def several(judge):
         ("by-hand", (2, 4)),
         ("by-hand drawn bfloat16", (2, 4)),
         ("pipeline own-seed", (2, 4)),
-        ("pipeline renumbered", (4, 2)),
+        pytest.param("pipeline renumbered", (4, 2), marks=pytest.mark.slow),
     ],
 )
 def test_a_right_pair_passes(several, form, ranks):
@@ -43,8 +43,8 @@ def test_a_right_pair_passes(several, form, ranks):
     [
         ("all-reduce unsummed4", "gradient"),
         ("by-hand unsummed4 bfloat16", "gradient"),
-        ("ddp scaled4", "loss"),
-        ("fsdp tp4 twice4", "update"),
+        ("all-reduce scaled4", "loss"),
+        ("all-reduce twice4", "update"),
         ("pipeline halved4", "gradient"),
     ],
 )

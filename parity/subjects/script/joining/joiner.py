@@ -42,8 +42,10 @@ class Joiner:
             labels = {key: label for run in ranks[::-1] for key, label in run.models.items()}
             for key, label in sorted(labels.items()):
                 writer.add(Model(id=key, label=label))
-            for line in (*layout.layer_lines, *(each.variable for each in layout.spreads)):
-                writer.add(line)
+            for layer in layout.layer_lines:
+                writer.add(layer)
+            for spread in layout.spreads:
+                writer.add(spread.variable)
             steps = min(len(each.steps) for each in ranks)
             for line, array in self._caches(ranks):
                 writer.add_array(line, array)

@@ -7,7 +7,7 @@ from typing import Any
 from parity.core.errors import CaseError
 from parity.subjects.script.joining.layout import Layout
 from parity.subjects.script.joining.passes import Passes
-from parity.subjects.script.lines import Dropout, Step
+from parity.subjects.script.lines import Dropout, Place, Step
 from parity.subjects.script.recording import Rank
 
 
@@ -27,7 +27,7 @@ def joined_step(layout: Layout, passes: Passes, ranks: Sequence[Rank], number: i
                 found.setdefault(numbers[rank, key], own[key] if isinstance(own, dict) else None)
         return found
 
-    unused, used = set(), set()
+    unused, used = set[Place | None](), set[Place | None]()
     for run, step in zip(ranks, steps, strict=True):
         idle = set(step.unused)
         for line in run.tensors("output", number):

@@ -24,6 +24,7 @@ def whole_of(
     """`wanted` says which kind, step and part. Unless `is_strict`, the first replica counts."""
     blocks: list[tuple[int, np.ndarray] | None] = []
     for part in spread.parts:
+        copies: Iterator[tuple[int, np.ndarray | None]]
         copies = ((copy[0].run.rank, _block(copy, ranks, wanted)) for copy in part)
         if wanted.kind == "gradient" and _terms(part[0][0], ranks, wanted.step):
             copies = iter([(part[0][0].run.rank, _sum(part, ranks, wanted))])
