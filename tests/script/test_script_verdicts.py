@@ -135,6 +135,12 @@ def test_chance_prevents_a_verdict_unless_it_is_fed(zoo, form, said):
     assert said in result.message
 
 
+def test_stages_may_draw_their_layers_from_one_seed(zoo):
+    result = zoo("pipeline! other-seed! stages-alike!")
+    assert result.status == "pass", result.message
+    assert "Layers in different stages start with the same values" in " ".join(result.notes)
+
+
 def test_no_run_meets_the_checkpoint_of_another(zoo):
     result = zoo("ddp! resumes")
     assert result.status == "pass", result

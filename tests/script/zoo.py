@@ -237,6 +237,8 @@ def train(mesh=None):
     if not on("unseeded"):
         torch.manual_seed(dist.get_rank() + 5 if on("own-seed") else 7 if on("other-seed") else 0)
     model = build()
+    if on("stages-alike"):
+        model[2].load_state_dict(model[1].state_dict())
     if on("resumes") and os.path.exists("run/last.pt"):
         model.load_state_dict(torch.load("run/last.pt"))
         sys.exit("resumed from a checkpoint")

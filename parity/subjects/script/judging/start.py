@@ -20,6 +20,7 @@ from parity.subjects.script.lines import Shape, Tensor
 from parity.subjects.script.matching.names import Names, joined
 from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement
+from parity.subjects.script.matching.readers import Reader
 from parity.subjects.script.matching.search import comparable, is_constant
 from parity.subjects.script.matching.shards import shards_of
 from parity.subjects.script.matching.wholes import Whole
@@ -30,6 +31,9 @@ _UNINITIALISED = "it was never initialised: look for `to_empty` or `empty` with 
 _NOT_DRAWN = (
     "The reference loads or computes it, so no seed of the framework's explains the gap. Look for "
     "a key that is missing under strict=False, a prefix, a slice, or another seed of NumPy's."
+)
+_STAGES_ALIKE = (
+    "Layers in different stages start with the same values, as their ranks have one seed."
 )
 
 
@@ -64,7 +68,7 @@ class StartJudge:
     stated_eps: float
     """Of `--dtype`, or 0."""
     drawn: set[str] = field(default_factory=set)
-    _shards: dict[int, tuple[str, int]] = field(default_factory=dict)
+    _shards: dict[int, tuple[str, int, int]] = field(default_factory=dict)
     """By the checksum of each drawn shard: what it is, and the checksum of the reference's."""
 
     def judge(self, ranks: Sequence[Layers]) -> None:
@@ -175,12 +179,28 @@ class StartJudge:
             if index and (problem := _distribution_apart(whole, shard)):
                 yield f"on {in_words([rank], self.verdict.mesh)}, {problem}"
             if not is_constant(shard):
-                other, its = self._shards.setdefault(checksum(shard), (where, checksum(whole)))
-                if its != checksum(whole):
+                ours_is = checksum(whole)
+                other, its, holder = self._shards.setdefault(
+                    checksum(shard), (where, ours_is, rank)
+                )
+                if its != ours_is and self._are_other_stages(rank, holder):
+                    self.verdict.note(_STAGES_ALIKE)
+                elif its != ours_is:
                     yield (
                         f"{where} has the same values as {other}: shards that are drawn after "
                         "the split need a seed of their own"
                     )
+
+    def _are_other_stages(self, a: int, b: int) -> bool:
+        """Layers that follow one another get other gradients, even from equal weights."""
+        runs = {each.run.rank: each.run for each in self.placement.cuts}
+        is_a_pipeline = any(Reader(runs[each]).is_a_later_stage for each in (a, b))
+        return is_a_pipeline and not self._share_a_layer(runs[a], runs[b])
+
+    def _share_a_layer(self, a: Rank, b: Rank) -> bool:
+        """A weight that is tied between the first stage and the last is not enough."""
+        holders = ({s.run for s, _ in each if s.reached} for each in self.placement.parts.values())
+        return sum({a, b} <= each for each in holders) > 1
 
 
 def left_empty(ranks: Sequence[Rank]) -> Iterator[tuple[Key, str]]:
