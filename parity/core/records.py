@@ -140,6 +140,8 @@ class SideRecord(Record):
     """Their kind: `cpu`, `cuda`, or `stand-in` where the CPU did what was asked of GPUs."""
     stood_in: list[str] = []
     """What was asked of GPUs. The code that does it there was not judged."""
+    fed_from: str | None = None
+    """Of a reference that was fed: `indices`, `samples`, `batches` or `inputs`."""
 
 
 class JobRecord(Record):

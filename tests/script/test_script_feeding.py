@@ -110,4 +110,5 @@ def test_same_data_forbids_feeding(own_data):
 def test_an_epoch_s_end_is_fed_too(own_data):
     result = own_data("per-device", steps=9)
     assert result.status == "pass", result.message
+    assert result.sides["reference"].fed_from == "indices"
     assert "Each epoch repeats 1 row" in " ".join(result.notes)

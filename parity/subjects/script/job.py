@@ -93,7 +93,6 @@ class _Job:
     def __init__(self, script: Script, runs: Runs) -> None:
         self._script, self._runs = script, runs
         self.notes: list[str] = []
-        self._is_fed = False
         self.facts: dict[str, Any] = {"backend": "torch", "world_size": 1, "dtype": "float32"}
         self.facts |= {"optimizer": "none", "steps": script.steps or constants.SCRIPT_STEPS}
 
@@ -132,9 +131,10 @@ class _Job:
                 f"{placement.doubt} Taken as blocks in the order of the ranks, {first.check} fails "
                 f"at {first.name}."
             )
-        if first and not self._is_fed and first.check in ("data", "loss"):
+        is_fed = self.facts["sides"]["reference"].fed_from
+        if first and not is_fed and first.check in ("data", "loss"):
             self._refuse_if_unseeded(weights=False)
-        if first and not self._is_fed and (cause := remarks.draws_at_random(self._wholes, first)):
+        if first and not is_fed and (cause := remarks.draws_at_random(self._wholes, first)):
             raise CaseError(cause)
         if first:
             verdict.diagnosis += remarks.batch_statistics(self._wholes, first)
@@ -233,7 +233,8 @@ class _Job:
             return Judged(opening)
         on_data = OnTheSameData(self._script, self._runs, opening, self._wholes.survey, ranks)
         judged = on_data.judged(placement, start.drawn, self._questions)
-        self._is_fed, self.notes[:0] = bool(on_data.feeding.level), on_data.notes
+        self.facts["sides"]["reference"].fed_from = on_data.feeding.level
+        self.notes[:0] = on_data.notes
         return judged
 
     def _refuse_if_unseeded(self, weights: bool = True) -> None:

@@ -42,18 +42,18 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 def read(run: Rank, line: Tensor) -> torch.Tensor:
     with unobserved():
-        return _from_bytes(run.read_bytes(line), getattr(torch, line.dtype)).view(line.shape)
+        return from_bytes(run.read_bytes(line), getattr(torch, line.dtype)).view(line.shape)
 
 
 def nudged(tensor: torch.Tensor, size: float, seed: int) -> torch.Tensor:
     """Each entry times 1 ± size. The same seed with the size negated gives the opposite nudge."""
     with unobserved():
-        draws = _from_bytes(random.Random(seed).randbytes(tensor.numel()), torch.uint8) & 1
+        draws = from_bytes(random.Random(seed).randbytes(tensor.numel()), torch.uint8) & 1
         factors = draws.to(tensor.dtype if tensor.element_size() > 2 else torch.float32)
         return ((factors * (2 * size) + (1 - size)).view(tensor.shape) * tensor).to(tensor.dtype)
 
 
-def _from_bytes(data: bytes, dtype: torch.dtype) -> torch.Tensor:
+def from_bytes(data: bytes, dtype: torch.dtype) -> torch.Tensor:
     if not data:
         return torch.empty(0, dtype=dtype, device="cpu")
     return torch.frombuffer(bytearray(data), dtype=dtype)

@@ -39,7 +39,7 @@ def decoded(dtype: str, shape: Sequence[int], data: bytes) -> Any:
     if library == "numpy":
         return sys.modules["numpy"].frombuffer(bytearray(data), name).reshape(shape)[()]
     with unobserved():
-        return raw._from_bytes(data, getattr(torch, name)).view(tuple(shape))
+        return raw.from_bytes(data, getattr(torch, name)).view(tuple(shape))
 
 
 class _Pickler(pickle.Pickler):
