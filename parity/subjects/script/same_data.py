@@ -60,9 +60,10 @@ class OnTheSameData:
             return None
         judged = questions.ask(written)
         if first := first_failure(judged.verdict.rows):
-            feeding.doubt(first, written)
+            compared = judged.verdict.first_failure()
+            feeding.doubt(first, compared.factor if compared else None, written)
             judged.verdict.diagnosis += feeding.diagnosis(first)
-            if first.check == "forward" and feeding.level:
+            if first.check in ("forward", "loss") and feeding.level:
                 data.judge_model_axis(judged.verdict, placement, feeding.candidate)
         return judged
 

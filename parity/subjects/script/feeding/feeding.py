@@ -94,15 +94,17 @@ class Feeding:
         alike = f"All ranks draw the same numbers for their rows, by {listed(plan.alike)}."
         return [text, alike] if plan.alike else [text]
 
-    def doubt(self, first: TensorResult, written: Comparison) -> None:
-        """Raises if this failure may come from the feeding."""
+    def doubt(self, first: TensorResult, factor: float | None, written: Comparison) -> None:
+        """Raises if this failure may come from the feeding. It may be only a `factor`."""
         if not self.level:
             return
         if self._doubts and first.check in ("data", "forward", "loss", "gradient"):
             raise CannotFeed(f"{listed(self._doubts)}, and the sides part at {first.name}")
         if self.level == "inputs" and first.check == "loss" and not self._loss_is_in_the_model():
             raise CannotFeed(_LABELS)
-        if self._growth != 1 and first.check in ("loss", "gradient"):
+        powers = (self._growth**each for each in (-2, -1, 1, 2))
+        by_growth = any(math.isclose(factor or 0, each, rel_tol=0.05) for each in powers)
+        if self._growth != 1 and by_growth and first.check in ("loss", "gradient"):
             twice = written.reference(
                 "with each row twice", **self._orders(self._ranks, twice=True)
             )

@@ -138,7 +138,8 @@ def _first_exception(logs: dict[str, str]) -> tuple[str, str] | None:
     for name, text in logs.items():
         own = [each for each in _EXCEPTION.findall(text) if not any(e in each for e in _ECHOES)]
         if own:
-            return name, own[-1]
+            # A launcher reports its child's end after the child's own exception.
+            return name, min(own[::-1], key=lambda each: "CalledProcessError" in each)
     return None
 
 

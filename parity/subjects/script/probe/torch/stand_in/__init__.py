@@ -40,6 +40,8 @@ def install(process: Process) -> None:
         process.mark("hidden-gpus")
         return
     process.mark("stand-in")
+    # By default transformers fetches GPU kernels for a model that it has loaded onto a GPU.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     machine = Machine(process.orders, process.stood_in)
     (draws := Draws(machine)).install()
     cuda.install(machine, lambda: process.mark("counted"))
