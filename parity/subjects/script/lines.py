@@ -161,6 +161,8 @@ class Step:
     """Whether the gradients changed in size after the backward pass, but for torch's clipping."""
     unused: list[Place] = field(default_factory=list)
     """Of the reference: the outputs that no gradient came back through."""
+    unjoined: list[int] = field(default_factory=list)
+    """Of a reference of several ranks: the layers whose outputs could not be put together."""
     autocast: str = ""
     """The dtype of any autocast that a layer was called under."""
     casts: list[str] = field(default_factory=list)

@@ -19,6 +19,7 @@ from parity.subjects.script.encoding import encoded
 from parity.subjects.script.feeding.plan import Plan, RowOrders, doubled
 from parity.subjects.script.judging import repeats
 from parity.subjects.script.judging.expected import loss_of
+from parity.subjects.script.judging.losses import Losses
 from parity.subjects.script.judging.passes import ROWS
 from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side, shared_rows
 from parity.subjects.script.matching.rows import Rows, match_rows
@@ -102,6 +103,8 @@ class Feeding:
             raise CannotFeed(f"{listed(self._doubts)}, and the sides part at {first.name}")
         if self.level == "inputs" and first.check == "loss" and not self._loss_is_in_the_model():
             raise CannotFeed(_LABELS)
+        if first.check == "loss" and (ours := loss_of(written.base, first.step)):
+            factor = float(Losses(self._ranks, first.step).plain(ours) / ours)
         powers = (self._growth**each for each in (-2, -1, 1, 2))
         by_growth = any(math.isclose(factor or 0, each, rel_tol=0.05) for each in powers)
         if self._growth != 1 and by_growth and first.check in ("loss", "gradient"):

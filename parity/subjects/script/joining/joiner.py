@@ -86,7 +86,8 @@ class Joiner:
         share = 1 / (len({run for run, _ in losses}) or 1)
         for number, (run, line) in enumerate(losses):
             writer.add_array(replace(line, of=number, factor=line.factor * share), run.read(line))
-        writer.add(joined_step(self.layout, passes, ranks, step))
+        joined = joined_step(self.layout, passes, ranks, step)
+        writer.add(replace(joined, unjoined=sorted(passes.unjoined)))
 
     def _caches(self, ranks: Sequence[Rank]) -> Arrays:
         """Those that all their holders have alike."""

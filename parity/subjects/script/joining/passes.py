@@ -27,6 +27,8 @@ class Passes:
         self._layout, self._ranks, self._step = layout, ranks, step
         self.numbers: dict[tuple[int, int], int] = {}
         """By a rank and its own number. A pass that can't be told from others has none."""
+        self.unjoined: set[int] = set()
+        """The layers with an output that `outputs` has left out."""
         first, *later = layout.stages
         known: dict[Hashable, int] = {}
         for rank in first:
@@ -71,6 +73,8 @@ class Passes:
                 whole := _declared(found) or self._columns(found) or _same(found, is_strict)
             ):
                 yield self._moved(*found[0]), *whole
+            elif found:
+                self.unjoined.add(self._moved(*found[0]).of)
 
     def _marks(self, run: Rank) -> Iterator[tuple[int, Hashable]]:
         """A pass with no data of its own, as on generated samples, goes with the one before."""

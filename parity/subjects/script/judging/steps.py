@@ -57,6 +57,9 @@ def judge_steps(
         if not expectation.outputs:
             key, reason = Key.of_output(), "no module is called where it can be seen"
             verdict.waive(waivers.UNSEEN_OUTPUT, step, key, reason)
+        for name in filter(None, map(wholes.names.layers.get, base.steps[step].unjoined)):
+            reason = "the reference's ranks hold it in an unknown layout"
+            verdict.waive(waivers.UNSEEN_OUTPUT, step, Key.of_layer(name, 1, ""), reason)
         if not maths:
             judge_dropout(verdict, wholes.names.layers, base, layers, step, is_split)
         judged.outputs, splits_batch = passes.outputs, splits_batch or passes.splits_batch
