@@ -36,6 +36,7 @@ def test_a_right_pair_passes(several, form, ranks):
     assert tuple(each.ranks for each in result.sides.values()) == ranks
     for check in ("data", "forward", "loss", "gradient", "update", "state", "precision"):
         assert result.checks[check] == "pass", result
+    assert ("hold it in an unknown layout" in " ".join(result.notes)) == ("by-hand" in form)
 
 
 @pytest.mark.parametrize(
