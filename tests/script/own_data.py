@@ -45,7 +45,7 @@ class Texts(Dataset):
         return len(self.ids)
 
     def __getitem__(self, at):
-        ids = self.ids[at, : LENGTH + 1 - at % 4 * has("ragged")].clone()
+        ids = self.ids[at, : LENGTH + 1 - at % 7 * has("ragged")].clone()
         if has("augment"):
             ids[torch.rand(len(ids)) < 0.2] = 1
             ids[random.randrange(len(ids))] = np.random.randint(2, WORDS)
@@ -110,6 +110,8 @@ class Model(nn.Module):
         if has("layer-drop") and torch.rand(()) < 0:
             hidden = hidden * 0
         logits = self.head(hidden)
+        if has("scores"):
+            return logits, logits.detach()[:, :-1].logsumexp(-1)
         return logits if y is None else functional.cross_entropy(logits.mT, y)
 
 
@@ -188,7 +190,8 @@ def train(rank, ranks):
         if has("loss-inside"):
             loss = model(x, noise, y)
         else:
-            total = functional.cross_entropy(model(x, noise).mT, y, reduction="sum")
+            logits = model(x, noise)[0] if has("scores") else model(x, noise)
+            total = functional.cross_entropy(logits.mT, y, reduction="sum")
             labels = (y != IGNORED).sum()
             if ranks > 1 and not has("mean-of-means"):
                 dist.all_reduce(labels)

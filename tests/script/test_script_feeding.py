@@ -20,7 +20,7 @@ def own_data(judge):
 @pytest.mark.parametrize(
     ("form", "said"),
     [
-        ("ragged peek", "batches, from the sampler's indices on."),
+        ("ragged peek scores", "batches, from the sampler's indices on."),
         ("per-device workers augment", "its batch 2 times as large"),
         ("ragged masking accumulate one-epoch epoch-unset mean-of-means", "the sampler's indices"),
         ("per-device noise noise-inside layer-drop", "indices on, and its random numbers"),

@@ -159,7 +159,7 @@ class Outputs:
         if is_float(local) != is_float(expected):
             return None
         options = (
-            (layout, sure and known and plain, bool(block and shape[1:2] == (block.width,)))
+            (layout, sure and known and plain, _is_padded(block, shape))
             for block, known in blocks
             for layout, plain in self._layouts(rank, block, wanted, shape)
         )
@@ -241,6 +241,11 @@ class Outputs:
             yield {}, False
 
 
+def _is_padded(block: Block | None, shape: tuple[int, ...]) -> bool:
+    """To another length than the reference's. What is for the next token has one position less."""
+    return bool(block and block.width and shape[1:2] in ((block.width,), (block.width - 1,)))
+
+
 def _padded_as(expected: np.ndarray, array: np.ndarray, index: Index) -> tuple[np.ndarray, Index]:
     """Rows that have less padding than the reference's get the rest of it from there."""
     if array.ndim < 2 or index[1] != range(array.shape[1]):
@@ -256,7 +261,8 @@ def _along(
 ) -> Iterator[tuple[np.ndarray, bool]]:
     """Which positions of an axis a rank has, if it has `size` of them."""
     length = wanted.shape[axis]
-    if block and block.width == size != length and axis == 1 and whole[1:2] == (length,):
+    is_short_alike = block and block.width and whole[1:2] == (length + block.width - size,)
+    if axis == 1 and size != length and is_short_alike and _is_padded(block, (0, size)):
         yield np.where(np.arange(size) < length, np.arange(size), -1), False
     columns = block.columns if block and block.columns and whole[1:2] == (length,) else ()
     by_weight = [
