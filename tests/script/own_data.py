@@ -159,7 +159,7 @@ def by_hand(rank, ranks, size):
             rows, ahead = ahead, ids[draw(number)]
             yield rows[:, :-1], rows[:, 1:]
 
-    return batches(), 100
+    return batches(), 200 // ranks if has("accumulate") else 100
 
 
 def train(rank, ranks):

@@ -121,10 +121,20 @@ class _Companions:
 
 
 def _chosen(match: _Match, uses: Counter[tuple[Row, Hashable]], alike: _Companions) -> Block:
+    """Among equal rows, those that stand side by side in the reference as they do here."""
+    starts = Counter((b, n - at) for at, equals in enumerate(match.equals) for b, n in equals)
     rows = []
     for at, equals in enumerate(match.equals):
-        scores = [(alike.differences(at, row), uses[row, match.columns], row) for row in equals]
-        rows.append(row := min(scores)[2] if scores else None)
+        scores = [
+            (
+                alike.differences(at, row),
+                uses[row, match.columns],
+                -starts[row[0], row[1] - at],
+                row,
+            )
+            for row in equals
+        ]
+        rows.append(row := min(scores)[-1] if scores else None)
         if row:
             uses[row, match.columns] += 1
     return Block(tuple(rows), match.axis, match.columns, match.width)
