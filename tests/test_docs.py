@@ -46,7 +46,7 @@ def test_code_parses_and_commands_have_their_flags(page):
     text = page.read_text().replace("\\\n", " ")
     for name, rest in re.findall(r"(?:^|\$ |`)parity (\w+) ([^`\n#]*)", text, re.MULTILINE):
         if command := cli.commands.get(name):
-            own = re.sub(r'"[^"]*"| -- .*', "", rest)
+            own = re.sub(r'"[^"]*"|(^| )-- .*', "", rest)
             flags = {"--help", *(flag for each in command.params for flag in each.opts)}
             assert set(re.findall(r"(?<!\S)--[\w-]+", own)) <= flags, f"parity {name} {rest}"
 

@@ -59,7 +59,8 @@ def test_each_task_of_a_launcher_records_its_own_rank(judge, spelled, names):
     ]
     assert [each.wait() for each in tasks] == [0, 0]
     result = judge(REFERENCE, Path(names[0]))
-    assert (result.status, result.world_size) == ("pass", 2), result
+    assert (result.world_size, result.checks["replicas"]) == (2, "pass"), result
+    assert "ranks 0, 1 get the same rows" in result.message
 
 
 @pytest.mark.parametrize(
