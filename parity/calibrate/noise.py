@@ -68,17 +68,21 @@ class Calibration:
     ) -> None:
         """`forward` has the layers' outputs, if `reference` does not. Where there are no layers,
         `inputs` tell how long the sums are, and give a scale."""
-        self._reference = {k: v for k, v in reference.items() if v is not None and is_float(v)}
-        self.noise = {key: Noise.of(value, eps) for key, value in self._reference.items()}
-        self._scales = {key: scales_for(key, value) for key, value in self._reference.items()}
+        self._reference, self._scales = reference, dict[Key, Scales]()
+        self.noise: dict[Key, Noise] = {}
+        for key, value in reference.items():
+            if value is not None and is_float(value):
+                self.noise[key], self._scales[key] = Noise.of(value, eps), scales_for(key, value)
         inputs, forward = list(inputs), forward or reference
         self._scale = max(
             (distance(each).largest for each in inputs if is_float(each)), default=0.0
         )
         longest = max((in_any_order(each.shape) for each in inputs), default=0.0)
         orders = {}
-        for key, value in forward.items():
-            if (key.role == "layer" or key.is_models_output) and value is not None:
+        for key in forward:
+            if (key.role == "layer" or key.is_models_output) and (
+                value := forward[key]
+            ) is not None:
                 orders[key] = longest = max(longest, in_any_order(value.shape))
         worst = max(longest, _of_equal_terms(forward))
         self.orders = {key: orders.get(key, worst) for key in self.noise}
@@ -98,8 +102,9 @@ class Calibration:
             self.raise_to(key, replace(gap, two=gap.two * share, largest=gap.largest * share))
 
     def add_twin(self, twin: Trace) -> None:
-        for key, value in self._reference.items():
-            if (true := twin.get(key)) is not None and true.shape == value.shape:
+        for key in self.noise:
+            value, true = self._reference[key], twin.get(key)
+            if value is not None and true is not None and true.shape == value.shape:
                 found = {
                     "twin_gap": self._scales[key].distance(value, true),
                     "twin_size": distance(true),
@@ -182,8 +187,8 @@ def _of_equal_terms(trace: Trace) -> float:
     """Where rows of the output are equal, as behind dead ReLUs, so are the terms that they add to a
     sum over the batch."""
     most = 0
-    for key, value in trace.items():
-        if key.role == "output" and value is not None and value.ndim and value.size:
+    for value in (trace[key] for key in trace if key.role == "output"):
+        if value is not None and value.ndim and value.size:
             with np.errstate(all="ignore"):
                 marks = (widened(value) * np.arange(1, value.shape[-1] + 1)).sum(axis=-1)
             most = max(most, np.unique(marks, return_counts=True)[1].max())

@@ -30,7 +30,7 @@ def changes(before: GivenState, after: State) -> Iterator[tuple[Key, np.ndarray]
 
 
 def calibration_of_step(
-    stepped: Trace, before: State, eps: float, observed: Trace | None = None
+    stepped: Trace, before: GivenState, eps: float, observed: Trace | None = None
 ) -> Calibration:
     calibration = Calibration(stepped, eps, observed)
     # A change is no finer than the stored value that it is read from.

@@ -42,4 +42,6 @@ def identical(a: np.ndarray, b: np.ndarray) -> bool:
     """To the bit, so that NaN equals itself."""
     if a is b or (a.shape, a.dtype) != (b.shape, b.dtype):
         return a is b
+    if (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides):
+        return True
     return np.array_equal(np.ravel(a).view(np.uint8), np.ravel(b).view(np.uint8))

@@ -6,8 +6,9 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -95,6 +96,30 @@ class Store(Generic[K, V], contextlib.ExitStack):
     def _write(self, array: np.ndarray) -> None:
         self._file.write(np.ravel(array).view(np.uint8).data)
         self._file.write(bytes(-array.nbytes % 64))
+
+
+class OnDemand(Mapping[K, V]):
+    """Makes each value whenever it is asked for, and keeps none."""
+
+    def __init__(self, makers: Mapping[K, Callable[[], V]]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, key: K) -> V:
+        return self._makers[key]()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._makers
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+
+def without(values: Mapping[K, V], keys: Container[K]) -> Mapping[K, V]:
+    """It asks for no value, so those that are made on demand stay so."""
+    return OnDemand({key: partial(values.__getitem__, key) for key in values if key not in keys})
 
 
 def place_of(buffer: Any) -> tuple[MappedFile, int] | None:

@@ -10,6 +10,7 @@ from parity.core.arrays import is_float, widened
 from parity.core.keys import Key, Role
 from parity.core.pieces import Joined, Value, join, stored_joins
 from parity.core.sides import Trace
+from parity.core.spill import OnDemand, without
 from parity.judge import waivers
 from parity.judge.constants import NARROW_EPS, NEXT_TO_NOTHING, K
 from parity.judge.floors import Floor, distance
@@ -56,8 +57,8 @@ def judge_step(
     verdict: Verdict, number: int, expected: Expected, step: Step
 ) -> Mapping[Key, Value]:
     """Every tensor is compared, waived or inconclusive. Returns those that were compared."""
-    forward = stored_joins((k, join(v)) for k, v in step.tensors.items() if k.check == "forward")
-    found = {**step.tensors, **forward}
+    forward = stored_joins((k, join(step.tensors[k])) for k in step.tensors if k.check == "forward")
+    found = OnDemand({k: lambda k=k: forward.get(k) or step.tensors[k] for k in step.tensors})
     one_sided = sorted(k for k in expected.trace.keys() ^ forward.keys() if k.role == "layer")
     unseen = dict.fromkeys(one_sided, "") | dict(step.unseen)
     for key, reason in unseen.items():
@@ -65,9 +66,8 @@ def judge_step(
             verdict.fact(key, number, doubt, if_so="inconclusive")
         else:
             verdict.waive(_IF_UNSEEN[key.role], number, key, reason)
-    reference = {key: value for key, value in expected.trace.items() if key not in unseen}
-
-    differences = _Differences(verdict, Expected(reference, expected.floors), found, step)
+    seen, left_out = Expected(without(expected.trace, unseen), expected.floors), set(unseen)
+    differences = _Differences(verdict, seen, found, step)
     for key, waiver in list(differences.without_effect()):
         if waiver:
             verdict.waive(waiver, number, key)
@@ -77,10 +77,10 @@ def judge_step(
                 "to differ, give that layer another name on one side"
             )
             verdict.fact(key, number, doubt, if_so="inconclusive")
-        del found[key], reference[key]
-    found = {key: value for key, value in found.items() if key not in unseen}
-    verdict.compare(number, reference, found, expected.floors)
-    return found
+        left_out.add(key)
+    compared = without(found, left_out)
+    verdict.compare(number, without(expected.trace, left_out), compared, expected.floors)
+    return compared
 
 
 def _why_uncovered(key: Key, step: Step) -> str:
@@ -161,7 +161,8 @@ class _Differences:
         return bool(keys) and all(map(self._passes, keys))
 
     def _of_role(self, role: Role) -> list[Key]:
-        return [k for k, v in self._expected.trace.items() if k.role == role and v is not None]
+        trace = self._expected.trace
+        return [key for key in trace if key.role == role and trace[key] is not None]
 
     def _floor(self, key: Key) -> Floor:
         return self._expected.floors.get(key, Floor())

@@ -126,9 +126,19 @@ class Verdict:
             listed_anyway = key.is_variable or key.role == "named"
             if key.check != "checkpoint" and (listed_anyway or len(found.copies) > 1):
                 self.compare_copies(key, step, found, floor)
-        for key, value in candidate.items():
-            if key not in reference and join(value).copies:
+        for key in candidate:
+            if key not in reference and join(candidate[key]).copies:
                 self.fact(key, step, "the reference has no such tensor")
+
+    def same_bits(self, key: Key, step: int, shape: tuple[int, ...], replicated: bool) -> None:
+        """Record a tensor that is known to be the reference's, on every rank, to the bit."""
+        where: dict[str, Any] = {"check": key.check, "name": key.name, "layer": key.layer}
+        row = TensorResult(**where, step=step, status="pass", shape=shape, ratio=0.0, max_abs=0.0)
+        row.note = "the same to the bit"
+        self.rows.append(row)
+        self.compared.append(Compared(key, row, Floor()))
+        if replicated:
+            self.fact(key.under("replicas"), step)
 
     def compare_copies(self, key: Key, step: int, found: Joined, floor: Floor) -> None:
         """Every replica of a piece must be the first, up to rounding."""

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from parity.subjects.script.judging.expected import Question, References
 from parity.subjects.script.judging.given import write_given
 from parity.subjects.script.judging.steps import Judged, judge_steps
 from parity.subjects.script.matching.placement import Placement
+from parity.subjects.script.pool import NotKept
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.runs import Runs
+from parity.subjects.script.sparing import Steady, is_last_result, without_updates_of
 
 Fed = Callable[[Sequence[Rank]], dict[str, str]]
 """Gives the orders that feed the reference the data of one run of the candidate."""
@@ -34,13 +37,16 @@ class Comparison:
     """The orders that all runs of both sides have."""
     purpose: str
     fed: Fed
+    steady: Steady = field(default_factory=Steady)
+    """The variables of which the candidate's run has not kept the updates."""
 
     def __post_init__(self) -> None:
         self._steps = min(len(each.steps) for each in self.ranks)
         self._orders = self.mode | {"steps": self._steps, "counts_skipped": True}
         self._fed = self.fed(self.ranks)
         self._given, self._rounds, self.notes = self._give([]), True, list[str]()
-        self.base = self.reference(f"{self.purpose}from the candidate's weights")
+        purpose = f"{self.purpose}from the candidate's weights"
+        self.base = self.reference(purpose, **without_updates_of(self.steady.reference))
 
     def reference(self, purpose: str, **orders: Any) -> Rank:
         survey = self.placement.wholes.survey
@@ -49,15 +55,29 @@ class Comparison:
             purpose, **self._orders | self._fed | {"given": self._given, "bare": bare} | orders
         )
 
-    def in_mode(self, command: str, purpose: str, **mode: Any) -> "Comparison":
+    def drop_steady_updates(self) -> Steady:
+        if not self.runs.spares or self.base.header.world_size > 1:
+            return Steady()
+        steady = Steady.of(self.placement, self.base)
+        for variables, run in ((steady.reference, self.base), (steady.candidate, self.ranks[0])):
+            self.runs.forget(partial(is_last_result, set(variables), self._steps), run)
+        return steady
+
+    def in_mode(
+        self, command: str, purpose: str, steady: Steady | None = None, **mode: Any
+    ) -> "Comparison":
         """Both sides once more, altered alike."""
-        ranks = self.runs.candidate(command, purpose, **self._orders | mode)
+        steady = steady or Steady()
+        orders = self._orders | mode | without_updates_of(steady.candidate)
+        ranks = self.runs.candidate(command, purpose, **orders)
         for ours, theirs in zip(self.ranks, ranks, strict=True):
             if (ours.variables, ours.layers) != (theirs.variables, theirs.layers):
                 raise Unfinished("error", f"The candidate, {purpose}, has other variables.")
         placement = self.placement.on(ranks)
         mode, purpose = self.mode | mode, f"{purpose}, "
-        return replace(self, placement=placement, ranks=ranks, mode=mode, purpose=purpose)
+        return replace(
+            self, placement=placement, ranks=ranks, mode=mode, purpose=purpose, steady=steady
+        )
 
     def judged(self, opening: Verdict, runs: References, maths: Verdict | None = None) -> Judged:
         """`opening` is the verdict on what came before the first step."""
@@ -79,6 +99,7 @@ class Comparison:
             if (more := self.draws(list(runs.draws), wanted, eps)) != list(runs.draws):
                 runs = replace(runs, draws=more)
             elif ties.may_be_a_tie(judged.verdict) and first.row.step > steered_at:
+                self._need_whole_outputs()
                 steered_at, outputs = first.row.step, outputs + judged.outputs
                 purpose = f"{self.purpose}on the candidate's side of any tie"
                 steered = self.reference(purpose, given=self._give(outputs))
@@ -104,6 +125,8 @@ class Comparison:
             purpose = f"nudged ({len(draws) + 1} of {total * len(signs)})"
             nudge = {"nudge": signs[sign] * eps, "draw": number + 1, "rounds": self._rounds}
             unnudged = "" if narrow else str(self.base.path.parent)
+            if unnudged:
+                self._need_whole_outputs()
             try:
                 draws.append(self.reference(purpose, unnudged=unnudged, **nudge))
             except Unfinished as error:
@@ -132,6 +155,10 @@ class Comparison:
             "torch.nn.utils.clip_grad_norm_ on both sides, or raise the limit until nothing clips"
         )
         verdict.fact(clipping.NORM, 1, problem, if_so="inconclusive")
+
+    def _need_whole_outputs(self) -> None:
+        if self.runs.sums:
+            raise NotKept("sums don't show which side of a tie an entry is on")
 
     def _give(self, outputs: list[Any]) -> str:
         write_given(folder := self.runs.folder(), self.placement, self._steps, self.drawn, outputs)

@@ -1,6 +1,7 @@
 """One job of `parity script`: which runs it takes, and what comes of them."""
 
 import contextlib
+import errno
 import functools
 import time
 from collections.abc import Generator, Sequence
@@ -18,8 +19,9 @@ from parity.judge.placement import split_fraction
 from parity.judge.summary import first_failure
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
-from parity.subjects.script import loops
+from parity.subjects.script import loops, sparing
 from parity.subjects.script.judging import remarks, repeats
+from parity.subjects.script.judging.expected import dtype_of_run
 from parity.subjects.script.judging.idle import Training
 from parity.subjects.script.judging.start import (
     StartJudge,
@@ -31,12 +33,15 @@ from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement, place
 from parity.subjects.script.matching.rules import Rules
 from parity.subjects.script.matching.wholes import Wholes
+from parity.subjects.script.pool import NotKept
 from parity.subjects.script.questions import Questions
 from parity.subjects.script.recording import Rank, open_recording
 from parity.subjects.script.request import Script
 from parity.subjects.script.running.command import Commands
 from parity.subjects.script.running.outcome import Unfinished
-from parity.subjects.script.running.runs import Progress, Runs
+from parity.subjects.script.running.progress import Progress
+from parity.subjects.script.running.room import NoRoom
+from parity.subjects.script.running.runs import Runs
 from parity.subjects.script.same_data import OnTheSameData
 
 _NO_DROPOUT = "Dropout is off on both sides. Its rates, and who would share a mask, are compared."
@@ -68,10 +73,18 @@ def run_script(script: Script, commands: Commands | None = None) -> Result:
 def _result(script: Script, runs: Runs, note: str) -> Result:
     started, job = time.monotonic(), _Job(script, runs)
     try:
-        fields = job.fields()
+        try:
+            fields = job.fields()
+        except NotKept:
+            runs.start_over()
+            fields = (job := _Job(script, runs)).fields()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        fields = {"status": "error", "message": str(runs.room.full())}
     except Unfinished as error:
         fields = {"status": error.status, "message": str(error), "details": error.details}
-    except CaseError as error:
+    except (CaseError, NoRoom) as error:
         fields = {"status": "error", "message": str(error)}
     fields["notes"] = list(
         filter(None, [*job.notes, *fields.get("notes", []), runs.allotment.note, note])
@@ -101,11 +114,14 @@ class _Job:
         if isinstance(script.candidate, Path):
             ranks = self._recorded(script.candidate)
             self._describe(survey := self._runs.survey(self.facts["steps"]))
+            self._runs.room.refuse_unless_it_fits(survey, sums=False)
         else:
             self._describe(survey := self._survey())
+            self._make_room(survey)
             ranks = self._runs.candidate(
                 script.candidate, steps=len(survey.steps), counts_skipped=True
             )
+            self._runs.room.refuse_unless_it_fits_in_memory(ranks)
         if not loops.compile_alike(survey, ranks):
             survey, ranks = self._compiled(survey, ranks)
         survey, notes = self._runs.beside(survey, ranks)
@@ -182,6 +198,17 @@ class _Job:
             self.facts["steps"] = sum(not each.skipped for each in survey.steps.values())
         return survey
 
+    def _make_room(self, survey: Rank) -> None:
+        """Sums are for what can be judged in float64, against a reference that is not joined."""
+        runs, script = self._runs, self._script
+        is_plain = survey.header.world_size == 1 and not survey.steps[1].uncompiled
+        is_plain &= (
+            script.atol is None and script.rtol is None and dtype_of_run(survey) != "float64"
+        )
+        runs.sums = runs.spares and is_plain and sparing.is_large(survey, "output")
+        runs.room.refuse_unless_it_fits(survey, runs.sums)
+        self.notes += [sparing.OF_SUMS] * runs.sums
+
     def _compiled(self, survey: Rank, ranks: list[Rank]) -> tuple[Rank, list[Rank]]:
         """The first runs had compilation off, and it is what the sides differ in."""
         self._runs.compiles, command, steps = True, self._script.candidate, len(survey.steps)
@@ -231,6 +258,8 @@ class _Job:
         start.judge([Layers(each, placement) for each in ranks])
         if opening.failed():
             return Judged(opening)
+        if redrawn.cache_info().currsize:
+            self._runs.forget(lambda line: True, redrawn())
         on_data = OnTheSameData(self._script, self._runs, opening, self._wholes.survey, ranks)
         judged = on_data.judged(placement, start.drawn, self._questions)
         self.facts["sides"]["reference"].fed_from = on_data.feeding.level

@@ -13,6 +13,9 @@ FORMAT, READABLE_FORMATS = 2, (1, 2)
 BY_HAND = "by hand"
 """In a `Step`, the optimizer of a weight that no `torch.optim.Optimizer` updates."""
 
+SUMMED = 16
+"""So many neighbours on its last axis make one entry of an output that is `summed`."""
+
 NonNegativeInt = Annotated[int, AtLeast(0)]
 Shape = tuple[NonNegativeInt, ...]
 Runs = list[list[tuple[NonNegativeInt, NonNegativeInt]]]
@@ -103,6 +106,21 @@ class Tensor:
     factor: float = 1.0
     tracked: bool = False
     """Of an input: it wants a gradient, as what an earlier stage of a pipeline sends does."""
+    # A recording that `--record` has written needs none of the following.
+    parts: tuple[str, ...] = ()
+    """The names of the pool's files that hold it, if its rank's own file does not."""
+    kept: bool = True
+    """Whether those were written. If not, the names still tell what it is the same as."""
+    times: float = 1.0
+    """It is what they hold times this, as a clipped gradient is."""
+    largest: float | None = None
+    """Of floats in the pool: the size of the largest, if that is known."""
+    summed: int = 0
+    """Of an output that is recorded as sums of neighbours: how long its last axis really is."""
+
+    @property
+    def content(self) -> tuple[tuple[str, ...], str, float]:
+        return self.parts, self.dtype, self.times
 
     @property
     def place(self) -> Place:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from parity.subjects.script.site.sitecustomize import launchers
@@ -56,6 +57,14 @@ class Orders:
     """A file that says which of the candidate's rows and draws take the place of the script's."""
     epoch_length: int = 0
     """Each loader ends its epoch after so many batches, so that the next one's order is seen."""
+    left_out: Sequence[str] = ()
+    """The kinds of large tensors that are named and not kept, but for the first values."""
+    left_out_of: Sequence[int] | None = None
+    """The variables that this is for, if not all."""
+    keeps_own_start: bool = False
+    """Its own first values are kept even where it is given others."""
+    sums: bool = False
+    """Layers' outputs are recorded as sums of neighbours."""
     inherited: str = field(default_factory=lambda: " ".join(launchers()))
     """What has launched `parity` itself, and so says nothing of the reference's ranks."""
 

@@ -9,8 +9,10 @@ from parity.core.arrays import eps_of
 from parity.core.errors import CaseError
 from parity.core.wording import listed
 from parity.judge import constants
+from parity.judge.summary import first_failure
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
+from parity.subjects.script import sparing
 from parity.subjects.script.comparison import Comparison
 from parity.subjects.script.judging import repeats
 from parity.subjects.script.judging.expected import Question, References, dtype_of_run
@@ -19,6 +21,7 @@ from parity.subjects.script.judging.steps import Judged
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.request import Script
 from parity.subjects.script.running.outcome import Unfinished
+from parity.subjects.script.sparing import Steady
 
 _IN_FLOAT64 = "The maths is judged in float64, and `precision` on both sides as they are written."
 _ONLY_IN_16_BITS = (
@@ -47,9 +50,9 @@ class Questions:
         self._facts["dtype"] = f"mixed_{dtype}" if "16" in dtype else dtype
 
     def ask(self, written: Comparison) -> Judged:
-        wide = self._in_float64(written)
+        steady, wide = written.drop_steady_updates(), self._in_float64(written)
         twin = wide if wide and self._is_the_same_run(written.base, wide) else None
-        judged = self._two_questions(written, twin) if wide else None
+        judged = self._two_questions(written, twin, steady) if wide else None
         judged = judged or self._as_written(written, twin)
         self._notes += written.notes
         return judged
@@ -63,7 +66,8 @@ class Questions:
             self._not_widened("Keras scripts have no such mode.")
             return None
         try:
-            self.learn_from(wide := written.reference("in float64", float64=True))
+            wide = written.reference("in float64", float64=True, **sparing.AFTER_THE_PASS)
+            self.learn_from(wide)
         except Unfinished as error:
             self._not_widened(f"In float64: {error}")
             return None
@@ -74,28 +78,31 @@ class Questions:
         eps = self._opening.tolerance.eps
         return not (repeats.data_apart(base, wide) or repeats.loss_apart(base, [wide], eps))
 
-    def _two_questions(self, written: Comparison, twin: Rank | None) -> Judged | None:
+    def _two_questions(
+        self, written: Comparison, twin: Rank | None, steady: Steady
+    ) -> Judged | None:
         """None if the candidate can't be widened."""
         opening, command = self._opening, self._script.candidate
         if isinstance(command, Path):
             self._not_widened("A recording can't be run again.")
             return None
+        asked_early = self._of_precision(written, twin, casts=()), opening.tolerance
+        early = self._to_make_room(written, asked_early[0])
         try:
-            wide = written.in_mode(command, "in float64", float64=True)
+            wide = written.in_mode(command, "in float64", steady, float64=True)
             self.learn_from(wide.base, wide.ranks)
             exact = References(wide.base, "maths")
             maths = wide.settled(wide.judged(opening, exact), opening, exact)
         except (Unfinished, CaseError) as error:
             self._not_widened(f"In float64: {error}")
             return None
-        runs = self._references(written, "precision", twin)
         if casts := narrower_casts(wide.base, wide.ranks, opening.tolerance.eps):
             self._notes.append(
                 f"The candidate casts to {listed(casts)}, and the reference does not."
             )
-        elif opening.tolerance.eps < constants.NARROW_EPS:
-            runs = replace(runs, room=constants.WORSE_FORMULA / constants.K)
-        judged = written.judged(opening, runs, maths.verdict)
+        runs = self._of_precision(written, twin, casts)
+        judged = early if asked_early == (runs, opening.tolerance) else None
+        judged = judged or written.judged(opening, runs, maths.verdict)
         if row := made_by_widening(maths.verdict, judged.verdict):
             self._not_widened(
                 f"In float64 the sides part at {row.name}, and as written they don't."
@@ -115,6 +122,24 @@ class Questions:
             judged = written.settled(judged, opening, runs, maths.verdict)
             add_precision(maths.verdict, judged.verdict, runs.room)
         return maths
+
+    def _of_precision(
+        self, written: Comparison, twin: Rank | None, casts: Sequence[str]
+    ) -> References:
+        runs = self._references(written, "precision", twin)
+        if casts or self._opening.tolerance.eps > constants.NARROW_EPS:
+            return runs
+        return replace(runs, room=constants.WORSE_FORMULA / constants.K)
+
+    def _to_make_room(self, written: Comparison, runs: References) -> Judged | None:
+        """A large model's precision is judged first. If that passes, its tensors can go."""
+        if not (written.runs.spares and sparing.is_large(written.base, "gradient")):
+            return None
+        judged = written.judged(self._opening, runs)
+        if first_failure(judged.verdict.rows):
+            return None
+        written.runs.forget(sparing.is_past_the_start)
+        return judged
 
     def _as_written(self, written: Comparison, twin: Rank | None) -> Judged:
         """Without a twin, only nudged runs tell how much the reference rounds."""

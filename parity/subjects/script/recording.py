@@ -8,19 +8,25 @@ import json
 import math
 import re
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 from parity.core.errors import UsageError
-from parity.subjects.script import lines
+from parity.subjects.script import lines, pool
 from parity.subjects.script.encoding import encoded
 from parity.subjects.script.lines import FORMAT, End, Header, Kind, Step, Tensor, Variable
 
 if TYPE_CHECKING:
     import numpy as np
+
+
+_in_memory: "weakref.WeakValueDictionary[object, np.ndarray]" = weakref.WeakValueDictionary()
+"""So that replicas share one array."""
 
 
 def index_path(folder: Path, rank: int) -> Path:
@@ -41,9 +47,13 @@ def all_done(folder: Path, since: float = 0.0) -> bool:
 
 
 class Writer:
-    def __init__(self, folder: Path, rank: int, world_size: int, backend: str) -> None:
+    def __init__(
+        self, folder: Path, rank: int, world_size: int, backend: str, alone: bool = False
+    ) -> None:
+        """A recording that is to stand `alone` puts nothing in the pool."""
         folder.mkdir(parents=True, exist_ok=True)
-        self._done, self._world_size = done_path(folder, rank), world_size
+        self._pool = None if alone else pool.Pool(folder)
+        self._done, self.world_size = done_path(folder, rank), world_size
         self._done.unlink(missing_ok=True)
         self._index = index_path(folder, rank).open("w", buffering=1)
         self._arrays = index_path(folder, rank).with_suffix(".bin").open("wb")
@@ -63,13 +73,18 @@ class Writer:
 
     def add_values(self, line: Tensor, data: bytes | memoryview) -> None:
         """The line has their dtype and shape already."""
+        line = replace(line, parts=(), kept=True, times=1.0)
+        if self._pool and len(data) >= pool.SMALLEST:
+            self._pool.put(parts := pool.names_of(memoryview(data)), memoryview(data))
+            self.add(replace(line, parts=parts))
+            return
         offset = self._arrays.tell()
         self._arrays.write(data)
         self._arrays.flush()
         self.add(replace(line, offset=offset))
 
     def add_array(self, line: Tensor, array: "np.ndarray") -> None:
-        line = replace(line, dtype=array.dtype.name, shape=array.shape)
+        line = replace(line, dtype=array.dtype.name, shape=array.shape, largest=None)
         self.add_values(line, array.ravel().view("uint8").data)
 
     def add_bytes(self, line: Tensor, data: bytes) -> None:
@@ -79,7 +94,7 @@ class Writer:
         self.add(End(finished=time.time(), problem=problem, run=run))
         self._arrays.close()
         self._index.close()
-        self._done.write_text(str(self._world_size))
+        self._done.write_text(str(self.world_size))
 
 
 class Rank:
@@ -118,6 +133,9 @@ class Rank:
     def tensors(self, kind: Kind, step: int) -> list[Tensor]:
         return list(self._tensors[kind, step].values())
 
+    def all_tensors(self) -> Iterator[Tensor]:
+        return (line for each in self._tensors.values() for line in each.values())
+
     def find(
         self, kind: Kind, step: int, of: int, part: str = "", batch: int = 0, call: int = 1
     ) -> Tensor | None:
@@ -131,22 +149,46 @@ class Rank:
         import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
         import numpy as np
 
-        with self._opened_at(line) as (file, size):
-            return np.fromfile(file, np.uint8, size).view(line.dtype).reshape(line.shape)
+        if not line.parts:
+            with self._opened_at(line) as (file, size):
+                return np.fromfile(file, np.uint8, size).view(line.dtype).reshape(line.shape)
+        if (array := _in_memory.get(line.content)) is None:
+            array = np.empty(math.prod(line.shape), line.dtype)
+            self.read_into(array.view(np.uint8).data, line)
+            if line.times != 1:
+                array *= line.times
+            array.flags.writeable, _in_memory[line.content] = False, array
+        return array.reshape(line.shape)
 
     def read_bytes(self, line: Tensor) -> bytes:
-        with self._opened_at(line) as (file, size):
-            return file.read(size)
+        self.read_into(memoryview(data := bytearray(size_of(line))), line)
+        return bytes(data)
+
+    def read_into(self, data: memoryview, line: Tensor) -> None:
+        """What is stored, which is yet to be multiplied by the line's `times`."""
+        if line.parts:
+            pool.Pool(self.path.parent).read_into(data, line)
+        else:
+            with self._opened_at(line) as (file, _):
+                file.readinto(data)
+
+    def is_same(self, ours: Tensor | None, theirs: Tensor | None) -> bool:
+        """To the bit."""
+        if not (ours and theirs and (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)):
+            return False
+        if ours.parts:
+            return ours.content == theirs.content
+        return self.read_bytes(ours) == self.read_bytes(theirs)
 
     def get(self, kind: Kind, step: int, of: int, part: str = "") -> "np.ndarray | None":
         line = self.find(kind, step, of, part)
         return None if line is None else self.read(line)
 
     @contextlib.contextmanager
-    def _opened_at(self, line: Tensor) -> Iterator[tuple[BinaryIO, int]]:
+    def _opened_at(self, line: Tensor) -> Iterator[tuple[BufferedReader, int]]:
         """The file, and how many of its next bytes are the array's."""
         try:
-            size, path = math.prod(line.shape) * _size_of(line.dtype), self.path.with_suffix(".bin")
+            size, path = size_of(line), self.path.with_suffix(".bin")
             if line.offset + size > path.stat().st_size:
                 raise ValueError(f"{path.name} is cut short")
             with path.open("rb") as file:
@@ -175,13 +217,11 @@ class Rank:
         return UsageError(f"{self.path}: {cause}")
 
 
-def _size_of(dtype: str) -> int:
-    """In bytes. Each name but one holds the number of its bits."""
-    if dtype == "bool":
-        return 1
-    if not (bits := re.search(r"\d+", dtype)):
-        raise ValueError(f"{dtype!r} is no dtype")
-    return math.ceil(int(bits[0]) / 8)
+def size_of(line: Tensor) -> int:
+    """In bytes. Each dtype's name but one holds the number of its bits."""
+    if not (bits := re.search(r"\d+", "8" if line.dtype == "bool" else line.dtype)):
+        raise ValueError(f"{line.dtype!r} is no dtype")
+    return math.prod(line.shape) * math.ceil(int(bits[0]) / 8)
 
 
 def ranks_in(folder: Path) -> list[Rank]:
@@ -206,6 +246,8 @@ def open_recording(folder: Path) -> list[Rank]:
     for number, each in enumerate(ranks):
         if not each.end:
             raise UsageError(f"{each.path}: rank {number} did not finish its recording")
+        if any(line.parts for line in each.all_tensors()):
+            raise UsageError(f"{each.path}: it is not from parity script --record")
         stale = not each.end.run and each.end.finished < last_start - _CLOCKS_APART
         stale |= bool(ranks[0].end and ranks[0].end.run != each.end.run)
         if stale or (each.rank, each.header.world_size) != (number, world_size):

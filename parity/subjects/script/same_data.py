@@ -5,6 +5,7 @@ import functools
 
 from parity.judge.summary import first_failure
 from parity.judge.verdict import Verdict
+from parity.subjects.script import sparing
 from parity.subjects.script.comparison import Comparison
 from parity.subjects.script.feeding.feeding import CannotFeed, Feeding
 from parity.subjects.script.judging import data, repeats
@@ -72,5 +73,6 @@ class OnTheSameData:
         if isinstance(command := self._script.candidate, str):
             with contextlib.suppress(Unfinished):
                 purpose, orders = "to see its next epoch", {"steps": 2, "counts_skipped": True}
+                orders |= sparing.AFTER_THE_START
                 return Side(self._runs.candidate(command, purpose, epoch_length=batches, **orders))
         return None

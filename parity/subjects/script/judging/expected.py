@@ -1,8 +1,9 @@
 """What one step should give, and its floors, from the recorded runs of the reference."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -11,10 +12,10 @@ from parity.calibrate.float64 import floors_of_same_maths
 from parity.calibrate.noise import Calibration
 from parity.calibrate.twin import with_masks_of
 from parity.calibrate.updates import calibration_of_step, change
-from parity.core.arrays import eps_of, identical, is_float
+from parity.core.arrays import eps_of, is_float
 from parity.core.keys import LOSS, Key
 from parity.core.sides import Trace
-from parity.core.spill import stored
+from parity.core.spill import OnDemand, without
 from parity.judge.constants import DRAWS_BESIDE_TWIN, NARROW_EPS, SUM_IN_TURN, K
 from parity.judge.floors import Floor, distance
 from parity.judge.step import Expected
@@ -23,7 +24,7 @@ from parity.subjects.script.matching.names import is_under
 from parity.subjects.script.matching.wholes import Whole, Wholes
 from parity.subjects.script.recording import Rank
 
-Pairs = Iterator[tuple[Key, np.ndarray | None]]
+Makers = dict[Key, Callable[[], np.ndarray | None]]
 
 
 Question = Literal["maths", "precision", "both"]
@@ -77,17 +78,17 @@ class ReferenceStep:
     def of_pass(self, kind: Kind) -> Expected:
         """With the gradients as the optimizer gets them, or as they were before clipping."""
 
-        def pairs(run: Rank) -> Pairs:
-            for key, line in self.outputs.items():
-                if own := run.like(line):
-                    yield key, run.read(own)
-            yield LOSS, loss_of(run, self._step)
+        def trace_of(run: Rank) -> Trace:
+            lines = {key: run.like(line) for key, line in self.outputs.items()}
+            found: Makers = {key: partial(run.read, own) for key, own in lines.items() if own}
+            found[LOSS] = partial(loss_of, run, self._step)
             for whole in self.weights:
-                yield whole.key.gradient, whole.read(run, kind, self._step)
+                found[whole.key.gradient] = partial(whole.read, run, kind, self._step)
+            return OnDemand(found)
 
-        runs, trace = self._runs, stored(pairs(self._runs.base))
+        runs, trace = self._runs, trace_of(self._runs.base)
         if runs.question == "maths":
-            return self._expected(trace, pairs, floors_of_same_maths(trace))
+            return self._expected(trace_of, floors_of_same_maths(trace))
         calibration, share = Calibration(trace, self._eps), 1.0
         if kind == "gradient" and self.clipped:
             # A clipped gradient has the rounding of the longest sum in its norm, too.
@@ -95,11 +96,11 @@ class ReferenceStep:
             for key in (each for each in calibration.orders if each.role == "weight"):
                 calibration.orders[key] = max(calibration.orders[key], norm)
         if runs.twin and not runs.base.steps[self._step].skipped:
-            exact = ((k, with_masks_of(trace.get(k), v)) for k, v in pairs(runs.twin))
-            calibration.add_twin(stored(exact))
+            exact = trace_of(runs.twin)
+            calibration.add_twin(OnDemand({k: partial(_masked, trace, exact, k) for k in exact}))
             if self._eps > NARROW_EPS and not runs.stated_eps:
                 share = DRAWS_BESIDE_TWIN
-        return self._expected(trace, pairs, self._floors(calibration, pairs, share))
+        return self._expected(trace_of, self._floors(calibration, trace_of, share))
 
     def is_steered(self, line: Tensor) -> bool:
         return (line.step, line.place) in self._runs.steered_outputs
@@ -109,23 +110,26 @@ class ReferenceStep:
         """Whether clipping, or anything else after the backward pass, shrank the gradients."""
         return bool(self._runs.base.steps[self._step].shrunk)
 
-    def of_step(self, wholes: Sequence[Whole], ranks: Sequence[Rank]) -> Expected:
+    def of_step(
+        self, wholes: Sequence[Whole], ranks: Sequence[Rank], besides: Container[Key]
+    ) -> Expected:
         """How far each variable moved, and the optimizer's slots. `ranks` are the candidate's."""
         step = self._step
 
-        def pairs(run: Rank) -> Pairs:
+        def trace_of(run: Rank) -> Trace:
+            found: Makers = {}
             for whole in wholes:
-                before, after = whole.start(run, step), whole.read(run, "value", step + 1)
-                if before is not None and after is not None:
-                    yield whole.key, change({whole.key: before}, whole.key, after)
+                if whole.start_line(run, step) and whole.line(run, "value", step + 1):
+                    found[whole.key] = partial(_change, whole, run, step)
                 for name in self._slots(whole):
-                    yield whole.key.slot(name), whole.read(run, "slot", step, name)
+                    found[whole.key.slot(name)] = partial(whole.read, run, "slot", step, name)
+            return without(OnDemand(found), besides)
 
-        trace, base = stored(pairs(self._runs.base)), self._runs.base
-        starts = ((each.key, each.start(base, step)) for each in wholes)
-        before = stored((key, each) for key, each in starts if each is not None)
+        trace, base = trace_of(self._runs.base), self._runs.base
+        moving = [each for each in wholes if each.key in trace]
+        before = OnDemand({each.key: partial(_start, each, base, step) for each in moving})
         if self._runs.question == "maths":
-            return self._expected(trace, pairs, floors_of_same_maths(trace, before))
+            return self._expected(trace_of, floors_of_same_maths(trace, before))
         shapes = {key: np.broadcast_to(0.0, line.shape) for key, line in self.outputs.items()}
         eps = min(self._eps, eps_of("float32"))  # the optimizer is given its gradients
         held = (
@@ -138,33 +142,30 @@ class ReferenceStep:
         )
         calibration = calibration_of_step(trace, before, max(eps, coarse), _layers(shapes))
         in_float32 = any(each.steps[step].float32_correction for each in (base, *ranks))
-        for whole in wholes:
-            if (moved := trace.get(whole.key)) is not None and is_float(moved):
+        for whole in moving if coarse or in_float32 else ():
+            if (moved := trace[whole.key]) is not None and is_float(moved):
                 settings = base.steps[step].settings.get(whole.variables[0], {})
                 calibration.raise_to(whole.key, distance(before[whole.key]) * coarse)
                 if in_float32:
                     calibration.raise_to(whole.key, distance(moved) * _of_correction(settings, eps))
-        return self._expected(trace, pairs, self._floors(calibration, pairs))
+        return self._expected(trace_of, self._floors(calibration, trace_of))
 
     def moved(self, whole: Whole) -> bool:
         run, step = self._runs.base, self._step
-        before, after = whole.start(run, step), whole.read(run, "value", step + 1)
-        return before is not None and after is not None and not identical(before, after)
+        before, after = whole.start_line(run, step), whole.line(run, "value", step + 1)
+        return bool(before and after) and not run.is_same(before, after)
 
     def _floors(
-        self, calibration: Calibration, pairs: Callable[[Rank], Pairs], share: float = 1.0
+        self, calibration: Calibration, trace_of: Callable[[Rank], Trace], share: float = 1.0
     ) -> dict[Key, Floor]:
         for run in self._draws:
-            for key, value in pairs(run):
-                calibration.add({key: value}, share)
+            calibration.add(trace_of(run), share)
         if self._runs.question == "both":
             return calibration.floors()
         return {key: floor * self._runs.room for key, floor in calibration.floors().items()}
 
-    def _expected(
-        self, trace: Trace, pairs: Callable[[Rank], Pairs], floors: dict[Key, Floor]
-    ) -> Expected:
-        return Expected(stored(pairs(self._runs.steered)) if self._runs.steered else trace, floors)
+    def _expected(self, trace_of: Callable[[Rank], Trace], floors: dict[Key, Floor]) -> Expected:
+        return Expected(trace_of(self._runs.steered or self._runs.base), floors)
 
     def _slots(self, whole: Whole) -> list[str]:
         lines = self._runs.base.tensors("slot", self._step)
@@ -188,6 +189,19 @@ class ReferenceStep:
 
         weights = [each for each in self._wholes.values() if each.role == "weight"]
         return sorted(weights, key=place)[::-1]
+
+
+def _start(whole: Whole, run: Rank, step: int) -> np.ndarray:
+    return np.asarray(whole.start(run, step))
+
+
+def _change(whole: Whole, run: Rank, step: int) -> np.ndarray:
+    after = np.asarray(whole.read(run, "value", step + 1))
+    return change({whole.key: _start(whole, run, step)}, whole.key, after)
+
+
+def _masked(ours: Trace, twin: Trace, key: Key) -> np.ndarray | None:
+    return with_masks_of(ours.get(key), twin[key]) if key.check == "forward" else twin[key]
 
 
 def _of_correction(settings: Mapping[str, float], eps: float) -> float:

@@ -6,6 +6,7 @@ magnify.
 """
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from parity.judge.floors import distance
 from parity.subjects.script.judging.deferred import gradient_of
 from parity.subjects.script.lines import Kind, Tensor
 from parity.subjects.script.matching.placement import Placement
+from parity.subjects.script.matching.same_bits import as_one_line
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Writer
 
@@ -34,12 +36,22 @@ def write_given(
             for variable in whole.variables:
                 writer.add_array(Tensor(kind=kind, step=step, of=variable), array)
 
+    def give_by_name(whole: Whole, kind: Kind, line: Tensor) -> None:
+        for variable in whole.variables:
+            writer.add(replace(line, kind=kind, of=variable))
+
     for step in range(1, steps + 1):
         for owner, whole in placement.with_followers():
-            value = owner.joined(whole, "value", step).first
-            if whole.role != "buffer" or whole.name in drawn or _has_moved(owner, whole, value):
-                give(whole, "start", step, value)
-            if whole.trained:
+            is_given = whole.role != "buffer" or whole.name in drawn
+            if is_given and (named := as_one_line(owner, whole, "value", step)):
+                give_by_name(whole, "start", named)
+            else:
+                value = owner.joined(whole, "value", step).first
+                if is_given or _has_moved(owner, whole, value):
+                    give(whole, "start", step, value)
+            if whole.trained and (named := as_one_line(owner, whole, "gradient", step)):
+                give_by_name(whole, "gradient", named)
+            elif whole.trained:
                 found = gradient_of(placement, whole, step)
                 give(whole, "gradient", step, found.first if _agree(found) else None)
     for line, array in outputs:

@@ -9,6 +9,7 @@ from parity.core.keys import Key
 from parity.core.wording import listed
 from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
+from parity.subjects.script.lines import Tensor
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
 
@@ -25,15 +26,13 @@ class Training:
         """The first of those at which neither the gradient nor the rate was 0."""
         for number, step in run.steps.items():
             for whole in weights if not step.skipped else ():
-                if not run.find("gradient", number, whole.variables[0]):
+                if not (line := whole.line(run, "gradient", number)):
                     continue
                 self._stepped[whole.name].append(number)
                 settings = step.settings.get(whole.variables[0], {})
                 rate = settings.get("lr", settings.get("learning_rate"))
-                if whole.name not in self._first_moves and rate != 0:
-                    gradient = whole.read(run, "gradient", number)
-                    if gradient is not None and distance(gradient).two:
-                        self._first_moves[whole.name] = number
+                if whole.name not in self._first_moves and rate != 0 and _largest(run, line):
+                    self._first_moves[whole.name] = number
         self._zeros = [
             n for n, steps in self._stepped.items() if steps and n not in self._first_moves
         ]
@@ -64,3 +63,7 @@ class Training:
                 verdict.fact(Key.named("update", name), self._last, problem, if_so="inconclusive")
         elif zeros:
             yield f"The gradient or the rate of {listed(zeros)} is 0 in all these steps."
+
+
+def _largest(run: Rank, line: Tensor) -> float:
+    return distance(run.read(line)).largest if line.largest is None else line.largest

@@ -1,21 +1,23 @@
 """Gathers a step up to the optimizer for the judge: `data`, `forward`, `loss` and `gradient`."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from parity.core.arrays import is_float
 from parity.core.keys import LOSS, Key
 from parity.core.pieces import Joined, Value, join, stored_joins
+from parity.core.spill import OnDemand
 from parity.judge import waivers
 from parity.judge.floors import Floor
 from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.deferred import gradient_of, reduced_unseen
-from parity.subjects.script.judging.expected import ReferenceStep
+from parity.subjects.script.judging.expected import Makers, ReferenceStep
 from parity.subjects.script.judging.losses import Losses
-from parity.subjects.script.lines import Tensor
+from parity.subjects.script.lines import Kind, Tensor
 from parity.subjects.script.matching.names import is_under
 from parity.subjects.script.matching.outputs import Layers, Outputs
 from parity.subjects.script.matching.placement import Placement
@@ -39,9 +41,11 @@ class PassJudge:
         self._verdict, self._placement, self._layers = verdict, placement, layers
         self._reference, self._expectation, self._step = reference, expectation, step
         self._ranks = [each.run for each in layers]
-        self._trace: dict[Key, np.ndarray | None] = {}
+        self._ours: Makers = {}
+        self._theirs: dict[Key, Callable[[], Value]] = {}
+        self._trace, self._found = OnDemand(self._ours), OnDemand(self._theirs)
         self._floors: dict[Key, Floor] = {}
-        self._found: dict[Key, Value] = {}
+        self._reduced_later: set[Key] = set()
         self._unseen: dict[Key, str] = {}
         self.outputs: list[tuple[Tensor, np.ndarray]] = []
         """The candidate's layer outputs that were compared, each with the reference's line."""
@@ -72,10 +76,11 @@ class PassJudge:
         if self.splits_batch:  # a lone number is then of a rank's own rows, as an accuracy is
             unused -= {key for key in self._unseen if key in lines and not lines[key].shape}
         did = Step(self._found, self._unseen, guessed, unused, loss_may_sum=True)
-        for key, value in judge_step(
-            verdict, step, Expected(self._trace, self._floors), did
-        ).items():
-            if key in lines and len((found := join(value)).copies) == 1 and not found.problem:
+        compared = judge_step(verdict, step, Expected(self._trace, self._floors), did)
+        for key in sorted(self._reduced_later):
+            verdict.waive(waivers.REDUCED_LATER, step, key)
+        for key in (each for each in compared if each in lines):
+            if len((found := join(compared[key])).copies) == 1 and not found.problem:
                 self.outputs.append((lines[key], found.copies[0]))
 
     def _gather_outputs(
@@ -108,16 +113,17 @@ class PassJudge:
                 self._expect(key, key, expected)
                 yield key, found.joined
 
-        self._found |= stored_joins(placed())
+        joins = stored_joins(placed())
+        self._theirs |= {key: partial(joins.__getitem__, key) for key in joins}
         return guessed
 
     def _gather_gradients(self, expected: Expected) -> None:
         """Where clipping clips and both sides can be seen before it, it is part of the update."""
         weights = [each for each in self._expectation.weights if each in self._placement.placed]
-        for whole in [each for each in weights if self._is_in_no_optimizer(each, expected)]:
+        for whole in [each for each in weights if self._is_in_no_optimizer(each)]:
             self._verdict.fact(whole.key, self._step, "it has a gradient, but no optimizer has it")
             weights.remove(whole)
-        with_one = [each for each in weights if expected.trace[each.key.gradient] is not None]
+        with_one = [each for each in weights if self._has_a_gradient(each)]
         split = self._expectation.clipped and all(
             self._reference.find("unclipped", self._step, whole.variables[0])
             and all(
@@ -128,51 +134,52 @@ class PassJudge:
             for whole in with_one
         )
         self.clipping_hides = not split and self._reference.steps[self._step].shrunk is not False
+        unclipped = self._expectation.of_pass("unclipped") if split else expected
+        for whole in with_one if split else ():
+            found = partial(self._placement.joined, whole, "unclipped", self._step)
+            self._expect(key := whole.key.gradient, key, unclipped)
+            self._theirs[key] = partial(self._in_our_dtype, whole, "unclipped", found)
+        for whole in weights:
+            clipped = replace(whole.key.under("update", "clipped gradient"), role="named")
+            self._expect(key := whole.key.gradient, shown := clipped if split else key, expected)
+            found = partial(self._gradient, whole, expected)
+            self._theirs[shown] = partial(self._in_our_dtype, whole, "gradient", found)
 
-        def gradients() -> Iterator[tuple[Key, Joined]]:
-            unclipped = self._expectation.of_pass("unclipped") if split else expected
-            for whole in with_one if split else ():
-                found = self._placement.joined(whole, "unclipped", self._step)
-                yield self._expect(whole.key.gradient, whole.key.gradient, unclipped, found)
-            for whole in weights:
-                clipped = replace(whole.key.under("update", "clipped gradient"), role="named")
-                shown, found = (
-                    clipped if split else whole.key.gradient,
-                    self._gradient(whole, expected),
-                )
-                yield self._expect(whole.key.gradient, shown, expected, found)
+    def _in_our_dtype(self, whole: Whole, kind: Kind, found: Callable[[], Joined]) -> Joined:
+        """The reference's, since `precision` judges the difference."""
+        line = whole.line(self._reference, kind, self._step)
+        return found().mapped(partial(np.asarray, dtype=line.dtype)) if line else found()
 
-        self._found |= stored_joins(gradients())
+    def _has_a_gradient(self, whole: Whole) -> bool:
+        return whole.line(self._reference, "gradient", self._step) is not None
 
-    def _is_in_no_optimizer(self, whole: Whole, expected: Expected) -> bool:
+    def _is_in_no_optimizer(self, whole: Whole) -> bool:
         shards = [shard for shard, _ in self._placement.parts[whole.name]]
         forgotten = any(each.reached for each in shards) and not any(s.stepped for s in shards)
-        return forgotten and expected.trace[whole.key.gradient] is not None
+        return forgotten and self._has_a_gradient(whole)
 
     def _gradient(self, whole: Whole, expected: Expected) -> Joined:
         key, found = whole.key.gradient, gradient_of(self._placement, whole, self._step)
+        if len(found.copies) < 2:
+            return found
         value, floor = expected.trace[key], expected.floors.get(key, Floor())
-        if len(found.copies) < 2 or self._verdict.passes(key, value, found, floor):
+        if self._verdict.passes(key, value, found, floor):
             return found
         reduced = reduced_unseen(self._placement, whole, self._step, found, value)
         if reduced is None or not self._verdict.passes(key, value, reduced, floor):
             return found
-        self._verdict.waive(waivers.REDUCED_LATER, self._step, key)
+        self._reduced_later.add(key)
         return reduced
 
-    def _expect(
-        self, key: Key, shown: Key, expected: Expected, found: Joined | None = None
-    ) -> tuple[Key, Joined]:
-        """Returns the candidate's in the reference's dtype: `precision` judges the difference."""
-        value, found = expected.trace[key], found or Joined()
-        self._trace[shown], self._floors[shown] = value, expected.floors.get(key, Floor())
-        return shown, found if value is None else found.mapped(lambda a: np.asarray(a, value.dtype))
+    def _expect(self, key: Key, shown: Key, expected: Expected) -> None:
+        self._ours[shown] = partial(expected.trace.__getitem__, key)
+        self._floors[shown] = expected.floors.get(key, Floor())
 
     def _passes(self, key: Key, found: Value) -> bool:
         return self._verdict.passes(key, self._trace[key], join(found), self._floors[key])
 
     def _gradients_are_right(self) -> bool:
-        keys = [k for k, v in self._trace.items() if k.check == "gradient" and v is not None]
+        keys = [k for k in self._trace if k.check == "gradient" and self._trace[k] is not None]
         return bool(keys) and all(self._passes(key, self._found[key]) for key in keys)
 
     def _data(self, rows: Rows) -> None:
@@ -190,7 +197,8 @@ class PassJudge:
             self._unseen[LOSS] = ""
             return
         self._expect(LOSS, LOSS, expected)
-        self._found[LOSS] = plain = losses.plain(loss)
+        plain = losses.plain(loss)
+        self._theirs[LOSS] = lambda: plain
         if self._passes(LOSS, plain):
             return
         found = losses.over_copies(loss, passes := len(self._reference.tensors("loss", self._step)))
@@ -202,14 +210,14 @@ class PassJudge:
         if right and rescales and not self._passes(LOSS, found):
             found = losses.over_a_count(loss, rows)
         if self._passes(LOSS, found):
-            self._found[LOSS] = found
+            self._theirs[LOSS] = lambda: found
             self._verdict.waive(waivers.LOSS_DIVISOR, self._step, LOSS)
         elif right and rescales and losses.may_be_weighted(loss):
-            del self._found[LOSS], self._trace[LOSS]
+            del self._theirs[LOSS], self._ours[LOSS]
             problem = (
                 "it is neither the sum nor the mean of the ranks' losses, yet the gradients are "
                 "right. If those are weighted after backward, weight the losses instead"
             )
             self._verdict.fact(LOSS, self._step, problem, if_so="inconclusive")
         elif not right:
-            self._found[LOSS] = found
+            self._theirs[LOSS] = lambda: found

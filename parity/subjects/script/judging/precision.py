@@ -41,13 +41,21 @@ def made_by_widening(maths: Verdict, written: Verdict) -> TensorResult | None:
 
 def add_precision(maths: Verdict, written: Verdict, room: float) -> None:
     """`written` is the verdict on the runs as they are written. `maths` has no failure."""
-    for row in (each for each in written.rows if each.step and each.status != "pass"):
+    same = {(each.row.step, each.row.name) for each in maths.compared}
+
+    def counts(row: TensorResult) -> bool:
+        """An output that means something else has no precision to compare."""
+        return row.step > 0 and (row.check != "forward" or (row.step, row.name) in same)
+
+    for row in (each for each in written.rows if counts(each) and each.status != "pass"):
         # What one side can't show as it is written has been judged in float64.
         no_gap = row.ratio is None and (row.status == "fail" or row.check == "update")
         if no_gap or row.check == "replicas":
             maths.rows.append(row)
     worse = []
-    for each in (each for each in written.compared if each.row.step and each.row.ratio is not None):
+    for each in (
+        each for each in written.compared if counts(each.row) and each.row.ratio is not None
+    ):
         row, key = each.row, each.key.under("precision", each.key.check)
         if row.status == "inconclusive" and row.sensitivity:
             row.status = "pass"  # however much the reference rounds, the candidate is as near

@@ -39,10 +39,13 @@ def judge_steps(
     runs: References,
     maths: Verdict | None = None,
 ) -> Judged:
-    """`verdict` has what came before the first step, and `maths` is the one in float64."""
+    """`verdict` has what came before the first step, and `maths` is the one in float64.
+
+    Until there is one, the precision of every output is judged.
+    """
     judged, base, wholes = Judged(verdict), runs.base, placement.wholes
     layers, plan = [Layers(each, placement) for each in ranks], placement.plan()
-    steps, splits_batch = sorted(base.steps), False
+    steps, splits_batch, of_precision = sorted(base.steps), False, runs.question == "precision"
     is_split = any(each.state == "split" for each in plan)
     for step in steps:
         if verdict.failed() or not compare_skips(verdict, base, ranks, step):
@@ -53,14 +56,17 @@ def judge_steps(
         verdict.biases = {name: each for name, each in starts if each is not None}
         first = len(verdict.rows)
         passes = PassJudge(verdict, placement, layers, base, expectation, step)
-        passes.judge({c.key for c in maths.compared if c.row.step == step} if maths else None)
+        same = (
+            {c.key for c in maths.compared if c.row.step == step} if maths else expectation.outputs
+        )
+        passes.judge(same if of_precision else None)
         if not expectation.outputs:
             key, reason = Key.of_output(), "no module is called where it can be seen"
             verdict.waive(waivers.UNSEEN_OUTPUT, step, key, reason)
         for name in filter(None, map(wholes.names.layers.get, base.steps[step].unjoined)):
             reason = "the reference's ranks hold it in an unknown layout"
             verdict.waive(waivers.UNSEEN_OUTPUT, step, Key.of_layer(name, 1, ""), reason)
-        if not maths:
+        if not of_precision:
             judge_dropout(verdict, wholes.names.layers, base, layers, step, is_split)
         judged.outputs, splits_batch = passes.outputs, splits_batch or passes.splits_batch
         judged.clipping_hides |= passes.clipping_hides
@@ -75,7 +81,7 @@ def judge_steps(
             theirs = ReferenceStep(followers.wholes, runs, step, verdict.tolerance.eps)
             UpdateJudge(verdict, followers, base, step).judge(theirs, is_last=False)
     verdict.rows.sort(key=lambda row: (row.step, CHECKS.index(row.check)))
-    if not (verdict.failed() or maths):
+    if not (verdict.failed() or of_precision):
         judged.unexercised = [
             *Training(wholes, base).judge(verdict),
             *_unexercised(placement, base),

@@ -19,6 +19,7 @@ from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import ReferenceStep
 from parity.subjects.script.lines import BY_HAND
 from parity.subjects.script.matching.placement import Placement
+from parity.subjects.script.matching.same_bits import as_one_line, has_same_optimizer, same_steps
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Rank
 
@@ -35,10 +36,9 @@ class UpdateJudge:
             for each in self._placement.placed
             if each.trained or expectation.moved(each) or self._moved(each)
         ]
-        expected = expectation.of_step(
-            wholes, list(dict.fromkeys(each.run for each in self._placement.cuts))
-        )
         first, has_later_steps = len(verdict.rows), len(self._reference.steps) > 1
+        ranks = list(dict.fromkeys(each.run for each in self._placement.cuts))
+        expected = expectation.of_step(wholes, ranks, besides=set(self._pass_by_name(wholes)))
         by_name = {each.name: each for each in wholes}
         for key, value in expected.trace.items():
             whole = by_name[key.weight or key.name]
@@ -60,7 +60,19 @@ class UpdateJudge:
                 self._compare_copies(whole)
         self._compare_settings(wholes, verdict.rows[first:])
 
+    def _pass_by_name(self, wholes: Sequence[Whole]) -> Iterator[Key]:
+        for whole in wholes:
+            cuts = [cut for _, cut in self._placement.parts[whole.name]]
+            same = same_steps(self._placement, whole, self._reference, self._step)
+            for name in filter(same.__getitem__, same):
+                key = whole.key.slot(name) if name else whole.key
+                self._verdict.same_bits(key, self._step, whole.shape, len(set(cuts)) < len(cuts))
+                yield key
+
     def _moved(self, whole: Whole) -> bool:
+        lines = [as_one_line(self._placement, whole, "value", self._step + n) for n in (0, 1)]
+        if lines[0] and lines[1]:
+            return lines[0].content != lines[1].content
         before, after = (self._placement.joined(whole, "value", self._step + n) for n in (0, 1))
         return any(not identical(a, b) for a in before.copies[:1] for b in after.copies)
 
@@ -101,7 +113,8 @@ class UpdateJudge:
             each
             for each in trained
             if each.name in updates and updates[each.name].status == "inconclusive"
-            if not apart[each.name] and (seen or self._same_optimizer(each))
+            if not apart[each.name]
+            and (seen or has_same_optimizer(self._placement, each, self._reference, self._step))
             if self._to_the_last_bits(each, updates[each.name])
         ]
         for whole in blind:
@@ -132,13 +145,6 @@ class UpdateJudge:
         if start is None or unproven is None or eps_of(start.dtype) > NARROW_EPS:
             return row.max_abs == 0
         return unproven[1] <= SAME_WEIGHTS * eps_of(start.dtype) * distance(start).two
-
-    def _same_optimizer(self, whole: Whole) -> bool:
-        ours = self._reference.steps[self._step].optimizers.get(whole.variables[0])
-        return ours not in (None, BY_HAND) and all(
-            shard.run.steps[self._step].optimizers.get(shard.variable.id) == ours
-            for shard, _ in self._placement.parts[whole.name]
-        )
 
 
 def own_rounding(found: Joined) -> Floor:

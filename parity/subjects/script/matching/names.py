@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
-from parity.core.arrays import identical
 from parity.subjects.script.lines import Name
 from parity.subjects.script.recording import Rank
 
@@ -59,8 +58,8 @@ class Names:
 
 
 def _moves(rank: Rank, variable: int) -> bool:
-    first, last = (rank.get("value", step, variable) for step in (1, max(rank.steps)))
-    return first is not None and last is not None and not identical(first, last)
+    first, last = (rank.find("value", step, variable) for step in (1, max(rank.steps)))
+    return bool(first and last) and not rank.is_same(first, last)
 
 
 def joined(*parts: str) -> str:

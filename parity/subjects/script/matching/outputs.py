@@ -12,11 +12,12 @@ from parity.core.arrays import is_float
 from parity.core.pieces import Index, Joined, Piece, join, positions, selection
 from parity.judge.constants import NEAR_LAYOUT
 from parity.judge.floors import distance
-from parity.subjects.script.lines import Tensor, index_from
+from parity.subjects.script.lines import SUMMED, Tensor, index_from
 from parity.subjects.script.matching.names import Names, Renaming, is_under, parent
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.rows import Block, Rows
 from parity.subjects.script.matching.search import Cut
+from parity.subjects.script.pool import NotKept
 from parity.subjects.script.recording import Rank
 
 _MOST_GUESSES = 256
@@ -107,7 +108,10 @@ class Outputs:
     def like(self, wanted: Tensor, expected: np.ndarray) -> Output | None:
         """None if the ranks' tensors can't be made into all of it."""
         pieces, guessed, met = [], False, Counter[int]()
-        for rank, line, sure in self._lines[wanted.of, wanted.part, wanted.call]:
+        lines = self._lines[wanted.of, wanted.part, wanted.call]
+        for rank, line, sure in lines:
+            if line.summed != wanted.summed and not (wanted.summed and _is_whole_sums(line)):
+                raise NotKept("the sides have summed other entries")
             met[rank.run.rank] += 1
             blocks = self._blocks_of(rank.run.rank, line.batch, met[rank.run.rank], wanted)
             found = self._piece(rank, line, blocks, wanted, expected, sure)
@@ -116,6 +120,8 @@ class Outputs:
                 guessed |= found[1]
         joined = join(pieces) if pieces else Joined()
         if joined.first is None or joined.first.shape != expected.shape:
+            if any(line.summed != wanted.summed for _, line, _ in lines):
+                raise NotKept("single entries may show where a shard lies")
             return None
         return Output(joined, guessed)
 
@@ -241,6 +247,22 @@ class Outputs:
             yield {}, False
 
 
+def _is_whole_sums(line: Tensor) -> bool:
+    return line.summed > 0 and (line.summed % SUMMED == 0 or line.index is not None)
+
+
+def _in_sums(cuts: dict[tuple[int, ...], int], width: int) -> dict[tuple[int, ...], int]:
+    """The cuts of an axis of that width, once its neighbours are summed."""
+    found = {}
+    for along in (each for each, size in cuts.items() if size == width):
+        sums = tuple(at // SUMMED for at in along[::SUMMED])
+        if along == tuple(at * SUMMED + n for at in sums for n in range(SUMMED))[: len(along)]:
+            found[sums] = math.ceil(width / SUMMED)
+        elif len(along) == width:
+            raise NotKept("its entries are in another order")
+    return found
+
+
 def _is_padded(block: Block | None, shape: tuple[int, ...]) -> bool:
     """To another length than the reference's. What is for the next token has one position less."""
     return bool(block and block.width and shape[1:2] in ((block.width,), (block.width - 1,)))
@@ -265,10 +287,13 @@ def _along(
     if axis == 1 and size != length and is_short_alike and _is_padded(block, (0, size)):
         yield np.where(np.arange(size) < length, np.arange(size), -1), False
     columns = block.columns if block and block.columns and whole[1:2] == (length,) else ()
+    is_last, cuts = axis == len(wanted.shape) - 1, {n: rank.cuts[n] for n in (wanted.of, None)}
+    if is_last and wanted.summed:
+        cuts = {layer: _in_sums(each, wanted.summed) for layer, each in cuts.items()}
     by_weight = [
-        (along, layer is not None and axis == len(wanted.shape) - 1)
-        for layer in (wanted.of, None)
-        for along, of in rank.cuts[layer].items()
+        (along, layer is not None and is_last)
+        for layer, known in cuts.items()
+        for along, of in known.items()
         if of == length and len(along) == size
     ]
     if size == length:

@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.core.errors import CaseError
 from parity.core.keys import Key
-from parity.subjects.script.lines import Kind
+from parity.subjects.script.lines import Kind, Tensor
 from parity.subjects.script.matching.names import Names, parent
 from parity.subjects.script.recording import Rank
 
@@ -28,8 +28,14 @@ class Whole:
         role = "weight" if self.role == "weight" else "buffer"
         return Key.of_variable(self.name, parent(self.name), role)  # type: ignore[arg-type]
 
+    def line(self, run: Rank, kind: Kind, step: int, part: str = "") -> Tensor | None:
+        return run.find(kind, step, self.variables[0], part)
+
+    def start_line(self, run: Rank, step: int) -> Tensor | None:
+        return self.line(run, "start", step) or self.line(run, "value", step)
+
     def read(self, run: Rank, kind: Kind, step: int, part: str = "") -> np.ndarray | None:
-        if (line := run.find(kind, step, self.variables[0], part)) is None:
+        if (line := self.line(run, kind, step, part)) is None:
             return None
         array = run.read(line)
         array = array if line.factor == 1 else np.asarray(array * line.factor, array.dtype)

@@ -109,7 +109,8 @@ class Process:
                 self._own_log(rank)
             self._be_supervised()
             self._claim(rank)
-            self._writers[rank] = Writer(self.folder, rank, size, backend)
+            alone = not self.orders.supervisor
+            self._writers[rank] = Writer(self.folder, rank, size, backend, alone)
         return self._writers[rank]
 
     def seed_of_nudge(self, line: Tensor) -> int:

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -63,7 +63,9 @@ class Command:
         finally:
             self.view.discard()
 
-    def run(self, orders: Orders, timeout: float) -> Ending:
+    def run(
+        self, orders: Orders, timeout: float, tick: Callable[[], None] = lambda: None
+    ) -> Ending:
         """Within `new_files`. Under a supervisor, the output goes to the recording's folder."""
         folder, started = Path(orders.folder), time.time()
         try:
@@ -74,7 +76,7 @@ class Command:
                 self._order(orders)
             else:
                 self._start(orders)
-            ending = self._wait(orders, started, timeout)
+            ending = self._wait(orders, started, timeout, tick)
             if ending.timed_out:
                 self._ask_for_stacks(folder)
             self._end_run()
@@ -141,7 +143,9 @@ class Command:
         with contextlib.suppress(BrokenPipeError):  # its exit status will tell
             os.write(self._pipe, f"{orders.encoded()}\n".encode())
 
-    def _wait(self, orders: Orders, started: float, timeout: float) -> Ending:
+    def _wait(
+        self, orders: Orders, started: float, timeout: float, tick: Callable[[], None]
+    ) -> Ending:
         assert self._process
         folder, deadline, ordered = Path(orders.folder), time.monotonic() + timeout, False
         while (code := self._process.poll()) is None:
@@ -157,6 +161,7 @@ class Command:
                 break
             if time.monotonic() > deadline:
                 return Ending(None, timed_out=True)
+            tick()
             time.sleep(0.02)
         return Ending(code)
 
@@ -183,11 +188,12 @@ class Commands:
         self._started: dict[tuple[str, int, str], Command] = {}
         self._janitor, self._numbers = Janitor(), itertools.count()
         (runs := self._janitor.folder / "runs").mkdir()
-        self._runs = runs.resolve()
+        self.folder = runs.resolve()
+        """It has the folders of all runs."""
 
     @cached_property
     def views(self) -> Views:
-        return Views(self._files, self._janitor.folder, [self._runs, *self._shared])
+        return Views(self._files, self._janitor.folder, [self.folder, *self._shared])
 
     def get(self, text: str, orders: Orders) -> Command:
         """Jobs that share a command need not start it again, unless they need other devices."""
@@ -197,7 +203,7 @@ class Commands:
 
     def new_folder(self) -> Path:
         """One that every run can read and write."""
-        (folder := self._runs / str(next(self._numbers))).mkdir()
+        (folder := self.folder / str(next(self._numbers))).mkdir()
         return folder
 
     def close(self) -> None:

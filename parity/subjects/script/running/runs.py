@@ -1,26 +1,28 @@
 """The runs of the jobs that share a reference, each in a folder of its own, one after the other."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from parity.core.wording import count
 from parity.processes.scratch import remove_trees
-from parity.subjects.script import loops
+from parity.subjects.script import loops, sparing
 from parity.subjects.script.files.prepared import Prepared
 from parity.subjects.script.judging.repeats import begin_alike
 from parity.subjects.script.orders import Orders
+from parity.subjects.script.pool import NotKept
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.request import Script
 from parity.subjects.script.running import derived
 from parity.subjects.script.running.allotment import Allotment
 from parity.subjects.script.running.command import Commands
+from parity.subjects.script.running.keeping import Keeper, Which
 from parity.subjects.script.running.outcome import Unfinished, recorded
+from parity.subjects.script.running.progress import Clock, Progress
 from parity.subjects.script.running.reference import Reference
-
-Progress = Callable[[str], None]
+from parity.subjects.script.running.room import Room
 
 
 @dataclass
@@ -40,7 +42,13 @@ class Runs:
         """`others` are the further jobs that share the reference."""
         candidates = [each.candidate for each in (script, *others)]
         self.allotment = Allotment(script.device, script.reference, candidates)
-        self._script, self._commands, self.progress = script, commands, progress
+        self._script, self._commands, self._tell = script, commands, progress
+        self.room, self._keeper = Room(commands.folder), Keeper(commands.folder)
+        self._clock = Clock(progress)
+        self.spares = True
+        """Whether this job leaves off the disk what it does not expect to need."""
+        self.sums = False
+        """Whether further runs record their layers' outputs as sums."""
         self._sides: dict[tuple[str, str, int], _Side] = {}
         self._surveys: dict[tuple[int, bool, bool], list[Rank] | Unfinished] = {}
         self._joined = Reference(self.folder)
@@ -51,6 +59,9 @@ class Runs:
         self._of_job: list[Path] = []
         self._of_all_jobs: list[Path] = []
 
+    def progress(self, text: str) -> None:
+        self._clock.say(text)
+
     def folder(self, for_all_jobs: bool = False) -> Path:
         folder = self._commands.new_folder()
         (self._of_all_jobs if for_all_jobs else self._of_job).append(folder)
@@ -59,7 +70,8 @@ class Runs:
     def survey(self, steps: int, counts_skipped: bool = False) -> Rank:
         """The reference's run as it is written, which all candidates share."""
         key = steps, counts_skipped, self.compiles
-        orders = {"steps": steps, "counts_skipped": counts_skipped}
+        orders = {"steps": steps, "counts_skipped": counts_skipped, "sums": False}
+        orders |= sparing.AFTER_THE_START
         if key not in self._surveys:
             try:
                 purpose = f"for {count(steps, 'step')}" if self._surveys else ""
@@ -96,10 +108,24 @@ class Runs:
             if side.first[0].path.parent in self._of_job:
                 del self._sides[key]
         remove_trees(self._of_job)
+        self._keeper.sweep()
         self._of_job, self._joined = [], Reference(self.folder)
+        self._clock, self.spares, self.sums = Clock(self._tell), True, False
+
+    def start_over(self) -> None:
+        """The job that is under way, and this time with everything kept."""
+        self.end_job()
+        self.spares = False
+        self.progress("Starting over, since more has to be kept on disk")
+
+    def forget(self, which: Which, *runs: Rank) -> None:
+        """Those tensors of these runs, or else of all that this job has made so far."""
+        if self.spares:
+            self._keeper.forget(which, [each.path.parent for each in runs] or self._of_job)
 
     def close(self) -> None:
         remove_trees([*self._of_job, *self._of_all_jobs])
+        self._keeper.sweep()
 
     def _reference(self, purpose: str, orders: dict[str, Any], for_all_jobs: bool) -> list[Rank]:
         text, orders = self._script.reference, orders | {"reference": True}
@@ -128,7 +154,10 @@ class Runs:
         self, name: str, text: str, purpose: str, given: dict[str, Any], for_all_jobs: bool = False
     ) -> list[Rank]:
         """A run that the prepared files have misled is made again with fewer of them."""
-        fields: dict[str, Any] = {"seed": self._script.seed, "supervisor": os.getpid(), **given}
+        fields: dict[str, Any] = {"seed": self._script.seed, "supervisor": os.getpid()}
+        fields |= {"sums": self.sums} | given
+        if not (self.spares or for_all_jobs):
+            fields["left_out"] = ()
         fields |= self.allotment.orders_for(text, bool(given.get("reference")))
         key, said = (name, text, fields["seed"]), f"Running {name.lower()}"
         self.progress(f"{said}, {purpose}" if purpose else said)
@@ -145,6 +174,7 @@ class Runs:
         while True:
             on_trial = bool(side.prepared) and not side.is_proven
             orders = Orders(str(self.folder(for_all_jobs)), **fields)
+            orders = replace(orders, keeps_own_start=on_trial or not self.spares)
             try:
                 ranks = self._run_once(name, text, orders, side.prepared, is_first=False)
                 if not on_trial or begin_alike(side.first, ranks, orders.float64):
@@ -161,11 +191,21 @@ class Runs:
     ) -> list[Rank]:
         command, timeout = self._commands.get(text, orders), self._script.timeout
         folder = Path(orders.folder)
+
+        def tick() -> None:
+            self.room.stop_if_full()
+            self._clock.tick(folder, orders.steps)
+
         with command.new_files() as view:
             prepared.lend(view)
-            ending = command.run(orders, timeout)
+            self._clock.run_begins()
+            ending = command.run(orders, timeout, tick)
+            self._clock.run_ends(name)
+            self.room.stop_if_full()
             if not is_first:
                 prepared.take_back(view)
             elif (training := folder / "training.mark").exists():
                 prepared.collect(view, until=training.stat().st_ctime_ns)
+        if (folder / "not-kept.mark").exists():
+            raise NotKept("the reference is to be given it")
         return recorded(name, folder, ending, orders.steps, timeout, view)

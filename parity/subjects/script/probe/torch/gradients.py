@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from parity.frameworks.torch.dispatch_private import unobserved
+from parity.frameworks.torch.ranks import is_dtensor, local
 from parity.judge.constants import SHRUNK_GRADIENT
 from parity.subjects.script.lines import BY_HAND, Step, Tensor
+from parity.subjects.script.probe.torch import raw
 from parity.subjects.script.probe.torch.by_hand import Followed
 from parity.subjects.script.probe.torch.held import LocalVariable
 from parity.subjects.script.probe.torch.tape import Tape
@@ -103,6 +106,17 @@ def dry_run(first: Gradients, second: Gradients) -> tuple[int, int]:
     extra = first.backwards - second.backwards
     backwards = extra if second.cleared else max(first.cleared, default=0)
     return (backwards, first.cleared[backwards]) if backwards in first.cleared else (0, 0)
+
+
+def clipping_factor(norm: Any, limit: object) -> float | None:
+    """As `clip_grad_norm_` computes it. It is only a guess, which is checked where it is used."""
+    if not (isinstance(norm, torch.Tensor) and isinstance(limit, int | float)):
+        return None
+    if is_dtensor(norm) and not all(each.is_replicate() for each in norm.placements):
+        return None
+    norm = raw.dense(local(norm.detach()))
+    with unobserved():
+        return float(limit / (norm + 1e-6)) if norm.numel() == 1 else None
 
 
 def _has_one(held: LocalVariable) -> bool:

@@ -1,7 +1,7 @@
 """Writes torch's tensors to the recording, and puts given ones in their place."""
 
-import zlib
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -11,9 +11,10 @@ from parity.frameworks.torch import ranks
 from parity.frameworks.torch.dispatch_private import unobserved
 from parity.frameworks.torch.ranks import is_dtensor, local
 from parity.subjects.script.lines import Line, Tensor, runs_of
+from parity.subjects.script.pool import NotKept, Pool
 from parity.subjects.script.probe.draft import Draft
 from parity.subjects.script.probe.process import Process
-from parity.subjects.script.probe.torch import raw
+from parity.subjects.script.probe.torch import raw, sums
 from parity.subjects.script.probe.torch.held import LocalVariable, has_memory, overwrite
 from parity.subjects.script.probe.torch.meeting_private import meeting
 from parity.subjects.script.recording import Writer
@@ -27,6 +28,9 @@ class Tape:
         self._draft: Draft | None = None
         self._marks: dict[tuple[str, int], int] = {}
         self._prepared: set[tuple[int, int]] = set()
+        self._unclipped: dict[int, Tensor] = {}
+        self.clipped_by: float | None = None
+        """What clipping has last multiplied all gradients by, if that is known."""
 
     @cached_property
     def writer(self) -> Writer:
@@ -67,17 +71,60 @@ class Tape:
             return 0
         if tensor.is_floating_point() and tensor.itemsize == 1:
             tensor = tensor.float()
-        tensor = raw.copy_of(tensor)
+        tensor, orders = raw.dense(tensor), self.process.orders
+        if line.kind == "output" and orders.sums:
+            tensor = sums.shrunk(line, tensor)
         line.dtype, line.shape = raw.dtype_name(tensor), tuple(tensor.shape)
-        if (mark := zlib.crc32(data := raw.bytes_of(tensor))) != unless:
+        mark, parts = raw.named(data := raw.bytes_of(tensor))
+        if mark == unless:
+            return mark
+        if not (parts and orders.supervisor):
             (self._draft or self.writer).add_values(line, data)
+            return mark
+        line.parts, line.kept = parts, self._keeps(line)
+        line.largest = raw.largest(tensor) if tensor.is_floating_point() else None
+        if not self._is_only_clipped(line, tensor) and line.kept:
+            Pool(self.process.folder).put(parts, data)
+        if line.kind == "unclipped":
+            self._unclipped[line.of] = line
+        self.add(line)
         return mark
+
+    def _keeps(self, line: Tensor) -> bool:
+        orders = self.process.orders
+        if self._draft or (orders.reference and self.writer.world_size > 1):
+            return True  # its ranks may have to be joined
+        if (line.kind, line.step) == ("value", 1):
+            return orders.keeps_own_start or not self._given_line(replace(line, kind="start"))
+        is_meant = orders.left_out_of is None or line.of in orders.left_out_of
+        return not (is_meant and line.kind in orders.left_out)
+
+    def _is_only_clipped(self, line: Tensor, tensor: torch.Tensor) -> bool:
+        """If so, the line is made to name the gradient before clipping, and the factor."""
+        before = self._unclipped.pop(line.of, None) if line.kind == "gradient" else None
+        if not (before and before.kept and self.clipped_by and tensor.itemsize > 2):
+            return False
+        if before.parts == line.parts or (before.dtype, before.shape) != (line.dtype, line.shape):
+            return False
+        product = raw.read(Pool(self.process.folder), replace(before, times=self.clipped_by))
+        if raw.named(raw.bytes_of(product))[1] != line.parts:
+            return False
+        line.parts, line.times = before.parts, self.clipped_by
+        return True
+
+    def _given_line(self, line: Tensor) -> Tensor | None:
+        given = None if self.is_muted else self.process.given
+        return given.like(line) if given else None
 
     def given_for(self, line: Tensor, nudge: float = 0.0) -> torch.Tensor | None:
         """What is to take the place of the script's own tensor, if anything is."""
-        if self.is_muted or not (given := self.process.given) or not (found := given.like(line)):
+        if not (found := self._given_line(line)) or not self.process.given:
             return None
-        tensor = raw.read(given, found)
+        try:
+            tensor = raw.read(self.process.given, found)
+        except NotKept:
+            self.process.mark("not-kept")
+            raise
         if nudge and (tensor.is_floating_point() or tensor.is_complex()):
             return raw.nudged(tensor, nudge, self.process.seed_of_nudge(line))
         return tensor
@@ -102,7 +149,10 @@ class Tape:
             self._marks["start", held.id] = mark or 0
             line = Tensor(kind="start", step=step, of=held.id)
             nudge = self.process.orders.nudge * (held.role != "buffer")
-            if (given := self.given_for(line, nudge)) is not None:
+            wanted = self._given_line(line)
+            if wanted and wanted.parts and wanted.content == value.content and not nudge:
+                self.add(replace(value, kind="start"))
+            elif (given := self.given_for(line, nudge)) is not None:
                 overwrite(held.value(), given)
                 self._marks["start", held.id] = self.write(line, held.value())
 

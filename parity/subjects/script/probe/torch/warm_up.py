@@ -59,8 +59,9 @@ def marks_of(tensors: Iterable[object]) -> set[int]:
 def mark_of(tensor: torch.Tensor, start: int, stop: int) -> int:
     """-1 if its entries are all the same, as in any buffer of zeros."""
     with unobserved():
-        entries = raw.copy_of(tensor).view(-1)[start:stop]
-        return raw.checksum(entries) if (entries != entries[:1]).any() else -1
+        entries = raw.dense(tensor.detach()).view(-1)[start:stop]
+        is_varied = any((each != entries[:1]).any() for each in (entries[:64], entries))
+        return raw.checksum(entries) if is_varied else -1
 
 
 def _readable(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

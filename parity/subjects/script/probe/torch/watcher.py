@@ -17,6 +17,7 @@ from parity.subjects.script.probe.torch import masks
 from parity.subjects.script.probe.torch.by_hand import Followed
 from parity.subjects.script.probe.torch.census import has_parameters
 from parity.subjects.script.probe.torch.feeding import Feeder
+from parity.subjects.script.probe.torch.gradients import clipping_factor
 from parity.subjects.script.probe.torch.held import LocalVariable
 from parity.subjects.script.probe.torch.loop import Loop
 from parity.subjects.script.probe.torch.warm_up import marks_of
@@ -98,7 +99,10 @@ class Watcher:
         if self.loop.gradients.backwards and self.loop.is_the_loop():
             with self.loop.guarded(), self.loop.by_hand.blind():
                 self.loop.gradients.before_clipping()
-        return plain(*args, **kwargs)
+        norm = plain(*args, **kwargs)
+        limit = args[1] if len(args) > 1 else kwargs.get("max_norm")
+        self.loop.tape.clipped_by = clipping_factor(norm, limit)
+        return norm
 
     def save(self, plain: Function, *args: Any, **kwargs: Any) -> Any:
         if args and not (self.loop.calls or self.loop.step.step > 1) and self.loop.is_the_loop():
