@@ -70,12 +70,15 @@ class View(ABC):
         return self._begun.stat().st_ctime_ns
 
     def is_changed(self) -> bool:
-        """Since the launch. Python tries out the temporary folder, and that alone is no change."""
+        """Since the launch. Python tries out the temporary folder, and torchrun makes empty
+        folders there: that alone is no change."""
         since = self.begun_at()
         temporary = str(self.private(Path(tempfile.gettempdir()).resolve()))
         return any(
-            each.path != temporary and each.stat(follow_symlinks=False).st_ctime_ns > since
+            each.stat(follow_symlinks=False).st_ctime_ns > since
             for each in entries_under(self.tree)
+            if each.path != temporary
+            and not (each.path.startswith(f"{temporary}/torchelastic_") and each.is_dir())
         )
 
     def _environment(self, env: dict[str, str], **guard: Any) -> dict[str, str]:

@@ -26,6 +26,7 @@ def _watch_keras(process: Process) -> None:
     from parity.subjects.script.probe.keras import trainer_private, watcher
 
     trainer_private.patch(watcher.Watcher(process))
-    template.serve(imports="keras")
+    template.of_this_process().offer()
     process.begin()
+    process.be_supervised()
     process.mark("keras")

@@ -15,11 +15,11 @@ from typing import NoReturn, Protocol
 
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.orders import Orders
+from parity.subjects.script.probe.template import LOG_OF
 from parity.subjects.script.recording import Rank, Writer, all_done, index_path
 from parity.subjects.script.site.sitecustomize import launched_as
 
 STACK_SIGNAL = signal.SIGUSR2
-_LOG_OF = "PARITY_SCRIPT_LOG_OF"
 _WAIT_FOR_OTHERS = 60.0
 """In seconds, for ranks with no `Meeting`, which may never see each other finish."""
 
@@ -52,17 +52,18 @@ class Process:
         """What the script has asked of GPUs, and has had done on the CPU."""
         self.meeting: Meeting | None = None
         self._writers: dict[int, Writer] = {}
+        self._marks: set[str] = set()
         self._supervised = 0
         """The process that follows the supervisor. A forked rank has to do so anew."""
 
     def begin(self) -> None:
-        """Once the framework is imported, and this is the process that will run the script."""
+        """Once the framework is imported, and again in each copy of this process."""
         self.orders = orders = Orders.of_this_process()
         self.folder = Path(orders.folder)
-        self.mark("probed")
+        for name in {"probed", *self._marks}:
+            self.mark(name)
         if launched := launched_as():
             self._own_log(launched[0])
-        self._be_supervised()
 
     @cached_property
     def given(self) -> Rank | None:
@@ -98,6 +99,7 @@ class Process:
     def mark(self, name: str) -> None:
         """Tell the supervisor that something has happened. The mark keeps the first time."""
         if self.orders.supervisor:
+            self._marks.add(name)
             with contextlib.suppress(FileExistsError):
                 (self.folder / f"{name}.mark").touch(exist_ok=False)
 
@@ -107,7 +109,7 @@ class Process:
         if rank not in self._writers:
             if size > 1 and not self._writers:
                 self._own_log(rank)
-            self._be_supervised()
+            self.be_supervised()
             self._claim(rank)
             alone = not self.orders.supervisor
             self._writers[rank] = Writer(self.folder, rank, size, backend, alone)
@@ -143,7 +145,8 @@ class Process:
             time.sleep(0.1)
         os._exit(0)
 
-    def _be_supervised(self) -> None:
+    def be_supervised(self) -> None:
+        """It starts a thread, so the process can't become a template afterwards."""
         if self.orders.supervisor and self._supervised != os.getpid():
             self._supervised = os.getpid()
             stack = os.open(self.folder / f"{os.getpid()}.stack", os.O_CREAT | os.O_WRONLY)
@@ -162,8 +165,8 @@ class Process:
 
     def _own_log(self, rank: int) -> None:
         """A helper that a rank starts keeps the output that it was given, which may be a pipe."""
-        if self.orders.supervisor and os.environ.get(_LOG_OF) != str(rank):
-            os.environ[_LOG_OF] = str(rank)
+        if self.orders.supervisor and os.environ.get(LOG_OF) != str(rank):
+            os.environ[LOG_OF] = str(rank)
             (self.folder / f"{os.getpid()}.rank").write_text(str(rank))
             with (self.folder / f"rank{rank}.log").open("ab") as log:
                 os.dup2(log.fileno(), 1)

@@ -5,11 +5,12 @@ import itertools
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,7 @@ from parity.subjects.script.probe import template
 from parity.subjects.script.probe.process import STACK_SIGNAL
 from parity.subjects.script.recording import all_done
 from parity.subjects.script.running import devices, processes
+from parity.subjects.script.running.templates import Templates
 
 _SITE = str(Path(site.__file__).parent)
 _SHELL_CANNOT_RUN = (126, 127)
@@ -40,19 +42,20 @@ class Ending:
     timed_out: bool = False
     refused: str = ""
     """The file of the user's that it was about to change, if it was stopped for that."""
+    seconds: float = 0.0
+    """Without the imports that later runs are spared."""
 
 
 class Command:
-    """Text is for the shell. If it is only Python with a script, one start serves for every run."""
+    """Text for the shell. If it is only Python or a launcher, one start serves for every run."""
 
-    def __init__(self, text: str, view: View, janitor: Janitor) -> None:
+    def __init__(self, text: str, view: View, janitor: Janitor, folder: Callable[[], Path]) -> None:
+        """`folder` makes one that the command can read and write."""
         self._text, self._token = text, uuid.uuid4().hex
-        self.view, self._janitor = view, janitor
+        self.view, self._janitor, self._new_folder = view, janitor, folder
         self._process: subprocess.Popen[bytes] | None = None
-        self._pipe: int | None = None
         self._port: socket.socket | None = None
-        self._template = 0
-        """The process that makes the copies, if it can serve further runs."""
+        self._templates = Templates(folder())
 
     @contextlib.contextmanager
     def new_files(self) -> Iterator[View]:
@@ -69,11 +72,11 @@ class Command:
         """Within `new_files`. Under a supervisor, the output goes to the recording's folder."""
         folder, started = Path(orders.folder), time.time()
         try:
-            if self._template and self._process and self._process.poll() is None:
+            if self._templates.can_serve:
                 (folder / template.LOG).touch()
-                self._janitor.watch(self._process.pid)
-                self.view.renew(self._template)
-                self._order(orders)
+                self._janitor.watch(os.getpgid(first := self._templates.processes[0].pid))
+                self.view.renew(first)
+                self._templates.order(orders)
             else:
                 self._start(orders)
             ending = self._wait(orders, started, timeout, tick)
@@ -91,16 +94,15 @@ class Command:
             said = log.read_text(errors="replace") if orders.supervisor else "no such program"
             said = said.strip().rpartition("\n")[2]
             raise UsageError(f"can't run {self._text!r}: {said}")
-        return replace(ending, refused=self.view.refused())
+        seconds = time.time() - max(started, self._templates.taken_at)
+        return replace(ending, refused=self.view.refused(), seconds=seconds)
 
     def close(self) -> None:
-        if self._process:
-            processes.end(self._process, self._token)
-        if self._pipe:
-            os.close(self._pipe)
+        if self._process or self._templates.processes:
+            processes.end(self._started)
         if self._port:
             self._port.close()
-        self._process, self._pipe, self._port, self._template = None, None, None, 0
+        self._process, self._port, self._templates.processes = None, None, []
 
     def _start(self, orders: Orders) -> None:
         self.close()
@@ -110,14 +112,13 @@ class Command:
             ours |= for_launchers
         launch = self.view.launch(["/bin/sh", "-c", _keeping_our_path(text)], ours)
         env = launch.env | {VARIABLE: orders.encoded(), processes.TOKEN: self._token}
+        if orders.supervisor and (variable := _for_templates(text)):
+            self._templates = Templates(self._new_folder())
+            env[variable] = str(self._templates.folder)
         with contextlib.ExitStack() as stack:
-            log, kept = None, []
+            log = None
             if orders.supervisor:
                 log = stack.enter_context((Path(orders.folder) / template.LOG).open("ab"))
-            if orders.supervisor and _is_only_python(text):
-                theirs, self._pipe = os.pipe()
-                stack.callback(os.close, theirs)
-                env[template.DESCRIPTOR], kept = str(theirs), [theirs]
             self._process = subprocess.Popen(
                 launch.words,
                 env=env,
@@ -125,7 +126,6 @@ class Command:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=kept,
                 start_new_session=True,
             )
         self._janitor.watch(self._process.pid)
@@ -138,24 +138,12 @@ class Command:
         has_gpus = orders.device in ("auto", "cuda") and devices.real_gpus()
         return Here(self._port.getsockname()[1], None if has_gpus else orders.gpus)
 
-    def _order(self, orders: Orders) -> None:
-        assert self._pipe
-        with contextlib.suppress(BrokenPipeError):  # its exit status will tell
-            os.write(self._pipe, f"{orders.encoded()}\n".encode())
-
     def _wait(
         self, orders: Orders, started: float, timeout: float, tick: Callable[[], None]
     ) -> Ending:
-        assert self._process
-        folder, deadline, ordered = Path(orders.folder), time.monotonic() + timeout, False
-        while (code := self._process.poll()) is None:
-            if not ordered and (ordered := (folder / template.TEMPLATE).exists()):
-                # What it has written so far would be missing in the next run's files.
-                if not self.view.is_changed():
-                    self._template = int((folder / template.TEMPLATE).read_text())
-                self._order(orders)
-            if (folder / template.EXIT).exists():
-                return Ending(int((folder / template.EXIT).read_text()))
+        folder, deadline = Path(orders.folder), time.monotonic() + timeout
+        while (code := self._exit_status(folder)) is None:
+            self._templates.answer(self.view)
             stopped = any((folder / f"{name}.mark").exists() for name in ("problem", "twice"))
             if stopped or self.view.refused() or all_done(folder, since=started):
                 break
@@ -165,18 +153,31 @@ class Command:
             time.sleep(0.02)
         return Ending(code)
 
+    def _exit_status(self, folder: Path) -> int | None:
+        if (code := self._templates.exit_status(folder)) is not None:
+            return code
+        if self._process:
+            return self._process.poll()
+        return None if self._templates.can_serve else -signal.SIGKILL
+
+    def _started(self) -> list[psutil.Process]:
+        roots = [each.pid for each in self._templates.processes if processes.is_alive(each)]
+        if self._process and self._process.poll() is None:
+            roots.append(self._process.pid)
+        return processes.started_by(roots, self._token)
+
     def _ask_for_stacks(self, folder: Path) -> None:
-        assert self._process
-        for each in processes.started_by(self._process, self._token):
+        for each in self._started():
             if (folder / f"{each.pid}.stack").exists():
                 with contextlib.suppress(psutil.Error):
                     each.send_signal(STACK_SIGNAL)
         time.sleep(0.5)
 
     def _end_run(self) -> None:
-        assert self._process
-        spared = {self._template, self._process.pid} if self._template else set()
-        processes.end(self._process, self._token, spared)
+        """A launcher ends too, or it might start a rank anew while no view guards the files."""
+        processes.end(lambda: [e for e in self._started() if e not in self._templates.processes])
+        if self._process and self._process.poll() is not None:
+            self._process = None
 
 
 class Commands:
@@ -185,7 +186,7 @@ class Commands:
     def __init__(self, files: Files | None = None, shared: Sequence[Path] = ()) -> None:
         """`shared` are further folders that the probe has to write to."""
         self._files, self._shared = files or Files(), shared
-        self._started: dict[tuple[str, int, str], Command] = {}
+        self._started: dict[Hashable, Command] = {}
         self._janitor, self._numbers = Janitor(), itertools.count()
         (runs := self._janitor.folder / "runs").mkdir()
         self.folder = runs.resolve()
@@ -197,8 +198,9 @@ class Commands:
 
     def get(self, text: str, orders: Orders) -> Command:
         """Jobs that share a command need not start it again, unless they need other devices."""
-        if (key := (text, orders.seed, str(devices.environment(orders)))) not in self._started:
-            self._started[key] = Command(text, self.views.new(), self._janitor)
+        key = text, orders.seed, orders.reference, orders.device, orders.gpus
+        if key not in self._started:
+            self._started[key] = Command(text, self.views.new(), self._janitor, self.new_folder)
         return self._started[key]
 
     def new_folder(self) -> Path:
@@ -213,15 +215,18 @@ class Commands:
                 stack.callback(each.close)
 
 
-def _is_only_python(command: str) -> bool:
-    """Whatever else a shell would do for it has to be done for each run."""
-    if re.search(r"[;&|<>`\n]|\$\(", command) or has_launcher(command):
-        return False
+def _for_templates(command: str) -> str:
+    """The variable that asks for them. Whatever else a shell does has to be done for each run."""
+    if re.search(r"[;&|<>`\n]|\$\(", command):
+        return ""
+    if has_launcher(command):
+        return template.FOR_THE_RANKS
     try:
         words = [each for each in shlex.split(command) if not re.match(r"\w+=", each)]
     except ValueError:
-        return False
-    return bool(words and re.fullmatch(r"python[\d.]*", os.path.basename(words[0])))
+        return ""
+    is_python = words and re.fullmatch(r"python[\d.]*", os.path.basename(words[0]))
+    return template.FOR_THE_COMMAND if is_python else ""
 
 
 def _environment() -> dict[str, str]:

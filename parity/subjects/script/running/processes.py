@@ -2,48 +2,46 @@
 
 import contextlib
 import signal
-import subprocess
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import psutil
 
 TOKEN = "PARITY_SCRIPT_RUN"
 
 
-def started_by(process: subprocess.Popen[bytes], token: str) -> list[psutil.Process]:
+def started_by(roots: Sequence[int], token: str) -> list[psutil.Process]:
     """Launchers start sessions of their own, and a crashed one leaves orphans. Both inherit the
     token in their environment, which no other process has."""
     found = []
-    with contextlib.suppress(psutil.Error):
-        if process.poll() is None:
-            found += [root := psutil.Process(process.pid), *root.children(recursive=True)]
+    for pid in roots:
+        with contextlib.suppress(psutil.Error):
+            found += [root := psutil.Process(pid), *root.children(recursive=True)]
     for each in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if each.environ().get(TOKEN) == token and each not in found:
+            if each.environ().get(TOKEN) == token:
                 found.append(each)
-    return list(filter(_is_alive, found))
+    return list(filter(is_alive, dict.fromkeys(found)))
 
 
-def end(process: subprocess.Popen[bytes], token: str, spared: Collection[int] = ()) -> None:
+def end(find: Callable[[], list[psutil.Process]]) -> None:
     """All are stopped first, so that none reports the death of another, or replaces it."""
     with _undisturbed():
-        while alive := [each for each in started_by(process, token) if each.pid not in spared]:
+        while alive := find():
             for number in (signal.SIGSTOP, signal.SIGKILL):
                 for each in alive:
                     with contextlib.suppress(psutil.Error):
                         each.send_signal(number)
             deadline = time.monotonic() + 10
-            while any(map(_is_alive, alive)):
+            while any(map(is_alive, alive)):
                 if time.monotonic() > deadline:  # it is stuck in the kernel, or is another user's
                     return
                 time.sleep(0.005)
-        process.poll()
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
-        return process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 

@@ -13,7 +13,7 @@ Progress = Callable[[str], None]
 EVERY = 15.0
 """In seconds."""
 _TIMES_THE_FIRST_RUNS = 4.0
-"""A job that passes takes about so many times as long as the first run of each side."""
+"""After the first run of each side, a job that passes takes about so many times as long again."""
 
 
 class Clock:
@@ -21,20 +21,20 @@ class Clock:
 
     def __init__(self, tell: Progress) -> None:
         self._tell, self._firsts = tell, dict[str, float]()
-        self._started = self._told = self._run_began = time.monotonic()
+        self._told, self._end = time.monotonic(), 0.0
 
     def say(self, text: str) -> None:
         self._told = time.monotonic()
-        left = _TIMES_THE_FIRST_RUNS * sum(self._firsts.values()) - (self._told - self._started)
-        if len(self._firsts) > 1 and left > 2 * EVERY:
+        if (left := self._end - self._told) > EVERY:
             text += f" (about {f'{left / 60:.0f} min' if left > 90 else f'{left:.0f} s'} left)"
         self._tell(text)
 
-    def run_begins(self) -> None:
-        self._run_began = time.monotonic()
-
-    def run_ends(self, side: str) -> None:
-        self._firsts.setdefault(side, time.monotonic() - self._run_began)
+    def has_run(self, side: str, seconds: float) -> None:
+        """`seconds` are those that its next runs will take again."""
+        if side not in self._firsts:
+            self._firsts[side] = seconds
+            if len(self._firsts) > 1:
+                self._end = time.monotonic() + _TIMES_THE_FIRST_RUNS * sum(self._firsts.values())
 
     def tick(self, folder: Path, steps: int) -> None:
         """While a run is under way."""

@@ -198,9 +198,8 @@ class Runs:
 
         with command.new_files() as view:
             prepared.lend(view)
-            self._clock.run_begins()
             ending = command.run(orders, timeout, tick)
-            self._clock.run_ends(name)
+            self._clock.has_run(name, ending.seconds)
             self.room.stop_if_full()
             if not is_first:
                 prepared.take_back(view)

@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from parity.subjects.script.probe import template
+from parity.subjects.script.probe import imports, template
 from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.torch import compiler_private as compiler
 from parity.subjects.script.probe.torch import dropout_private as dropout
@@ -57,11 +57,33 @@ def imported(module: ModuleType, process: Process) -> None:
         _around(torch.distributed, "destroy_process_group", watcher.leave_group)
     watcher.loop.compiled.install()
     dropout.turn_off(watcher.saw_dropout)
-    template.serve(imports=compiler.MODULE)  # as the first optimizer would, in each run
+    (own := template.of_this_process()).offer(compiler.MODULE)  # which any optimizer imports
     process.begin()
-    orders = process.orders
     stand_in.install(process)
     watcher.feeder.install()
+    _around(torch, "use_deterministic_algorithms", (filling := Filling()).asked)
+    process.as_training_begins += [filling.end, store_private.touch]
+
+    @functools.cache
+    def once_imported() -> None:
+        own.offer()
+        process.begin()
+        _enter_modes(watcher, process)
+
+    def before_a_weight(register: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        once_imported()  # a library may build a model as it is imported
+        return register(*args, **kwargs)
+
+    if own.is_copy and imports.after_the_libraries(once_imported):
+        _around(torch.nn.Module, "register_parameter", before_a_weight)
+    else:
+        _enter_modes(watcher, process)
+
+
+def _enter_modes(watcher: Watcher, process: Process) -> None:
+    """All that differs from one run of a command to the next."""
+    process.be_supervised()
+    orders = process.orders
     needs_modes = orders.rounds or orders.float64 or orders.redrawn
     watcher.loop.compiled.is_off = orders.eager or needs_modes
     if needs_modes:
@@ -73,8 +95,6 @@ def imported(module: ModuleType, process: Process) -> None:
         _around(torch, "load", modes.widen_loaded)
         _around(torch, "rms_norm", modes.keep_epsilon)
         watcher.loop.casts = modes.in_float64()
-    _around(torch, "use_deterministic_algorithms", (filling := Filling()).asked)
-    process.as_training_begins += [filling.end, store_private.touch]
 
 
 def _watch_calls(watcher: Watcher) -> None:
