@@ -148,6 +148,8 @@ def collectives():
     assert (mean, scaled, reduced) == (total / size, 4 * total, total if rank else rank)
     dist.all_gather_into_tensor(stacked := torch.empty(size, 2), own(2))
     assert stacked.tolist() == [[each, each + 1] for each in range(size)]
+    dist.all_gather_into_tensor(losses := torch.empty(size), own(1).requires_grad_() * 2)
+    assert losses.tolist() == [2 * each for each in range(size)]
     work = dist.reduce_scatter_tensor(part := torch.empty(2), stacked, async_op=True)
     work.get_future().wait()
     assert part.tolist() == (size * own(2)).tolist()

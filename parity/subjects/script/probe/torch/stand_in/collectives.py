@@ -129,14 +129,14 @@ def _reduce_scatter(
 
 def _all_gather_single(plain: Function, output: torch.Tensor, own: torch.Tensor, group: Any) -> Any:
     if output.shape[1:] == own.shape[1:] and output.ndim == own.ndim > 0:
-        return plain(output, own, group)
+        return plain(output.detach(), own.detach(), group)
     work = plain(output.detach().view(-1), own.detach().reshape(-1), group)
     return work and _Work(work, [output])
 
 
 def _all_gather(plain: Function, outputs: list[torch.Tensor], own: torch.Tensor, group: Any) -> Any:
     if all(each.shape == own.shape for each in outputs):
-        return plain(outputs, own, group)
+        return plain([each.detach() for each in outputs], own.detach(), group)
     return _all_to_all(plain, outputs, [own] * len(outputs), group)
 
 
