@@ -15,6 +15,7 @@ from parity.core.errors import UsageError
 from parity.core.jobs import Job
 from parity.core.records import FAILING
 from parity.core.results import Result, Results
+from parity.core.wording import printable
 from parity.processes.capacity import affordable_executors
 from parity.report import merge, write_reports
 from parity.report.ownership import check_folder
@@ -84,9 +85,13 @@ def _with_progress(
     """A bar in a terminal, and a line per job in a log. Known failures are applied as jobs end."""
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     text = TextColumn("{task.description}", markup=False)
+
+    def tell(text: str) -> None:
+        console.print(printable(text), style="dim", soft_wrap=True)
+
     with (
         Progress(*columns, text, console=console) as progress,
-        contextlib.closing(run_jobs(jobs, executors)) as finished,
+        contextlib.closing(run_jobs(jobs, executors, tell)) as finished,
     ):
         bar, failing = progress.add_task("", total=len(jobs)), 0
         for number, each in enumerate(finished, 1):

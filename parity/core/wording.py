@@ -55,6 +55,10 @@ def percent(share: float) -> str:
     return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
+def time_left(seconds: float) -> str:
+    return f"about {seconds / 60:.0f} min left" if seconds > 90 else f"about {seconds:.0f} s left"
+
+
 def divergence(first: Divergence) -> str:
     layer = f" (layer {first.layer})" if first.layer and first.layer not in first.tensor else ""
     when = f"step {first.step}" if first.step else "before the first step"

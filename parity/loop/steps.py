@@ -112,6 +112,7 @@ class _Run:
         """Returns the state before the last step taken, and what was expected of that step."""
         job, verdict = self._job, self._verdict
         state = free = self._start
+        progress(1)
         expectation = self._calibrator.expect(state)
         with self._experiment.candidate(job.mesh) as candidate:
             predicts_with = partial(self._calibrator.predicts_with, state, expectation)
@@ -134,6 +135,7 @@ class _Run:
                 stepped = expectation.stepped.trace
                 state |= {k: np.asarray(stepped[k]) for k in stepped if self._proof.hidden(k)}
                 del expectation, after, stepped
+                progress(step + 1)
                 self._experiment.begin_step(step + 1)
                 expectation = self._calibrator.expect(state)
         return state, expectation

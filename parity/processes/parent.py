@@ -26,9 +26,9 @@ def announce(value: object) -> None:
     send("announcement", value)
 
 
-def progress() -> None:
-    """A part of the job is done, so its timeout starts anew."""
-    send("progress", None)
+def progress(step: int = 0) -> None:
+    """A part of the job is done, so its timeout starts anew. With `step`, that step begins."""
+    send("progress", step)
 
 
 @contextlib.contextmanager

@@ -82,6 +82,8 @@ class Worker:
         self.spoiled = False
         """A call changed the process for good, so that it should not serve another case."""
         self.announcement: Any = None
+        self.steps_begun: dict[int, float] = {}
+        """When each step of this call began."""
         """What the latest call announced."""
         self.inputs = inputs.Inputs()
         """What it has read and imported, and the workers that it started."""
@@ -169,13 +171,15 @@ class Worker:
                 clock_runs = value
             elif kind == "progress":
                 left = timeout
+                if value:
+                    self.steps_begun[value] = time.monotonic()
             else:
                 self.announcement = value
                 if listener:
                     listener(value)
 
     def submit(self, function: Callable[..., Any], *args: Any) -> None:
-        self.announcement = None
+        self.announcement, self.steps_begun = None, {}
         self.wait_until_ready()
         os.truncate(self._log, 0)
         self._busy = True

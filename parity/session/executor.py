@@ -11,6 +11,7 @@ from parity.core.errors import CaseError, Skip, UsageError
 from parity.core.jobs import Job
 from parity.core.records import Status
 from parity.core.results import Result
+from parity.core.wording import time_left
 from parity.processes import hygiene
 from parity.processes.inputs import Inputs
 from parity.processes.worker import Worker, WorkerError
@@ -26,6 +27,7 @@ class Executor:
         self.inputs = Inputs()
         """What the latest job read and imported."""
         self._worker: Worker | None = None
+        self._under_way: tuple[Job, float] | None = None
         self._environment = devices.environment("cpu")
 
     @property
@@ -46,7 +48,7 @@ class Executor:
         status: Status
         try:
             worker.wait_until_ready()
-            started = time.monotonic()
+            self._under_way = job, (started := time.monotonic())
             result = self.call(job.backend, _run_job, job, hygiene.context())
         except (Skip, CaseError) as error:
             status = "skip" if isinstance(error, Skip) else "error"
@@ -54,11 +56,24 @@ class Executor:
         except WorkerError as error:
             settled = worker.announcement or job
             result = settled.result(error.status, message=error.summary, details=error.details)
+        self._under_way = None
         self.inputs.add(worker.inputs)
         if result:
             result.seconds = round(time.monotonic() - started, 3)
             result = Credentials().in_result(result)
         return result
+
+    def whereabouts(self, after: float) -> str:
+        """Where its job is, if that has taken over so many seconds. From any thread."""
+        under_way, worker, now = self._under_way, self._worker, time.monotonic()
+        if not (under_way and worker) or now - under_way[1] < after:
+            return ""
+        job, begun = worker.announcement or under_way[0], dict(worker.steps_begun)
+        if not (step := max(begun, default=0)):
+            return f"{job.id}: still being built"
+        text = f"{job.id}: at step {step} of {job.steps}"
+        left = (begun[step] - begun[1]) / max(1, step - 1) * job.steps - (now - begun[1])
+        return f"{text} ({time_left(left)})" if left > 1 else text
 
     def call(self, backend: str, function: Callable[..., Any], *args: Any) -> Any:
         worker = self._warm(backend)

@@ -1,9 +1,10 @@
 """Spreads jobs over executors."""
 
+import contextlib
 import queue
 import threading
 from collections import Counter, deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
 from parity.core.errors import UsageError
@@ -11,6 +12,9 @@ from parity.core.jobs import Job
 from parity.core.results import Result
 from parity.processes.inputs import Inputs
 from parity.session.executor import Executor
+
+SILENCE = 30.0
+"""In seconds."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,15 @@ class Finished:
     inputs: Inputs = field(default_factory=Inputs)
 
 
-def run_jobs(jobs: Sequence[Job], executors: Sequence[Executor]) -> Generator[Finished, None, None]:
-    """Yields jobs as they finish. The executors are closed at the end, or when the caller stops."""
+def run_jobs(
+    jobs: Sequence[Job],
+    executors: Sequence[Executor],
+    tell: Callable[[str], None] = lambda text: None,
+) -> Generator[Finished, None, None]:
+    """Yields jobs as they finish. The executors are closed at the end, or when the caller stops.
+
+    While none finishes, `tell` is told where the long ones are.
+    """
     waiting: dict[str, deque[Job]] = {}
     for job in jobs:
         waiting.setdefault(job.backend, deque()).append(job)
@@ -56,12 +67,19 @@ def run_jobs(jobs: Sequence[Job], executors: Sequence[Executor]) -> Generator[Fi
         finally:
             executor.close()
 
+    def next_finished() -> Finished | BaseException:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return finished.get(timeout=SILENCE)
+            for text in filter(None, (each.whereabouts(after=SILENCE / 2) for each in executors)):
+                tell(text)
+
     threads = [threading.Thread(target=serve, args=(each,), daemon=True) for each in executors]
     for thread in threads:
         thread.start()
     try:
         for _ in jobs:
-            if isinstance(item := finished.get(), BaseException):
+            if isinstance(item := next_finished(), BaseException):
                 raise item
             yield item
     finally:

@@ -16,7 +16,7 @@ from parity.subjects.script.judging.expected import Question, References
 from parity.subjects.script.judging.given import write_given
 from parity.subjects.script.judging.steps import Judged, judge_steps
 from parity.subjects.script.matching.placement import Placement
-from parity.subjects.script.pool import NotKept
+from parity.subjects.script.pool import OnlySummed
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.runs import Runs
@@ -158,7 +158,7 @@ class Comparison:
 
     def _need_whole_outputs(self) -> None:
         if self.runs.sums:
-            raise NotKept("sums don't show which side of a tie an entry is on")
+            raise OnlySummed("sums don't show which side of a tie an entry is on")
 
     def _give(self, outputs: list[Any]) -> str:
         write_given(folder := self.runs.folder(), self.placement, self._steps, self.drawn, outputs)

@@ -73,11 +73,13 @@ def run_script(script: Script, commands: Commands | None = None) -> Result:
 def _result(script: Script, runs: Runs, note: str) -> Result:
     started, job = time.monotonic(), _Job(script, runs)
     try:
-        try:
-            fields = job.fields()
-        except NotKept:
-            runs.start_over()
-            fields = (job := _Job(script, runs)).fields()
+        while True:
+            try:
+                fields = job.fields()
+                break
+            except NotKept as lack:
+                runs.start_over(lack)
+                job = _Job(script, runs)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -205,7 +207,7 @@ class _Job:
         is_plain &= (
             script.atol is None and script.rtol is None and dtype_of_run(survey) != "float64"
         )
-        runs.sums = runs.spares and is_plain and sparing.is_large(survey, "output")
+        runs.sums = runs.may_sum and is_plain and sparing.is_large(survey, "output")
         runs.room.refuse_unless_it_fits(survey, runs.sums)
         self.notes += [sparing.OF_SUMS] * runs.sums
 

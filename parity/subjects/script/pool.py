@@ -22,6 +22,10 @@ class NotKept(Exception):
     """To save disk, a run has left out what turns out to be needed."""
 
 
+class OnlySummed(NotKept):
+    """That is the single entries of a layer's output."""
+
+
 def names_of(data: memoryview) -> tuple[str, ...]:
     """Of its parts. It is halved, so that 2, 4 or 8 shards of its rows have the same parts."""
     size = len(data)

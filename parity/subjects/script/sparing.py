@@ -1,7 +1,7 @@
 """What a job leaves off the disk, and when it frees what is there.
 
 Nothing is left unjudged for it. If a tensor is needed after all, reading it raises `NotKept`, and
-the job starts over with everything kept.
+the job starts over and keeps it.
 """
 
 from collections import defaultdict
@@ -9,12 +9,13 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parity.core import spill
 from parity.subjects.script.lines import SUMMED, Kind, Tensor
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.same_bits import same_steps
 from parity.subjects.script.recording import Rank, size_of
 
+LARGE = 2**25
+"""In bytes, of one step's outputs or gradients."""
 AFTER_THE_START: dict[str, Any] = {
     "left_out": ("value", "output", "unclipped", "gradient", "reduced", "slot")
 }
@@ -28,7 +29,7 @@ OF_SUMS = (
 
 
 def is_large(run: Rank, kind: Kind) -> bool:
-    return sum(map(size_of, run.tensors(kind, 1))) > spill.IN_MEMORY
+    return sum(map(size_of, run.tensors(kind, 1))) > LARGE
 
 
 def is_past_the_start(line: Tensor) -> bool:

@@ -17,7 +17,7 @@ from parity.subjects.script.matching.names import Names, Renaming, is_under, par
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.rows import Block, Rows
 from parity.subjects.script.matching.search import Cut
-from parity.subjects.script.pool import NotKept
+from parity.subjects.script.pool import OnlySummed
 from parity.subjects.script.recording import Rank
 
 _MOST_GUESSES = 256
@@ -111,7 +111,7 @@ class Outputs:
         lines = self._lines[wanted.of, wanted.part, wanted.call]
         for rank, line, sure in lines:
             if line.summed != wanted.summed and not (wanted.summed and _is_whole_sums(line)):
-                raise NotKept("the sides have summed other entries")
+                raise OnlySummed("the sides have summed other entries")
             met[rank.run.rank] += 1
             blocks = self._blocks_of(rank.run.rank, line.batch, met[rank.run.rank], wanted)
             found = self._piece(rank, line, blocks, wanted, expected, sure)
@@ -121,7 +121,7 @@ class Outputs:
         joined = join(pieces) if pieces else Joined()
         if joined.first is None or joined.first.shape != expected.shape:
             if any(line.summed != wanted.summed for _, line, _ in lines):
-                raise NotKept("single entries may show where a shard lies")
+                raise OnlySummed("single entries may show where a shard lies")
             return None
         return Output(joined, guessed)
 
@@ -259,7 +259,7 @@ def _in_sums(cuts: dict[tuple[int, ...], int], width: int) -> dict[tuple[int, ..
         if along == tuple(at * SUMMED + n for at in sums for n in range(SUMMED))[: len(along)]:
             found[sums] = math.ceil(width / SUMMED)
         elif len(along) == width:
-            raise NotKept("its entries are in another order")
+            raise OnlySummed("its entries are in another order")
     return found
 
 

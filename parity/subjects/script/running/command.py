@@ -109,7 +109,7 @@ class Command:
         text, ours = self._text, _environment() | devices.environment(orders)
         if orders.supervisor:
             text, for_launchers = fitted(text, self._here(orders))
-            ours |= for_launchers
+            ours = _for_jax(Path(orders.folder).parent) | ours | for_launchers
         launch = self.view.launch(["/bin/sh", "-c", _keeping_our_path(text)], ours)
         env = launch.env | {VARIABLE: orders.encoded(), processes.TOKEN: self._token}
         if orders.supervisor and (variable := _for_templates(text)):
@@ -235,6 +235,14 @@ def _environment() -> dict[str, str]:
     env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does for its ranks
     env.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # or float32 would have 10 bits
     return env
+
+
+def _for_jax(runs: Path) -> dict[str, str]:
+    """An eager step is mostly the compiling of each operation, which later runs are spared."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(runs / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
 
 def _keeping_our_path(command: str) -> str:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from parity.core.wording import time_left
 from parity.subjects.script.recording import index_path
 
 Progress = Callable[[str], None]
@@ -26,7 +27,7 @@ class Clock:
     def say(self, text: str) -> None:
         self._told = time.monotonic()
         if (left := self._end - self._told) > EVERY:
-            text += f" (about {f'{left / 60:.0f} min' if left > 90 else f'{left:.0f} s'} left)"
+            text += f" ({time_left(left)})"
         self._tell(text)
 
     def has_run(self, side: str, seconds: float) -> None:

@@ -12,7 +12,7 @@ from parity.subjects.script import loops, sparing
 from parity.subjects.script.files.prepared import Prepared
 from parity.subjects.script.judging.repeats import begin_alike
 from parity.subjects.script.orders import Orders
-from parity.subjects.script.pool import NotKept
+from parity.subjects.script.pool import NotKept, OnlySummed
 from parity.subjects.script.recording import Rank
 from parity.subjects.script.request import Script
 from parity.subjects.script.running import derived
@@ -45,7 +45,7 @@ class Runs:
         self._script, self._commands, self._tell = script, commands, progress
         self.room, self._keeper = Room(commands.folder), Keeper(commands.folder)
         self._clock = Clock(progress)
-        self.spares = True
+        self.spares = self.may_sum = True
         """Whether this job leaves off the disk what it does not expect to need."""
         self.sums = False
         """Whether further runs record their layers' outputs as sums."""
@@ -110,12 +110,16 @@ class Runs:
         remove_trees(self._of_job)
         self._keeper.sweep()
         self._of_job, self._joined = [], Reference(self.folder)
-        self._clock, self.spares, self.sums = Clock(self._tell), True, False
+        self._clock, self.sums = Clock(self._tell), False
+        self.spares = self.may_sum = True
 
-    def start_over(self) -> None:
-        """The job that is under way, and this time with everything kept."""
+    def start_over(self, lack: NotKept) -> None:
+        """The job that is under way, and this time with what it lacked."""
+        if not self.spares:
+            raise lack
+        spares = self.sums and isinstance(lack, OnlySummed)
         self.end_job()
-        self.spares = False
+        self.spares, self.may_sum = spares, False
         self.progress("Starting over, since more has to be kept on disk")
 
     def forget(self, which: Which, *runs: Rank) -> None:
