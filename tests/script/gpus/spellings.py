@@ -115,6 +115,12 @@ class Double(torch.autograd.Function):
         return x @ x
 
 
+def softened(x):
+    y = (x @ x).softmax(0)
+    assert y.dtype == torch.float32
+    return y
+
+
 def autocast():
     if torch.ones(1).half().dtype != torch.float16:  # in the run in float64
         return
@@ -130,6 +136,10 @@ def autocast():
         for kind in ("cuda", "cpu"):
             with torch.autocast(kind, enabled=False):
                 assert (x @ x).dtype == torch.float32
+    for is_reentrant in (False, True):
+        with torch.autocast("cuda", torch.bfloat16):
+            y = checkpoint(softened, x.clone().requires_grad_(), use_reentrant=is_reentrant)
+        y.sum().backward()
     with torch.autocast("cpu"), torch.autocast("cuda", enabled=False):
         assert (x @ x).softmax(0).dtype == torch.bfloat16  # the CPU's own is left as it is
     assert (x @ x).dtype == torch.float32 and torch.cuda.amp.GradScaler().is_enabled()

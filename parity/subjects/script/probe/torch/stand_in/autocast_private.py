@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.amp import autocast_mode
 
 from parity.subjects.script.probe.torch.compiler_private import not_compiled_alone
@@ -61,6 +62,11 @@ def install(machine: Machine) -> None:
             machine.note("GradScaler")
         return plain(scaler, *args, **kwargs)
 
+    def recomputed_on(plain: Function, *args: Any) -> Any:
+        """A recomputation takes up the autocast of this device."""
+        return "cuda" if torch.is_autocast_enabled("cuda") else plain(*args)
+
+    around(torch.utils.checkpoint, "_infer_device_type", recomputed_on)
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     around(torch.autocast, "__enter__", enter)
     around(torch.autocast, "__exit__", leave)
