@@ -11,7 +11,7 @@ from parity.core.arrays import identical
 from parity.core.blocks import Blocks
 from parity.core.errors import CaseError
 from parity.core.holdings import CollectiveLog
-from parity.core.keys import LOSS, Key
+from parity.core.keys import LOSS, REPORTED_LOSS, Key
 from parity.core.pieces import Piece, Value
 from parity.core.sides import Batch, Observation
 from parity.core.wording import listed
@@ -64,7 +64,7 @@ class ModuleCandidate(OnRank):
             return {}
         step = sharded.hooks.step or sharded.subject.step
         sharded.stepper.take(step, sharded.module, sharded.mesh)
-        return {LOSS: self._share.loss(loss)}
+        return {REPORTED_LOSS: self._share.loss(loss)}
 
     def output_changes(self, batch: Batch, weight: Key, rank: int, training: bool) -> bool:
         return self._matters(batch, weight, self._holder(weight, rank), torch.nan)

@@ -12,7 +12,7 @@ import torch
 
 from parity.core.errors import CaseError
 from parity.core.holdings import CollectiveLog
-from parity.core.keys import LOSS, Key
+from parity.core.keys import LOSS, REPORTED_LOSS, Key
 from parity.core.pieces import Value
 from parity.core.sides import Batch, Observation
 from parity.frameworks.torch import private, process
@@ -48,7 +48,7 @@ class OwnStepCandidate(OnRank):
             left_out |= dict.fromkeys(left_out.keys() & survey.with_role("output"), why)
         self._reported = self._loss_trace(loss)
         if not self._reported:
-            left_out[LOSS] = "train_step returns None on every rank"
+            left_out[LOSS] = left_out[REPORTED_LOSS] = "train_step returns None on every rank"
         inputs = map(input_key, self._settings.float_inputs)
         left_out |= dict.fromkeys(inputs, "train_step shows no gradient of an input")
         return Observation({**forward, **self._reported, **gradients}, left_out=left_out)
@@ -57,8 +57,8 @@ class OwnStepCandidate(OnRank):
         reported, self._reported = self._reported, None
         if reported is None:
             self._fresh()
-            return self._loss_trace(self._train(batch))
-        return reported
+            reported = self._loss_trace(self._train(batch))
+        return {REPORTED_LOSS: reported[LOSS]} if reported else {}
 
     def output_changes(self, batch: Batch, weight: Key, rank: int, training: bool) -> bool:
         sharded, seen = self._sharded, []

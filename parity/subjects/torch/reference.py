@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from parity.core.arrays import checksum
 from parity.core.devices import device
-from parity.core.keys import LOSS, Key
+from parity.core.keys import LOSS, REPORTED_LOSS, Key
 from parity.core.sides import Batch, GivenState, Observation, State, Trace
 from parity.core.spill import Store, release, stored, trim_heap, worth_freeing
 from parity.frameworks.torch import rounding
@@ -219,7 +219,7 @@ class ModuleReference:
             loss = self._backward(run.forward(self.module if self._rounding_seed else self._run))
             self._take_step()
         self.module.zero_grad()
-        return {LOSS: to_numpy(loss)}
+        return {REPORTED_LOSS: to_numpy(loss)}
 
     def apply(self, gradients: Trace) -> None:
         def give() -> None:
