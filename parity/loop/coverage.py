@@ -51,7 +51,7 @@ class Coverage:
         if (clipped := self._experiment.clipped(trace)) is not None:
             self._clipped.append(clipped)
 
-    def unexercised(self) -> Iterator[str]:
+    def unexercised(self, failed: bool) -> Iterator[str]:
         if idle := [key.name for key, reached in self._reached.items() if not reached]:
             yield (
                 f"No gradient reached {listed(sorted(idle))}: it is unused, detached or an expert "
@@ -69,5 +69,6 @@ class Coverage:
                 yield f"No gradient reached index {which} of {key.name}, as with an idle expert."
         if self._clipped and not any(self._clipped):
             yield "Clipping never clipped: lower its limit, or make the gradients larger."
-        if any(self._reached.values()) and not self._moved:
+        # A job that has failed may have stopped before the reference's first update.
+        if any(self._reached.values()) and not (self._moved or failed):
             yield "The optimizer never stepped: if it accumulates or warms up, raise --steps."

@@ -101,7 +101,7 @@ class _Run:
             problem = "no weight gets a gradient even in the reference, as with a detached loss"
             for check in ("gradient", "update"):
                 verdict.fact(Key.named(check, "every weight"), 1, problem, if_so="inconclusive")
-        self._fields["unexercised"] = list(self._coverage.unexercised())
+        self._fields["unexercised"] = list(self._coverage.unexercised(verdict.failed()))
         if layers := job.case.source.layers:
             verdict.note(f"--layers was used: only the first and last blocks ran, {layers} in all.")
         for note in [*experiment.notes, *self._calibrator.notes()]:
