@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from parity.core.mesh import Mesh
-from parity.core.pieces import Joined, Place, selection
+from parity.core.pieces import Joined, Place, Value, selection
 
 
 def in_words(ranks: Iterable[int], mesh: Mesh) -> str:
@@ -18,6 +18,12 @@ def holders(places: Sequence[Place]) -> list[int]:
     if all(place.rank == 0 and place.index is None for place in places):
         return []
     return sorted({place.rank for place in places if all(map(len, place.index or ()))})
+
+
+def lies_off_rank_0(value: Value) -> bool:
+    """As a later stage's weight does, or another rank's expert."""
+    pieces = value.places if isinstance(value, Joined) else value if isinstance(value, list) else ()
+    return bool(pieces) and all(each.rank for each in pieces)
 
 
 def holding(places: Sequence[Place], wrong: Sequence[np.ndarray]) -> list[int]:

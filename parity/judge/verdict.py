@@ -75,6 +75,8 @@ class Verdict:
         """For each failing row of `replicas`, by its `id`: its step, its tensor and its ranks."""
         self._heat_maps = 0
         self.layouts: dict[Key, tuple[Place, ...]] = {}
+        self._deals_out = False
+        """Whether the candidate gives whole weights to some ranks only."""
 
     def expect(self, *checks: Check, asked: bool = True) -> None:
         """These checks apply. One with nothing under it is inconclusive, if it was asked for."""
@@ -104,6 +106,8 @@ class Verdict:
         floors: Mapping[Key, Floor],
     ) -> None:
         """Judge every rank's copy of every tensor, and under `replicas` the copies themselves."""
+        weights = (value for key, value in candidate.items() if key.role == "weight")
+        self._deals_out = self._deals_out or any(map(ranks.lies_off_rank_0, weights))
         for key, expected in reference.items():
             if self.ignores(step, key):
                 continue
@@ -263,6 +267,10 @@ class Verdict:
         gathered = len(found.copies) == 1 and not ranks.split_axes(found.places)
         if key.check == "gradient" and gathered and ranks.split_axes(layout):
             return replace(found, places=tuple(replace(each, copy=0) for each in layout))
+        # Where weights are dealt out, one that is whole on rank 0 alone is that rank's own.
+        if self._deals_out and key.weight and not ranks.holders([*found.places, *layout]):
+            whole = tuple(map(range, found.copies[0].shape))
+            return replace(found, places=(Place(0, whole, 0),))
         return found
 
 
