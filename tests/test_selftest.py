@@ -51,6 +51,20 @@ def test_every_fault_is_caught_and_located(run):
 
 
 @pytest.mark.needs("torch")
+def test_results_name_each_tensor_once_and_each_weights_ranks_and_give_no_false_advice(run):
+    for result in (each for each in run.results if each["engine"] == "torch-module"):
+        tensors = [(row["step"], row["check"], row["name"]) for row in result["tensors"]]
+        assert len(set(tensors)) == len(tensors), result["id"]
+        if result["status"] == "fail":
+            assert "never stepped" not in " ".join(result["unexercised"]), result["id"]
+        if result["case"] in ("pipeline", "experts"):
+            of_weights = (row for row in result["tensors"] if row["check"] != "forward")
+            assert all(row["heat_map"]["shards"] for row in of_weights if row["heat_map"])
+        if result["status"] == "pass" and result["case"] == "megatron":
+            assert {(1, "loss", "loss"), (1, "loss", "reported loss")} <= set(tensors)
+
+
+@pytest.mark.needs("torch")
 def test_the_table_sets_fixed_tolerances_beside_the_verdict(run):
     assert "parity: 31 of 31 faults caught, 31 located; 6 of 6 correct variants pass." in run.stdout
     rows = {each["selftest"]["planted"]: each for each in run.results if each["case"] == "megatron"}

@@ -177,6 +177,8 @@ class JobRecord(Record):
     checks: dict[Check, CheckStatus] = {}
     compared: dict[Check, tuple[int, int]] = {}
     """The number of tensors judged, and in all, over all steps."""
+    steps_judged: int | None = None
+    """Fewer than `steps` if the job stopped at a failure. None if it reached no verdict."""
     waivers: list[WaiverRecord] = []
     sides: dict[str, SideRecord] = {}
     """Of a script: what `reference` and `candidate` ran on."""

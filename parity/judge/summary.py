@@ -94,6 +94,7 @@ def summary(
         "status": status,
         "checks": checks,
         "compared": compared,
+        "steps_judged": len({row.step for row in rows} - {0}),
         "waivers": _records(waived),
         "notes": _notes(waived),
         "first_divergence": divergence,
@@ -101,8 +102,21 @@ def summary(
         "k": k,
         "ratios": ratios,
         "sensitivity": sensitivity,
-        "tensors": [row for row in rows if row.step in steps or row.status == "fail"],
+        "tensors": _each_once([row for row in rows if row.step in steps or row.status == "fail"]),
     }
+
+
+def _each_once(rows: Sequence[TensorResult]) -> list[TensorResult]:
+    """Of several findings about one tensor the worst stands, with the notes of all."""
+    findings: dict[tuple[int, Check, str], list[TensorResult]] = {}
+    for row in rows:
+        findings.setdefault((row.step, row.check, row.name), []).append(row)
+
+    def merged(own: list[TensorResult]) -> TensorResult:
+        note = "; ".join(dict.fromkeys(row.note for row in own if row.note))
+        return max(own, key=badness).model_copy(update={"note": note})
+
+    return [merged(own) if own[1:] else own[0] for own in findings.values()]
 
 
 def _without_evidence(
