@@ -6,6 +6,7 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from parity.core.frames import own_frame
 from parity.core.records import Status
 from parity.core.wording import count, one_line, printable
 from parity.subjects.script.files.view import View
@@ -165,8 +166,14 @@ def _lack_of_gpus(folder: Path, logs: dict[str, str]) -> str:
 
 
 def _ends_of_logs(logs: dict[str, str]) -> list[str]:
-    ends = {name: "\n".join(text.splitlines()[-_LINES:]) for name, text in logs.items()}
+    ends = {name: _end_of(text) for name, text in logs.items()}
     return [f"The end of the output of {name}:\n{end or '(none)'}" for name, end in ends.items()]
+
+
+def _end_of(log: str) -> str:
+    """Its last lines, after the user's own frame if a long traceback has pushed that out."""
+    end, own = "\n".join(log.splitlines()[-_LINES:]), own_frame(log)
+    return f"{own.text}\n...\n{end}" if own and own.text not in end else end
 
 
 def _stacks(folder: Path) -> list[str]:
@@ -177,5 +184,8 @@ def _stacks(folder: Path) -> list[str]:
         frames = [each for each in path.read_text().splitlines()[1:] if _PROBE not in each]
         if frames and (path.stem in ranks or not ranks):
             title = f"Where {ranks.get(path.stem, 'it')} was, innermost first:"
-            found.append("\n".join([title, *frames[:_FRAMES]]))
+            kept, own = frames[:_FRAMES], own_frame("\n".join(frames))
+            if own and own.text not in kept:
+                kept += ["  ...", own.text]
+            found.append("\n".join([title, *kept]))
     return sorted(found)
