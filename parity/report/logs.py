@@ -1,7 +1,10 @@
-"""Takes a job's `details` apart by process, and puts the one that hung first."""
+"""Takes a job's `details` apart by process, and puts the one that is to blame first."""
 
 import re
-from typing import TypedDict
+from dataclasses import asdict
+from typing import Any, TypedDict
+
+from parity.core.frames import library_runs, own_frame
 
 _TITLE = re.compile(
     r"^(?:--- (.+) ---|The end of the output of (.+):|Where (.+) was, (innermost) first:)$",
@@ -25,7 +28,28 @@ class Log(TypedDict):
     """Of a rank that has a stack: one of `_STATES`."""
 
 
-def by_process(details: str) -> list[Log]:
+def for_the_page(details: str, message: str) -> list[dict[str, Any]]:
+    """Each `Log` with the user's own `frame`, and its texts in the parts that can be folded."""
+    logs = by_process(details, message)
+    frames = [own_frame(log["stack"] or log["output"]) for log in logs]
+
+    def parts(text: str) -> list[tuple[str, int]]:
+        # With no frame of the user's, those of the libraries are all that there is to go by.
+        return library_runs(text) if any(frames) or not text else [(text, 0)]
+
+    return [
+        {
+            **log,
+            "stack": parts(log["stack"]),
+            "output": parts(log["output"]),
+            "frame": frame and asdict(frame),
+        }
+        for log, frame in zip(logs, frames, strict=True)
+    ]
+
+
+def by_process(details: str, message: str = "") -> list[Log]:
+    """The job's `message` names the rank that raised. Its peers have only lost a connection."""
     titles = list(_TITLE.finditer(details))
     ends = [*(title.start() for title in titles), len(details)]
     stacks: dict[str, str] = {}
@@ -47,7 +71,8 @@ def by_process(details: str) -> list[Log]:
         for process, output in outputs.items()
         if process or output.strip()
     ]
-    return sorted(logs, key=lambda log: _STATES.index(log["state"]))
+    named = _RANK.findall(message)
+    return sorted(logs, key=lambda log: (_STATES.index(log["state"]), log["process"] not in named))
 
 
 def _state(stack: str) -> str:

@@ -124,12 +124,24 @@ def _layer(weight: str) -> str:
     return weight.rpartition("/" if "/" in weight else ".")[0]
 
 
+def _closest_pass(result: Result) -> float | None:
+    """The largest gap ÷ floor of a tensor that passed. A check that failed may have such too."""
+    ratios = [ratio for check, ratio in result.ratios.items() if result.checks.get(check) == "pass"]
+    if result.status != "pass":
+        ratios += [t.ratio for t in result.tensors if t.status == "pass" and t.ratio is not None]
+    return max(ratios, key=magnitude, default=None)
+
+
 def evidence(run: Results) -> Iterator[Evidence]:
-    """The weakest points of the jobs that passed."""
+    """The weakest points of what passed."""
     passed = [result for result in run.results if result.status == "pass"]
-    if measured := [result for result in passed if result.ratios and result.k]:
-        job = max(measured, key=most_used)
-        ratio = max(job.ratios.values(), key=magnitude)
+    calls = [
+        (magnitude(ratio) / result.k, ratio, result)
+        for result in run.results
+        if result.k and (ratio := _closest_pass(result)) is not None
+    ]
+    if calls:
+        _, ratio, job = max(calls, key=lambda call: call[0])
         figure = f"{number(ratio)} times the floor"
         meaning = f"The limit is {number(job.k)}, and no passing tensor came nearer."
         yield Evidence("Closest call", figure, meaning, job)

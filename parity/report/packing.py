@@ -11,7 +11,7 @@ from typing import Any
 from parity.core.records import Record, TensorResult
 from parity.core.results import Result
 from parity.core.wording import percent, printable, shorten, worst_tensors
-from parity.report.logs import by_process
+from parity.report.logs import for_the_page
 
 JOBS_PER_CHUNK = 50
 _TENSOR_FIELDS = (
@@ -21,6 +21,8 @@ _TENSOR_FIELDS = (
 _JOB_FIELDS = (
     *("k", "seed", "steps", "accumulate", "seconds", "times", "sensitivity", "collectives"),
     *("diagnosis", "notes", "unexercised", "drift", "reproduce", "tensors_left_out", "compared"),
+    "checks",
+    "waivers",
 )
 
 
@@ -85,7 +87,8 @@ def _details(result: Result, allowance: Allowance) -> dict[str, Any]:
     mapped = [tensor for tensor in tensors if tensor.heat_map]
     return {
         "message": shorten(result.message, allowance.characters),
-        "logs": by_process(shorten(result.details, allowance.characters)),
+        "logs": for_the_page(shorten(result.details, allowance.characters), result.message),
+        "steps_judged": _steps_judged(result),
         "first": result.first_divergence,
         "blame": result.blame,
         "tensors": _columns(tensors),
@@ -100,6 +103,13 @@ def _details(result: Result, allowance: Allowance) -> dict[str, Any]:
         "weight_count": len(result.plan),
         **{name: getattr(result, name) for name in _JOB_FIELDS},
     }
+
+
+def _steps_judged(result: Result) -> int | None:
+    """An earlier release did not count them, but a job that passes has taken them all."""
+    if result.steps_judged is None and result.status == "pass":
+        return result.steps
+    return result.steps_judged
 
 
 def _columns(tensors: list[TensorResult]) -> dict[str, list[Any]]:

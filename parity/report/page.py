@@ -12,6 +12,7 @@ from parity.report import overview
 from parity.report.changes import Changes
 from parity.report.matrix import Matrix
 from parity.report.packing import JOBS_PER_CHUNK, Allowance, pack, to_json
+from parity.report.titles import Title, title
 
 MAX_BYTES = 14_000_000
 _CHUNKS_GO_HERE = "<!-- chunks -->"
@@ -72,13 +73,13 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
     """What the matrix and the filters need of every job, with each repeated word stored once."""
     words: dict[str, int] = {}
     sections = changes.sections() if changes else {}
-    changed = {c.job.id: f"{title}: {c.note}" for title, cs in sections.items() for c in cs}
+    changed = {c.job.id: f"{kind}: {c.note}" for kind, cs in sections.items() for c in cs}
 
     def word(value: object) -> int:
         return words.setdefault(str(value), len(words))
 
     def row(job: Result, cells: dict[Any, str]) -> list[Any]:
-        extras = _extras(job, changed.get(job.id, ""))
+        extras = (*title(job), *_extras(job, changed.get(job.id, "")))
         return [
             job.id,
             [word(value) for value in (*(getattr(job, axis) for axis in _AXES), *extras)],
@@ -87,9 +88,11 @@ def _index(run: Results, matrix: Matrix, changes: Changes | None) -> dict[str, A
         ]
 
     jobs = [row(job, cells) for job, cells in zip(run.results, matrix.jobs, strict=True)]
+    vanished = [row(change.job, {}) for change in sections.get("vanished", [])]
     return {
-        "fields": [*_AXES, *_Extras._fields],
+        "fields": [*_AXES, *Title._fields, *_Extras._fields],
         "jobs": jobs,
+        "vanished": vanished,
         "words": list(words),
         "ops": list(dict.fromkeys(map(printable, matrix.ops))),
         "backends": matrix.backends,

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from browsing import rows
 from playwright.sync_api import expect
 
 from parity.core.records import STATUSES
@@ -46,10 +47,6 @@ def run(job):
         job("Conv", engine="jit", dtype="mixed_bfloat16", plan=[weight | {"state": "gathered"}])
     ]
     return Results(results=jobs, environment={"commit": "abc1234"})
-
-
-def rows(page):
-    return page.locator("#matrix tbody th")
 
 
 def cell(page, label):
@@ -141,13 +138,52 @@ def test_hostile_text_stays_text(show, hostile_run):
     page.locator("#matrix .cell.fail").first.click()
     expect(page.locator(".tensors")).to_contain_text("</script><!--<img src=x onerror=alert(1)>")
     expect(page.locator(".tensors")).to_contain_text("NaN")
-    for part in (".mesh", ".shards", ".layers", ".log", ".unexercised"):
+    for part in (".mesh", ".shards", ".layers", ".log", ".unexercised", ".own-line", ".scope"):
         expect(page.locator(part)).to_contain_text("<img src=x")
     expect(page.locator("img")).to_have_count(0)
     page.keyboard.press("Escape")
     page.locator("#failures a").first.click()
     expect(page.locator(".job")).to_have_count(1)
     expect(page.locator("img")).to_have_count(0)
+
+
+def test_the_baselines_filter_lists_the_jobs_that_vanished(show, job):
+    gone = [job("Gone"), job("Gone", "torch")]
+    page = show(Results(results=[job(), job("New")]), Results(results=[job(), *gone]))
+    expect(page.locator("#vanished")).to_be_empty()
+    page.select_option("[name=show]", "changed")
+    expect(rows(page)).to_have_text(["New"])
+    expect(page.locator("#vanished li")).to_have_text([f"{each.id} was pass" for each in gone])
+    page.fill("[name=q]", "torch")
+    expect(page.locator("#vanished li")).to_have_count(1)
+    expect(page.locator("#shown")).not_to_contain_text("Nothing matches")
+
+
+def test_the_closest_call_may_be_a_tensor_that_passed_in_a_job_that_failed(show, job):
+    row = {"check": "gradient", "step": 1}
+    tensors = [row | {"name": "a", "status": "fail", "ratio": 90}]
+    tensors.append(row | {"name": "b", "status": "pass", "ratio": 3.5})
+    failed = job("Failed", status="fail", tensors=tensors, ratios={"loss": 2, "gradient": 90})
+    page = show(Results(results=[job(ratios={"loss": 1}), failed]))
+    page.locator("#evidence").get_by_role("link", name="3.5 times the floor").click()
+    expect(page.locator("#drawer-title")).to_have_text("Failed · jax")
+
+
+def test_showing_all_rows_moves_the_focus_to_the_first_new_one(show, job):
+    page = show(Results(results=[job(f"Op{i:03}") for i in range(252)]))
+    page.get_by_role("button", name="Show all 252").press("Enter")
+    expect(page.locator("#matrix :focus")).to_have_text("Op250")
+
+
+def test_without_javascript_what_was_not_exercised_is_still_said(browser, job, tmp_path):
+    idle = job(unexercised=["Clipping never clipped."])
+    with browser.new_context(java_script_enabled=False) as context:
+        page = context.new_page()
+        for jobs in ([idle], [idle, job("Other")]):
+            write_reports(Results(results=jobs), tmp_path)
+            page.goto((tmp_path / "index.html").as_uri())
+            text = page.locator("main").inner_text()
+            assert "not exercised" in text and "Clipping never clipped." in text
 
 
 def test_a_run_without_jobs_says_so(show):

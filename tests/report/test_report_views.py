@@ -7,13 +7,15 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
+from browsing import each, rows, uncovered
 from playwright.sync_api import expect
 
-from parity.core.keys import Key
+from parity.core.keys import LOSS, Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import Piece, flat_pieces
 from parity.core.records import SideRecord
 from parity.core.results import Results
+from parity.judge import waivers
 from parity.judge.floors import distance
 from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
@@ -24,6 +26,7 @@ EPS = 2.0**-23
 R = np.random.default_rng(0).normal(size=(8, 24)).astype("float32")
 GRID = Mesh.named({"data": 2, "model": 2})
 QKV = Key.of_variable("blocks.1.qkv.weight", "blocks.1.qkv", "weight")
+HEAD = Key.of_variable("head.weight", "head", "weight")
 LAYERS = ["embed", "blocks.0.qkv", "blocks.0.out", "blocks.1.qkv", "blocks.1.out", "head"]
 RIGHT = {Key.of_layer(layer): R for layer in LAYERS}
 STACK = 'Stack (most recent call first):\n  File "{}", line 1 in {}\n'
@@ -37,6 +40,16 @@ def judged(candidate, mesh=GRID, before=lambda verdict: None):
     floors = dict.fromkeys(candidate, distance(R) * EPS)
     verdict.compare(1, dict.fromkeys(candidate, R), candidate, floors)
     return verdict.fields() | {"mesh": mesh.sizes, "world_size": mesh.size}
+
+
+def with_zeros():
+    """The loss has two findings: it is equal, and under a waiver that nothing covers."""
+    zeros, verdict = np.zeros_like(R), Verdict(Tolerance(EPS), GRID)
+    embed, exact, head = map(Key.of_layer, ("embed", "exact", "head"))
+    reference = {embed: zeros, exact: R, head: zeros, LOSS: R[0, 0, ...]}
+    verdict.compare(1, reference, reference | {head: R}, {})
+    verdict.waive(waivers.LOSS_DIVISOR, 1, LOSS)
+    return verdict.fields()
 
 
 def fused(wrong):
@@ -59,11 +72,14 @@ def jobs(job):
     unmeasured = {Key.of_layer("head"): R[:4], QKV.gradient: np.full_like(R, np.inf)}
     logs = [f"--- rank {rank} ---\n" + "chatter\n" * 90 + WAITING for rank in (0, 1)]
     logs.append("--- rank 2 ---\n" + "chatter\n" * 90 + STACK.format("mine.py", "load_batch"))
+    stages = {HEAD.gradient: [Piece(0, R * 2)], QKV.gradient: [Piece(1, R * 2)]}
     misplaced = judged(RIGHT, before=misplace)
     misplaced["ratios"]["placement"] = 0.0  # another of its tensors was measured, and passed
     return [
         job("Fused", **judged(RIGHT | {QKV.gradient: fused(wrong={1, 3})})),
         job("Flat", **judged({QKV.gradient: flat}, Mesh((3,)))),
+        job("Stages", **judged(stages, Mesh.named({"stage": 2}))),
+        job("Zeros", **with_zeros()),
         job("Forward", **judged(RIGHT | broken | {QKV.gradient: R * 2})),
         job("Unmeasured", **judged(RIGHT | unmeasured)),
         job("Misplaced", **misplaced),
@@ -117,23 +133,6 @@ def opener(load, jobs):
     return open_job
 
 
-def each(locator, script):
-    return locator.evaluate_all(f"all => all.map(e => {script})")
-
-
-def uncovered(locator):
-    """Whether it is in the window, with nothing lying over its corners."""
-    return locator.evaluate("""e => {
-        const {left, right, top, bottom} = e.getBoundingClientRect();
-        return [[left + 3, top + 3], [right - 3, bottom - 3]].every(
-            (at) => e.contains(document.elementFromPoint(...at)));
-    }""")
-
-
-def rows(page):
-    return page.locator("#matrix tbody th")
-
-
 def test_the_pictures_point_at_ranks_and_layers(opener):
     body = opener("Fused")
     assert each(body.locator(".rank.fail"), "e.title") == [
@@ -154,6 +153,10 @@ def test_the_pictures_point_at_ranks_and_layers(opener):
     ends = "[e.y1, e.y2].map(y => Math.round(y.baseVal.value * 8 / 170))"
     assert sorted(each(body.locator(".boundary"), ends)) == [[2, 2], [2, 3], [3, 3]]
     assert each(body.locator(".rank"), "e.textContent") == ["✓ 0", "✗ 1", "○ 2"]
+    assert each(body.locator(".shards li"), "e.textContent") == [
+        "rank 0: down 0–1; down 2 across 0–11",  # noqa: RUF001
+        "rank 1: down 2 across 12–23; down 3–7",  # noqa: RUF001
+    ]
 
     body = opener("Forward")
     assert each(body.locator(".layers li:not(.branch)"), "e.className.slice(6)") == [
@@ -163,6 +166,24 @@ def test_the_pictures_point_at_ranks_and_layers(opener):
     ]
     expect(body.locator("li.layer-first")).to_be_visible()
     assert body.locator(".mesh, .shard").count() == 0  # nobody said which rank computed it
+
+
+def test_a_weight_that_one_stage_holds_is_named_after_its_rank(opener):
+    body = opener("Stages")
+    assert each(body.locator(".shards li"), "e.textContent") == [
+        "rank 0 (stage=0): all of it",
+        "rank 1 (stage=1): all of it",
+    ]
+    assert each(body.locator(".rank"), "e.textContent") == ["✗ 0", "○ 1"]
+
+
+def test_each_tensor_is_listed_once_and_zeros_have_no_relative_error(opener):
+    body = opener("Zeros")
+    titles = ("tensor", "largest rel. error")
+    names, errors = (body.locator(f'.tensors [data-title="{title}"]') for title in titles)
+    assert each(names, "e.firstChild.data") == ["head", "loss", "embed", "exact"]
+    assert each(errors, "e.textContent") == ["∞", "–", "–", "0"]  # noqa: RUF001
+    expect(names.nth(1)).to_contain_text("gradient, which would cover that, did not pass")
 
 
 def test_a_job_has_one_multiple_and_its_figures_are_whole(opener):
@@ -225,7 +246,7 @@ def test_drift_and_what_was_not_proven_or_not_exercised_are_shown(opener, tab):
 def test_searches_and_filters_show_their_result_and_back_undoes_them(load):
     page = load("#backend=mlx")
     everything = rows(page).count()
-    assert everything == 51 and not page.locator("#filters .set").count()
+    assert everything == 53 and not page.locator("#filters .set").count()
     page.evaluate("document.activeElement.blur(); scrollTo(0, 0)")
     page.keyboard.type("/tf")
     expect(rows(page)).to_have_text(["Elsewhere"])
@@ -242,6 +263,44 @@ def test_searches_and_filters_show_their_result_and_back_undoes_them(load):
     page.select_option("[name=show]", "unexercised")
     expect(rows(page)).to_have_text(["Drifting"])
     assert uncovered(rows(page))
+
+
+def test_back_returns_to_a_search_that_was_entered(load):
+    page = load()
+    page.locator("[name=q]").focus()
+    for text in ("fused", "flat"):
+        page.keyboard.press("Control+a")
+        page.keyboard.type(f"{text}\n")
+    expect(rows(page)).to_have_text(["Flat"])
+    page.go_back()
+    expect(rows(page)).to_have_text(["Fused"])
+    expect(page.locator("[name=q]")).to_have_value("fused")
+
+
+def test_each_row_that_failed_says_so_beside_its_name(load, width):
+    page = load("#show=failures")
+    marks = page.locator("#matrix th .badge")
+    assert each(marks, "e.ariaLabel") == ["crash", "timeout", *["fail"] * 7]
+    assert rows(page).count() == 9 and all(map(uncovered, marks.all()))
+    if width == 390:
+        expect(page.get_by_role("button", name="Fused at gradient")).to_be_visible()
+    assert not load("#q=plain0").locator("#matrix th .badge").count()
+
+
+def test_after_a_count_the_skip_link_or_clearing_the_filters_tab_goes_to_the_search(load):
+    page = load()
+    for control, shown in [
+        (page.locator(".counts a", has_text="timeout"), 1),
+        (page.locator("#skip-link"), 1),
+        (page.get_by_role("button", name="Clear the filters"), 53),
+    ]:
+        control.focus()
+        assert uncovered(control)
+        page.keyboard.press("Enter")
+        page.keyboard.press("Tab")
+        expect(rows(page)).to_have_count(shown)
+        assert uncovered(page.locator("[name=q]:focus"))
+    assert page.locator("a, button, input").first.get_attribute("id") == "skip-link"
 
 
 def test_the_header_stays_and_the_focus_is_never_lost(load, width):

@@ -20,7 +20,7 @@ const badge = (look) =>
     symbol(look),
   );
 
-const jobs = index.jobs.map(([id, fields, cells, ratios], position) => {
+function readJob([id, fields, cells, ratios], position) {
   const job = { id, position, looks: {}, ratios: {} };
   index.fields.forEach((name, i) => (job[name] = index.words[fields[i]]));
   index.checks.forEach((check, i) => {
@@ -30,7 +30,12 @@ const jobs = index.jobs.map(([id, fields, cells, ratios], position) => {
   });
   if (job.weak && job.looks.placement === "pass") job.looks.placement = job.weak;
   return job;
-});
+}
+
+const jobs = index.jobs.map(readJob);
+const vanished = index.vanished.map(readJob);
+
+const outcome = (job, check) => (job.looks[check] in WEAK_PASSES ? "pass" : job.looks[check]);
 
 // The share of its limit that a check's worst tensor used; -1 where nothing was measured.
 const used = (job, check) => (check in job.ratios ? job.ratios[check] / job.limit : -1);
@@ -51,8 +56,9 @@ const isFirst = (tensor, first) =>
 
 // Jobs that differ only in their backend, and came out differently.
 function disagreeing(among) {
-  const twins = groupBy(among, (job) => job.id.replaceAll(`-${job.backend}-`, "-"));
-  const outcome = (job, check) => (job.looks[check] in WEAK_PASSES ? "pass" : job.looks[check]);
+  const twins = groupBy(among, (job) =>
+    job.id.replace(`-${job.backend}-${job.engine}-`, `-${job.engine}-`),
+  );
   const differ = (values) => new Set(values.filter((v) => v && v !== "not-run")).size > 1;
   const disagree = (group) =>
     differ(group.map((job) => job.status)) ||

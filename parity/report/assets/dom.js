@@ -39,7 +39,8 @@ function keepFiguresWhole(root) {
   const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
   const nodes = [];
   while (walker.nextNode()) nodes.push(walker.currentNode);
-  for (const node of nodes.filter((node) => node.parentElement.closest("p, figcaption"))) {
+  const isProse = (node) => node.parentElement.closest("p, dd, figcaption, .diagnosis");
+  for (const node of nodes.filter(isProse)) {
     const parts = node.data.split(/(\b\d{1,3}(?:\.\d{1,9})?e[-+]?\d{1,3}\b)/);
     if (parts.length > 1)
       node.replaceWith(...parts.map((t, i) => (i % 2 ? html("span", { class: "figure" }, t) : t)));

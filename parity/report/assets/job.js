@@ -4,12 +4,6 @@
 const leadingCheck = (job) =>
   job.onset || index.checks.reduce((a, b) => (used(job, b) > used(job, a) ? b : a));
 
-function jobTitle(job) {
-  const name = job.id.split(`-${job.backend}-`)[0].split("::").at(-1);
-  const axes = [job.backend, job.engine, job.ranks, job.dtype, job.optimizer, job.mode];
-  return [html("strong", {}, name), " ", muted(axes.join(" · "))];
-}
-
 async function drawJob(body, job, check) {
   try {
     const details = await loadDetails(job);
@@ -57,24 +51,15 @@ function jobList(listed, check, onOpen) {
 }
 
 function jobBody(job, details, check, width) {
-  const checks = index.checks.filter((name) => job.looks[name]);
-  const judged = checks.some((name) => job.looks[name] !== job.status) || job.status === "pass";
   return [
-    judged &&
-      html(
-        "p",
-        { class: "legend" },
-        checks.map((name) => html("span", {}, badge(job.looks[name]), name)),
-      ),
+    checkList(job),
     verdictBox(job, details),
-    details.unexercised.length > 0 &&
-      html(
-        "div",
-        { class: "notice inconclusive unexercised" },
-        details.unexercised.map((path) => paragraph(html("strong", {}, "Not exercised: "), path)),
-      ),
-    details.logs.map(processLog),
     details.reproduce && command(details.reproduce),
+    scope(job, details),
+    unexercised(details.unexercised),
+    details.logs.map(processLog),
+    details.notes.length > 0 && heading("Notes"),
+    details.notes.map((note) => paragraph(muted(note))),
     html(
       "div",
       { class: "side-by-side" },
@@ -82,8 +67,6 @@ function jobBody(job, details, check, width) {
     ),
     profile(details, width),
     heatMaps(details),
-    details.notes.length > 0 && heading("Notes"),
-    details.notes.map((note) => paragraph(muted(note))),
     tensorTable(details, check),
     planTable(details),
     driftSection(details, width),
@@ -91,75 +74,6 @@ function jobBody(job, details, check, width) {
     paragraph(html("code", {}, job.id)),
     paragraph(muted(runFacts(details))),
   ];
-}
-
-function divergence({ check, tensor, layer, step }) {
-  const what = tensor === check ? check : `${check} of ${tensor}`;
-  return `${what}${tensor.includes(layer) ? "" : ` (layer ${layer})`}, ${when(step)}`;
-}
-
-function verdictBox(job, details) {
-  const labelled = (label, text) => text && paragraph(html("strong", {}, `${label}: `), text);
-  const seen = Object.entries(details.sensitivity).map(
-    ([name, error]) => `${name} ${number(error)}`,
-  );
-  const counts = Object.entries(details.compared).map(
-    ([name, [judged, all]]) => `${name} ${judged} of ${all}`,
-  );
-  const passed = job.status === "pass";
-  return html(
-    "div",
-    { class: `notice ${job.status}` },
-    labelled("First divergence", details.first && divergence(details.first)),
-    details.first && job.status === "fail"
-      ? paragraph(details.message)
-      : paragraph(html("strong", {}, job.status), details.message && `: ${details.message}`),
-    labelled("Diagnosis", details.diagnosis.join(" ")),
-    labelled("Tensors compared", counts.join(", ")),
-    passed && labelled("Sensitivity by check", seen.join(", ")),
-    labelled("Against the baseline", job.change),
-  );
-}
-
-const LOG_STATES = {
-  hung: " hung here",
-  unsure: " was inside torch, perhaps in a collective",
-  waiting: " was waiting in a collective",
-};
-
-// Where a process was is shown whole, and what it printed before that is folded away.
-function processLog({ process, stack, output, state }) {
-  const text = output && html("pre", { tabindex: 0 }, output);
-  if (!process) return text;
-  return html(
-    "details",
-    { class: "log", open: Boolean(state || !stack) && "" },
-    html("summary", {}, html("strong", {}, process, LOG_STATES[state])),
-    stack && html("pre", { class: "stack" }, stack),
-    stack && text ? html("details", {}, html("summary", {}, "Its last output"), text) : text,
-  );
-}
-
-function command(text) {
-  const code = html("pre", {}, text);
-  let reset;
-  async function click({ target }) {
-    getSelection().selectAllChildren(code);
-    // The clipboard is closed to a page that is served over plain HTTP.
-    const copied = await navigator.clipboard?.writeText(text).then(
-      () => true,
-      () => false,
-    );
-    target.textContent = copied ? "Copied" : "Selected";
-    clearTimeout(reset);
-    reset = setTimeout(() => (target.textContent = "Copy"), 2000);
-  }
-  return html(
-    "div",
-    { class: "command" },
-    code,
-    html("button", { click, "aria-label": "Copy the command" }, "Copy"),
-  );
 }
 
 function blamedRanks({ blame, first }) {
@@ -196,12 +110,13 @@ function heatMaps({ heat_maps }) {
   return [heading("Where the error lies"), abridged(heat_maps, 3, "heat map", draw)];
 }
 
-// Failures keep the order of the run, causes before effects; then the closest come first.
+// Failures keep the order of the run, causes before effects. Then the closest come first, and
+// last those that have no figures.
 function worseTensor(a, b) {
   const failed = a.status === "fail" && b.status === "fail";
   return (
     severity(a.status) - severity(b.status) ||
-    (failed ? a.downstream - b.downstream : b.ratio - a.ratio) ||
+    (failed ? a.downstream - b.downstream : (b.ratio ?? -1) - (a.ratio ?? -1)) ||
     0
   );
 }
@@ -212,6 +127,13 @@ function passingTolerance(error) {
   if (error === 0) return 0;
   const [digits, power] = error.toExponential(2).split("e");
   return Number(`${Math.floor(Math.round(100 * digits) / 10) + 1}e${power - 1}`);
+}
+
+// The judge leaves out the entries where the reference is 0, and gives 0 if no other is wrong.
+function relativeError({ max_rel, max_abs, cosine }) {
+  if (max_rel !== 0) return number(max_rel);
+  if (max_abs) return "∞";
+  return number(cosine === null ? null : 0); // a tensor of zeros has no cosine
 }
 
 function tensorTable(details, check) {
@@ -241,7 +163,7 @@ function tensorTable(details, check) {
     number(t.floor),
     html("strong", {}, number(t.ratio)),
     [number(t.max_abs), at(t.max_abs_index)],
-    [number(t.max_rel), at(t.max_rel_index)],
+    [relativeError(t), at(t.max_rel_index)],
     number(t.cosine),
     number(passingTolerance(t.max_abs)),
   ];

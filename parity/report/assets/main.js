@@ -28,6 +28,20 @@ function search(q) {
   draw();
 }
 
+// Enter, or leaving the box, makes the next search a step of its own.
+const endSearch = () => history.replaceState(null, "");
+
+// From here, Tab goes to the filters and then into the matrix.
+function focusOperations() {
+  byId("operations").focus({ preventScroll: true });
+  byId("operations").scrollIntoView();
+}
+
+function filterBy(filters) {
+  go({ ...without(FILTER_KEYS), ...filters });
+  focusOperations();
+}
+
 function draw() {
   // Opening a cell leaves the matrix as it is, so that the focus can return to that cell.
   const filters = JSON.stringify(FILTER_KEYS.map((key) => state[key]));
@@ -99,8 +113,9 @@ function followLink(event) {
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
   const wanted = parse(link.hash);
-  go(wanted.job ? wanted : { ...without(FILTER_KEYS), ...wanted });
-  if (!wanted.job) byId("operations").scrollIntoView();
+  if (link.id === "skip-link") focusOperations();
+  else if (wanted.job) go(wanted);
+  else filterBy(wanted);
 }
 
 function focusSearch(event) {

@@ -36,7 +36,7 @@ function choices(axis) {
   return values.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
 }
 
-function matchingJobs(axes = Object.keys(AXES)) {
+function matchingJobs(axes = Object.keys(AXES), among = jobs) {
   const terms = (state.q ?? "").toLowerCase().split(/\s+/).filter(Boolean);
   const found = (job) => {
     job.text ??= [...SEARCHED.map((field) => job[field]), SHORT_NAMES.get(job.backend)]
@@ -44,10 +44,12 @@ function matchingJobs(axes = Object.keys(AXES)) {
       .toLowerCase();
     return terms.every((term) => job.text.includes(term));
   };
-  return jobs.filter(
+  return among.filter(
     (job) => axes.every((a) => !state[a] || job[a] === state[a]) && (!terms.length || found(job)),
   );
 }
+
+const worstJob = (row) => row.reduce((a, b) => (severity(b.status) < severity(a.status) ? b : a));
 
 function matchingRows(matching) {
   const pick = ROW_FILTERS.get(state.show)?.[1] ?? ((all) => all);
@@ -59,9 +61,7 @@ function matchingRows(matching) {
   const wanted = new Set(pick(among).map((job) => job.op));
   const byOp = groupBy(matching, (job) => job.op);
   const rows = index.ops.filter((op) => wanted.has(op) && byOp.has(op)).map((op) => byOp.get(op));
-  const worst = new Map(
-    rows.map((row) => [row, row.reduce((s, job) => Math.min(s, severity(job.status)), Infinity)]),
-  );
+  const worst = new Map(rows.map((row) => [row, severity(worstJob(row).status)]));
   const onset = (row) =>
     index.checks.findIndex((check) => row.some((job) => job.looks[check] === "fail"));
   return rows.sort((a, b) => worst.get(a) - worst.get(b) || onset(a) - onset(b));
@@ -97,6 +97,7 @@ function drawFilters() {
       "aria-label": "search",
       placeholder: "Search names, messages, diagnoses",
       input: (event) => search(event.target.value),
+      change: endSearch,
     }),
     select(
       "show",
@@ -120,6 +121,8 @@ function drawMatrix(limit = ROWS_AT_FIRST) {
     matrix.querySelector("button").tabIndex = 0;
   }
   fitMatrix();
+  const gone = state.show === "changed" ? matchingJobs(Object.keys(AXES), vanished) : [];
+  byId("vanished").replaceChildren(gone.length ? vanishedList(gone) : "");
 
   const legend = LOOKS.filter((look) => looks.has(look))
     .reverse()
@@ -129,20 +132,32 @@ function drawMatrix(limit = ROWS_AT_FIRST) {
   byId("legend").replaceChildren(...legend, ...(rows.length ? [bar, figures] : []));
 
   const action = (text, click) => [" ", html("button", { class: "link", click }, text)];
+  function showAll() {
+    drawMatrix(Infinity);
+    matrix.tBodies[0].rows[limit].querySelector("button").focus();
+  }
   const shown = `${Math.min(rows.length, limit)} of ${count(index.ops.length, "operation")}, the worst first.`;
+  const none = jobs.length ? "Nothing matches." : "There are no results.";
   byId("shown").replaceChildren(
     html(
       "span",
       {},
-      rows.length
-        ? `${shown} Select a cell to see its jobs.`
-        : jobs.length
-          ? "Nothing matches."
-          : "There are no results.",
-      rows.length > limit && action(`Show all ${rows.length}`, () => drawMatrix(Infinity)),
-      FILTER_KEYS.some((key) => state[key]) &&
-        action("Clear the filters", () => go(without(FILTER_KEYS))),
+      rows.length ? `${shown} Select a cell to see its jobs.` : !gone.length && none,
+      rows.length > limit && action(`Show all ${rows.length}`, showAll),
+      FILTER_KEYS.some((key) => state[key]) && action("Clear the filters", () => filterBy({})),
     ),
+  );
+}
+
+// The baseline's jobs that this run lacks. They have no checks to put in a row.
+function vanishedList(gone) {
+  const entry = (job) => html("li", {}, job.id, " ", muted(`was ${job.status}`));
+  const draw = (some) => html("ul", { class: "changed" }, some.map(entry));
+  return html(
+    "div",
+    { class: "notice fail" },
+    html("strong", {}, `${count(gone.length, "job")} vanished`),
+    abridged(gone, 20, "job", draw),
   );
 }
 
@@ -190,10 +205,14 @@ function matrixRow(row, backends, looks) {
       );
     }),
   );
+  const { status, onset } = worstJob(row);
   const name = html(
     "button",
     { class: "link", tabindex: -1, title: op, click: () => go({ op }) },
-    op || "(unnamed)",
+    // On a phone, the cells that failed may be scrolled out of sight.
+    status !== "pass" && badge(status),
+    html("span", { class: "name" }, op || "(unnamed)"),
+    onset && html("small", { class: "onset muted" }, `at ${onset}`),
   );
   return html("tr", {}, html("th", { class: "op", scope: "row" }, name), cells);
 }

@@ -104,18 +104,27 @@ function shardLabel({ ranks, rows, columns }, mesh, x, y) {
   );
 }
 
-function shardKey({ shards, mesh, shape: [rows, columns] }) {
-  function extent(own, way, side, size) {
-    const parts = own.map((shard) => shard[side]).filter(([start, stop]) => stop - start < size);
-    const texts = [...new Set(parts.map(([a, b]) => (b - a > 1 ? `${a}–${b - 1}` : `${a}`)))];
+// One rank's rectangles, in words. Only those with the same rows are named together.
+function shardExtent(own, [rows, columns]) {
+  function stretches(way, parts, size) {
+    if (parts[0][1] - parts[0][0] === size) return null;
+    const texts = parts.map(([a, b]) => (b - a > 1 ? `${a}–${b - 1}` : `${a}`));
     const shown = texts.length > 4 ? [...texts.slice(0, 4), "…"] : texts;
     return shown.map((text, i) => [i ? ", " : ` ${way} `, html("span", { class: "figure" }, text)]);
   }
-  return [...groupBy(shards, (shard) => shard.ranks.join()).values()].map((own) => {
-    const where = [...extent(own, "down", "rows", rows), ...extent(own, "across", "columns", columns)];
-    const label = rankLabel(own[0].ranks, mesh);
-    return html("li", {}, `${label}:`, muted(where.length ? where : " all of it"));
+  const strips = [...groupBy(own, (shard) => shard.columns.join()).values()];
+  const grids = groupBy(strips, (strip) => strip.map((shard) => shard.rows).join());
+  return [...grids.values()].map((grid, i) => {
+    const down = stretches("down", grid[0].map((shard) => shard.rows), rows);
+    const across = stretches("across", grid.map((strip) => strip[0].columns), columns);
+    return [i > 0 && ";", down || across ? [down, across] : " all of it"];
   });
+}
+
+function shardKey({ shards, mesh, shape }) {
+  return [...groupBy(shards, (shard) => shard.ranks.join()).values()].map((own) =>
+    html("li", {}, `${rankLabel(own[0].ranks, mesh)}:`, muted(shardExtent(own, shape))),
+  );
 }
 
 function heatMap(map) {
