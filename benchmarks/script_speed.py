@@ -5,7 +5,6 @@
 The rows are those of docs/performance.md: large, tokens, fsdp, trainer, keras and second.
 """
 
-import os
 import re
 import shlex
 import subprocess
@@ -27,11 +26,10 @@ def torchrun(ranks, *words):
 
 
 def plainly(*commands):
-    """With one thread for each rank, as `parity script` and torchrun run them."""
-    env, started = {**os.environ, "OMP_NUM_THREADS": "1"}, time.monotonic()
+    started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         for each in commands:
-            subprocess.run(each, shell=True, check=True, capture_output=True, env=env, cwd=folder)
+            subprocess.run(each, shell=True, check=True, capture_output=True, cwd=folder)
     return time.monotonic() - started
 
 

@@ -10,6 +10,7 @@ from parity.core import spill
 from parity.core.arrays import is_float, widened
 
 CHUNK = 1 << 16  # copies of this many entries stay in the cache
+_ON_ONE_THREAD = 1 << 13  # OpenBLAS wakes its threads for a longer product, which costs far more
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ def distance(a: np.ndarray, b: np.ndarray | None = None) -> Floor:
                 part = part[np.isfinite(part)]
                 peak = scale = float(part.max(initial=0.0))
                 part /= scale or 1.0
-            two = math.hypot(two, scale * math.sqrt(part @ part))
+            two = math.hypot(two, scale * math.sqrt(_sum_of_squares(part)))
             largest = max(largest, peak)
     return Floor(two, largest)
+
+
+def _sum_of_squares(entries: np.ndarray) -> float:
+    parts = (entries[at : at + _ON_ONE_THREAD] for at in range(0, entries.size, _ON_ONE_THREAD))
+    return sum(float(each @ each) for each in parts)

@@ -65,6 +65,8 @@ class Orders:
     """Its own first values are kept even where it is given others."""
     sums: bool = False
     """Layers' outputs are recorded as sums of neighbours."""
+    threads: int = 0
+    """If not 0, the forward and backward passes have so many."""
     inherited: str = field(default_factory=lambda: " ".join(launchers()))
     """What has launched `parity` itself, and so says nothing of the reference's ranks."""
 

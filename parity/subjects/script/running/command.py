@@ -150,7 +150,7 @@ class Command:
             if time.monotonic() > deadline:
                 return Ending(None, timed_out=True)
             tick()
-            time.sleep(0.02)
+            time.sleep(0.02 if time.time() < started + 5 else 0.1)
         return Ending(code)
 
     def _exit_status(self, folder: Path) -> int | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from parity.core.wording import count
+from parity.processes.capacity import cpu_limit
 from parity.processes.scratch import remove_trees
 from parity.subjects.script import loops, sparing
 from parity.subjects.script.files.prepared import Prepared
@@ -168,6 +169,8 @@ class Runs:
         fields["eager"] = not self.compiles
         if side := self._sides.get(key):
             fields |= loops.orders_from(side.first)
+            if fields.get("float64"):
+                fields["threads"] = _threads_for(side.first)
         # With other draws nothing could show whether the prepared files mislead it.
         if side is None or given.get("redrawn"):
             prepared = Prepared(self.folder(for_all_jobs))
@@ -212,3 +215,10 @@ class Runs:
         if (folder / "not-kept.mark").exists():
             raise NotKept("the reference is to be given it")
         return recorded(name, folder, ending, orders.steps, timeout, view)
+
+
+def _threads_for(ranks: Sequence[Rank]) -> int:
+    """In float64 the order of a sum does not matter, so a large model may take all the cores."""
+    if "OMP_NUM_THREADS" in os.environ or not sparing.is_large(ranks[0], "gradient"):
+        return 0
+    return cpu_limit() // len(ranks)

@@ -32,19 +32,20 @@ class FirstWeights:
         moved = list(self._moved())
         if any(self._marks[each] in saved for each in moved):
             return True
-        parts: dict[int, set[tuple[int, int, int | None]]] = {}
+        # By the size of a tensor, and a run of its entries: the marks that would make it a copy.
+        parts: dict[int, dict[tuple[int, int], set[int | None]]] = {}
         for each in moved:
             size, mark = each.value().numel(), self._marks[each]
-            parts.setdefault(size, set()).add((0, size, mark))
+            parts.setdefault(size, {}).setdefault((0, size), set()).add(mark)
             if each.whole and each.start is not None:  # FSDP's `state_dict` has whole weights
-                run = each.start, each.start + size, mark
-                parts.setdefault(math.prod(each.whole), set()).add(run)
+                run = each.start, each.start + size
+                parts.setdefault(math.prod(each.whole), {}).setdefault(run, set()).add(mark)
         used = {id(each) for each in in_use}
         tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
         return any(
-            mark_of(own, start, stop) == mark
+            mark_of(own, *run) in marks
             for own in _readable(each for each in tensors if id(each) not in used)
-            for start, stop, mark in parts.get(own.numel(), ())
+            for run, marks in parts.get(own.numel(), {}).items()
         )
 
     def _moved(self) -> Iterator[LocalVariable]:

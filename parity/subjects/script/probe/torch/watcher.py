@@ -50,6 +50,8 @@ class Watcher:
                     args, kwargs = self.feeder.at_the_model(args, kwargs)
                 self.loop.passes.enter(layer, args, kwargs)
                 self.loop.round(True)
+                if threads := self._process.orders.threads:
+                    torch.set_num_threads(threads)
         hides = bool(self.loop.stack) and not self._tracking  # a pass that trains nothing
         watched = layer is not None and self._process.orders.reference
         drawn = dropout.generator_states() if watched else None
@@ -157,6 +159,8 @@ class Watcher:
 
     def before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any, compiled: bool) -> Any:
         self._in_optimizer += 1
+        if self._process.orders.threads:  # or an update might not be the other side's to the bit
+            torch.set_num_threads(1)
         self.loop.has_optimizer_since = False
         self.loop.step.float32_correction |= compiled or any(
             each.get("capturable") or each.get("differentiable") for each in optimizer.param_groups
