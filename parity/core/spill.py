@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import tempfile
@@ -159,6 +160,12 @@ def release() -> None:
     """Give back the pages that have been read. The arrays stay valid."""
     for mapped in _maps:
         mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def collect() -> None:
+    """A model is full of cycles. Only a large one is worth the time that it takes to free them."""
+    if _maps:
+        gc.collect()
 
 
 def trim_heap() -> None:

@@ -1,6 +1,5 @@
 """The `checkpoint` check: reload on another mesh, and take the last step again."""
 
-import gc
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from parity.core.errors import Skip
 from parity.core.keys import Key
 from parity.core.pieces import join
 from parity.core.sides import Experiment, ResumingCandidate, State
+from parity.core.spill import collect
 from parity.judge import waivers
 from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
@@ -43,7 +43,7 @@ def resume(
     try:
         with experiment.candidate(mesh) as candidate:
             cast(ResumingCandidate, candidate).restore(folder)
-            gc.collect()
+            collect()
             loaded = candidate.state()
             proof.reread(candidate.holdings(), step, when=when)
             verdict.compare(

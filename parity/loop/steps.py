@@ -1,6 +1,5 @@
 """Steps a reference and a candidate side by side, and judges every step."""
 
-import gc
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from parity.core.sides import (
     State,
     Trace,
 )
-from parity.core.spill import worth_freeing
+from parity.core.spill import collect, worth_freeing
 from parity.judge import waivers
 from parity.judge.constants import NARROW_EPS
 from parity.judge.floors import Floor, distance
@@ -85,7 +84,7 @@ class _Run:
             state, expectation = self._train(Path(folder) if resumes else None)
             self._calibrator.twin.drop()
             if resumes and not verdict.failed():
-                gc.collect()
+                collect()
                 saved = (Path(folder), job.steps, state, self._inexact, expectation)
                 checkpoint.resume(experiment, verdict, self._proof, *saved)
                 del saved
@@ -122,7 +121,7 @@ class _Run:
             for step in range(1, job.steps + 1):
                 if folder and step == job.steps and not verdict.failed():
                     cast(ResumingCandidate, candidate).save(folder)
-                    gc.collect()  # a model is full of cycles, and saving may have copied one
+                    collect()  # saving may have copied the model
                 if (after := self._step(step, candidate, state, expectation)) is None:
                     break
                 if job.steps > 2:
