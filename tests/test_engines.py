@@ -289,3 +289,25 @@ def test_an_error_inside_tf_function_is_summed_up_by_its_cause():
     with pytest.raises(ValueError, match="the cause") as raised:
         step()
     assert summary_of(raised.value) == "ValueError: the cause"
+
+
+@pytest.mark.on_backends("torch")
+@pytest.mark.parametrize("filtered", [False, True])
+def test_an_error_in_a_layer_that_is_being_built_keeps_its_message(filtered):
+    import keras
+
+    from parity.core.errors import summary_of
+
+    class Picky(keras.Layer):
+        def call(self, x):
+            raise ValueError("give me an odd width")
+
+    if filtered:
+        keras.config.enable_traceback_filtering()
+    try:
+        with pytest.raises(ValueError) as raised:
+            Picky(name="picky")(keras.Input((4,)))
+    finally:
+        keras.config.disable_traceback_filtering()
+    summary = summary_of(raised.value)
+    assert summary.endswith("give me an odd width") and "Picky" in summary and len(summary) < 200

@@ -40,13 +40,24 @@ def summary_of(error: BaseException) -> str:
     if lines[:1] == ["in user code:"]:  # TensorFlow puts a traceback before the cause
         name = f"{type(error).__name__}: "
         lines = [line.removeprefix(name) for line in lines if line.startswith(name)] or lines
-    # Keras puts the layer on the first line, and the cause on the next.
-    wrapped = text.startswith("Exception encountered when calling")
-    first = " ".join(line for line in lines[: 1 + wrapped] if not line.startswith("Arguments rec"))
+    first = _up_to_the_cause(lines)
     summary = f"{type(error).__name__}: {first}" if first else type(error).__name__
     if _IN_REFERENCE in getattr(error, "__notes__", ()):
         return f"{summary.rstrip('.')}. {_IN_REFERENCE}"
     return summary
+
+
+def _up_to_the_cause(lines: list[str]) -> str:
+    """Keras puts a line of its own before the cause, for each layer that the error went through."""
+    innermost = ""
+    for line in lines:
+        if building := re.match(r"Could not automatically infer .*? of ('.*?\)).*:$", line):
+            innermost = f"While building {building[1]}:"
+        elif re.match("Exception encountered when calling|.*Exception encountered:$", line):
+            innermost = line
+        else:
+            return innermost if line.startswith("Arguments rec") else f"{innermost} {line}".strip()
+    return innermost
 
 
 def in_a_sentence(error: Exception) -> str:
