@@ -73,3 +73,35 @@ def test_a_gap_that_survives_is_called_a_bug_only_above_float32s_rounding(factor
     form, survival = judged(mlp, plant, rerun_in_float64=True).diagnosis
     assert f"constant factor, {shown}." in form
     assert words in survival
+
+
+@pytest.mark.on_backends("tensorflow")
+def test_the_twin_steps_on_dense_gradients_as_the_reference_does():
+    def build():
+        import keras
+
+        layers = [keras.layers.Embedding(10, 4), keras.layers.Dense(4)]
+        model = keras.Sequential([keras.Input((6,), dtype="int32"), *layers])
+        model.compile("rmsprop", "mse")
+        return model
+
+    result = judged(build, rerun_in_float64=True, dtype="mixed_bfloat16")
+    assert result.status != "fail", str(result)
+    assert not any("own dtype only" in note for note in result.notes), result.notes
+
+
+@pytest.mark.on_backends("torch")
+def test_a_layer_made_inside_call_has_the_dtype_of_its_own_side():
+    import keras
+
+    def build():
+        class Both(keras.Layer):
+            def call(self, x):
+                return keras.layers.concatenate([x, 1 - x], axis=1)
+
+        return keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), Both()])
+
+    result = judged(build, steps=2)
+    assert result.status == "pass", str(result)
+    assert not any("twin" in note for note in result.notes), result.notes
+    assert keras.config.dtype_policy().name == "float32"

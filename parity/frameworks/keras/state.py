@@ -34,9 +34,27 @@ def seed(seed: int) -> None:
 
 @contextlib.contextmanager
 def building(dtype: str) -> Iterator[None]:
+    with _policy(dtype), private.numpy_initialisers():
+        yield
+
+
+@contextlib.contextmanager
+def floats_as(dtype: str) -> Iterator[None]:
+    """For new tensors, and for new layers, such as those that are made inside a `call`."""
+    before = keras.config.floatx()
+    with _policy(dtype):
+        keras.config.set_floatx(dtype)
+        try:
+            yield
+        finally:
+            keras.config.set_floatx(before)
+
+
+@contextlib.contextmanager
+def _policy(dtype: str) -> Iterator[None]:
+    before = keras.config.dtype_policy()
     keras.config.set_dtype_policy(dtype)
     try:
-        with private.numpy_initialisers():
-            yield
+        yield
     finally:
-        keras.config.set_dtype_policy(keras.config.floatx())
+        keras.config.set_dtype_policy(before)

@@ -22,6 +22,7 @@ from parity.core.spill import stored
 from parity.core.wording import listed
 from parity.frameworks.keras import backends, dropout, hub, private
 from parity.frameworks.keras.names import variable_keys
+from parity.frameworks.keras.state import floats_as
 from parity.judge.constants import NARROW_EPS, TARGET_SCALES
 from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
@@ -29,7 +30,7 @@ from parity.loop.memory import refuse_if_too_large
 from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend
 from parity.subjects.keras.inputs import KerasInputs
 from parity.subjects.keras.one_pass import OnePass
-from parity.subjects.keras.recipe import Recipe, floats_as, size_in_bytes
+from parity.subjects.keras.recipe import Recipe, size_in_bytes
 from parity.subjects.keras.reference import KerasReference, Twin
 from parity.subjects.keras.registry import engine_named
 from parity.subjects.keras.signature import inputs_for
@@ -74,7 +75,9 @@ class KerasExperiment(Experiment):
         subject = self._with_even_batch(subject, replicas * job.accumulate)
         nest, inputs = inputs_for(job, subject)
         sample = inputs.draw(np.random.default_rng(job.seed_for("sample")))
-        self._recipe = Recipe(job, nest, start, random=draws, sample=sample)
+        self._recipe = Recipe(
+            job, nest, start, random=draws, sample=sample, dense_gradients=engine.dense_gradients
+        )
         self._model = model
 
         own_optimizer = subject.optimizer_name
@@ -124,7 +127,7 @@ class KerasExperiment(Experiment):
         if float64 is not None:
             recipe = replace(recipe, float64=True, start=recipe.start | float64)
         with (
-            floats_as("float64" if recipe.float64 else keras.config.floatx()),
+            floats_as("float64") if recipe.float64 else contextlib.nullcontext(),
             backends.current().calibrating(self._model)
             if recipe.float64
             else contextlib.nullcontext(),
@@ -187,12 +190,9 @@ class KerasExperiment(Experiment):
 
     def _reference(self, subject: KerasModel) -> KerasReference:
         subject = self._recipe.start_from(subject)
-        self._recipe.compile(subject.model, subject, self._engine.mode)
-        reference = KerasReference(self._recipe, subject.model)
-        if self._engine.dense_gradients:
-            note = (
-                f"The reference's sparse gradients were made dense, as {self._engine.name}'s are: "
-                "on sparse ones Keras' optimizers step wrongly where an id repeats."
-            )
-            backends.current().densify(subject.optimizer, lambda: self.notes.append(note))
-        return reference
+        note = (
+            f"The reference's sparse gradients were made dense, as {self._engine.name}'s are: "
+            "on sparse ones Keras' optimizers step wrongly where an id repeats."
+        )
+        self._recipe.compile_reference(subject, self._engine.mode, lambda: self.notes.append(note))
+        return KerasReference(self._recipe, subject.model)

@@ -1,8 +1,7 @@
 """How to build one side's model, so that every side, in any process, starts as the same model."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -45,6 +44,8 @@ class Recipe:
     """A batch like those that the candidate will get."""
     accumulate: int = 1
     """Over how many calls the optimizer accumulates gradients."""
+    dense_gradients: bool = False
+    """Whether the reference and its twin make sparse gradients dense, as the candidate does."""
 
     def build(self) -> KerasModel:
         """A new subject, its model in the starting state and not yet compiled."""
@@ -87,6 +88,14 @@ class Recipe:
             **_COMPILE[mode or self.job.mode],
         )
 
+    def compile_reference(
+        self, subject: KerasModel, mode: str | None, densified: Callable[[], None] = lambda: None
+    ) -> None:
+        """The reference and its twin are both compiled here, so that they take the same step."""
+        self.compile(subject.model, subject, mode)
+        if self.dense_gradients:
+            backends.current().densify(subject.model.optimizer, densified)
+
     def _optimizer(self, own: Any, model: keras.Model) -> keras.optimizers.Optimizer:
         if own is None and self.job.optimizer == "sgd":
             optimizer = keras.optimizers.SGD(self.rate)
@@ -128,16 +137,6 @@ def large_ones(variables: Mapping[Name, keras.Variable]) -> dict[Name, keras.Var
         if keras.backend.is_float_dtype(each.dtype)
     }
     return {key: variables[key] for key in spill.worth_freeing(sizes)}
-
-
-@contextlib.contextmanager
-def floats_as(dtype: str) -> Iterator[None]:
-    before = keras.config.floatx()
-    keras.config.set_floatx(dtype)
-    try:
-        yield
-    finally:
-        keras.config.set_floatx(before)
 
 
 def _to_float64(model: keras.Model) -> None:

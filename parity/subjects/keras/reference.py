@@ -14,7 +14,8 @@ from parity.core.errors import in_reference
 from parity.core.keys import Key
 from parity.core.sides import Batch, GivenState, Observation, State, Trace
 from parity.frameworks.keras import backends, private
-from parity.subjects.keras.recipe import Recipe, assign, floats_as, large_ones
+from parity.frameworks.keras.state import floats_as
+from parity.subjects.keras.recipe import Recipe, assign, large_ones
 from parity.subjects.keras.side import KerasSide
 
 _STEP = ("train_on_batch", "make_train_function", "train_step", "compute_metrics", "metrics")
@@ -123,7 +124,7 @@ class Twin(_Loaded):
         with floats_as("float64"):
             self._subject = subject = recipe.build()
             # A twin seldom steps, and until then needs no optimizer slots.
-            recipe.compile(subject.model, replace(subject, optimizer="sgd"), self._mode)
+            recipe.compile_reference(replace(subject, optimizer="sgd"), self._mode)
             super().__init__(recipe, subject.model)
 
     def load(self, state: GivenState) -> None:
@@ -149,7 +150,7 @@ class Twin(_Loaded):
     def step(self, batch: Batch) -> Trace:
         with self._scope():
             if self.model.optimizer is not self._subject.optimizer:
-                self.recipe.compile(self.model, self._subject, self._mode)
+                self.recipe.compile_reference(self._subject, self._mode)
                 self.model.optimizer.build(self.model.trainable_variables)
                 vars(self).pop("_gradients", None)
             return super().step(batch)
