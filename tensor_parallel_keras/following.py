@@ -79,14 +79,32 @@ class Follower:
             self._copy.remove(self._original.twins[id(each)])
             self._original.remove(each)
             self._assigned.pop(id(each), None)
+        self._optimizers = [] if original is None else self._pair_optimizers(original, ours)
+
+    def follow_held_optimizer(self, original: keras.Optimizer, ours: keras.Optimizer) -> None:
+        """Wherever the copy holds `original`, or is later given it, it has `ours` instead."""
+        self._pair_optimizers(original, ours)
+        holders: Changes = {}
+        for key, layer in self._original.things.items():
+            if isinstance(layer, keras.Layer):
+                for name, optimizer in saving.optimizer_attributes(layer):
+                    if optimizer is original:
+                        holders.setdefault(key, set()).add(name)
+        with self._working():
+            self._carry(self._original, self._copy, holders)
+
+    def knows(self, thing: object) -> bool:
+        return id(thing) in self._original.things
+
+    def _pair_optimizers(self, original: keras.Optimizer, ours: keras.Optimizer) -> list[object]:
+        """Returns the original's parts that it has paired."""
         pairs: dict[int, tuple[object, object]] = {}
-        if original is not None:
-            for both in zip(*map(saving.optimizers_in, (original, ours)), strict=False):
-                variables = zip(*(each.variables for each in both), strict=False)
-                pairs |= {id(each[0]): each for each in (both, *variables)}
-        self._optimizers = [each for each, _ in pairs.values()]
+        for both in zip(*map(saving.optimizers_in, (original, ours)), strict=False):
+            variables = zip(*(each.variables for each in both), strict=False)
+            pairs |= {id(each[0]): each for each in (both, *variables)}
         pair(self._original, self._copy, pairs.values())
         self._listen()
+        return [each for each, _ in pairs.values()]
 
     def catch_up(self, in_a_run: bool) -> None:
         changes = self._original.changes()

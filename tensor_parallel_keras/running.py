@@ -26,7 +26,10 @@ def _as_the_model_does(name: str) -> Callable[..., Any]:
         if name in ("set_weights", "load_weights"):
             self._follower.forget_assignments()
         self._catch_up()
-        return getattr(self.sharded_model, name)(*args, **kwargs)
+        result = getattr(self.sharded_model, name)(*args, **kwargs)
+        if name == "compile":
+            self._adapt_held_optimizers()
+        return result
 
     return method
 
@@ -107,11 +110,10 @@ class Running(Forwarding):
         return (self._own("predict_step") or super().predict_step)(*args)
 
     def make_train_function(self, force: bool = False) -> Any:
-        if _holds_optimizers(self.sharded_model):
-            raise NotImplementedError(
-                f"{self.name} holds optimizers of its own, which cannot be moved to the shards. "
-                "Only the optimizer given to `compile` can: wrap each part that has one instead."
-            )
+        self.runtime.check_trainable(self.sharded_model)
+        for optimizer in saving.held_optimizers(self.sharded_model):
+            self._check_optimizer(optimizer)
+        self._adapt_held_optimizers()
         return super().make_train_function(force)
 
     def quantize(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -188,6 +190,10 @@ class Running(Forwarding):
         self._follows_compile = False
         self._follower.follow_optimizer(None, self.optimizer)
 
+    def _adapt_held_optimizers(self) -> None:
+        for optimizer in saving.held_optimizers(self.sharded_model):
+            self.runtime.adapt(optimizer)
+
     def _check_optimizer(self, optimizer: keras.Optimizer) -> None:
         ours = set(map(id, self.variables))
         if any(id(v) not in ours for v in keras_private.optimized_variables(optimizer)):
@@ -219,9 +225,3 @@ class Running(Forwarding):
                     write(model)
         finally:
             self.runtime.barrier()
-
-
-def _holds_optimizers(model: keras.Model) -> bool:
-    """Whether it has any besides the one from `compile`, as a GAN has."""
-    values = [value for name, value in vars(model).items() if name != "optimizer"]
-    return any(isinstance(value, keras.Optimizer) for value in values)

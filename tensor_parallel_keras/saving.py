@@ -1,12 +1,13 @@
 """Moves training state between the mesh and ordinary Keras objects, which Keras can save."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 
-from tensor_parallel_keras import keras_private, spill
+from tensor_parallel_keras import keras_private, spill, watching_private
 from tensor_parallel_keras.copying import copy_model
+from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.runtimes.base import Runtime
 
 
@@ -46,7 +47,7 @@ def unsplit(tp: Any) -> keras.Model:
             # Not the model's own `compile`, which may take other arguments.
             keras.Model.compile(model, **_compile_arguments(tp, model))
             if has_state(tp):
-                model.optimizer.build(_counterparts(tp, model))
+                model.optimizer.build(_counterparts(tp, tp.optimizer, model))
         if has_state(tp):
             pull(tp.runtime, tp.optimizer.variables, model.optimizer.variables)
     return model
@@ -72,9 +73,30 @@ def carry_compilation(model: keras.Model, tp: Any, with_state: bool, same_optimi
     # Keras remembers what "auto" came to, perhaps on another backend.
     tp._standard("compile", **{**arguments, "jit_compile": arguments["jit_compile"] and "auto"})
     if with_state and has_state(model) and not same_optimizer:
-        with tp.runtime.scope():
-            tp.optimizer.build(_counterparts(model, tp))
-        push(tp.runtime, model.optimizer.variables, tp.optimizer.variables)
+        carry_state(model, model.optimizer, tp, tp.optimizer)
+
+
+def carry_state(model: keras.Model, old: keras.Optimizer, tp: Any, new: keras.Optimizer) -> None:
+    """From a built optimizer of `model` to a new one of its wrapper."""
+    with tp.runtime.scope():
+        new.build(_counterparts(model, old, tp))
+    push(tp.runtime, old.variables, new.variables)
+
+
+def held_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """Those in its layers' attributes, as a GAN has, besides the one that `compile` was given."""
+    layers = named_layers(model).values()
+    return list({id(x): x for each in layers for _, x in optimizer_attributes(each)}.values())
+
+
+def optimizer_attributes(layer: keras.Layer) -> Iterator[tuple[str, keras.Optimizer]]:
+    """Each with the name of its attribute, which may be a list or a dict of them."""
+    for name, value in watching_private.settings(layer).items():
+        value = keras_private.unwrapped(value)
+        value = list(value.values()) if isinstance(value, dict) else value
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, keras.Optimizer) and each is not vars(layer).get("optimizer"):
+                yield name, each
 
 
 def has_state(model: keras.Model) -> bool:
@@ -88,22 +110,32 @@ def optimizers_in(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return [optimizer, *getattr(optimizer, "optimizers", ())]
 
 
-def _counterparts(source: keras.Model, target: keras.Model) -> list[keras.Variable]:
+def _counterparts(
+    source: keras.Model, optimizer: keras.Optimizer, target: keras.Model
+) -> list[keras.Variable]:
     """The variables of `target` that stand where those of `source`'s optimizer do."""
     twins = dict(zip(map(id, source.variables), target.variables, strict=True))
-    return [twins[id(v)] for v in keras_private.optimized_variables(source.optimizer)]
+    return [twins[id(v)] for v in keras_private.optimized_variables(optimizer)]
 
 
 def _compile_arguments(source: keras.Model, target: keras.Model) -> dict[str, Any]:
     """What `source` was compiled with, but with a new optimizer for `target`."""
     arguments = keras_private.compile_arguments(source)
     if source.optimizer is not None:
-        arguments["optimizer"] = _new_optimizer(source.optimizer)
         twins = list(zip(source.variables, target.variables, strict=True))
-        pairs = map(optimizers_in, (source.optimizer, arguments["optimizer"]))
-        for old, new in zip(*pairs, strict=False):  # a MultiOptimizer may find more as it builds
-            keras_private.copy_decay_exclusions(old, new, twins)
+        arguments["optimizer"] = twin_optimizer(source.optimizer, twins)
     return {**arguments, "auto_scale_loss": False}  # any scaling is in the optimizer by now
+
+
+def twin_optimizer(
+    optimizer: keras.Optimizer, twins: Sequence[tuple[keras.Variable, keras.Variable]]
+) -> keras.Optimizer:
+    """A new one with the same options, for the twins of the variables."""
+    twin = _new_optimizer(optimizer)
+    # Not strict: a MultiOptimizer may find more as it builds.
+    for old, new in zip(optimizers_in(optimizer), optimizers_in(twin), strict=False):
+        keras_private.copy_decay_exclusions(old, new, twins)
+    return twin
 
 
 def _new_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:

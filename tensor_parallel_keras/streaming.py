@@ -65,5 +65,6 @@ def _take_derived(runtime: Runtime, loaded: keras.Layer, ours: keras.Layer) -> N
 
 
 def _variables(model: keras.Model) -> list[keras.Variable]:
-    slots = getattr(getattr(model, "optimizer", None), "variables", ())
+    optimizers = [getattr(model, "optimizer", None), *saving.held_optimizers(model)]
+    slots = [slot for each in optimizers for slot in getattr(each, "variables", ())]
     return list({id(v): v for v in (*model.variables, *model.metrics_variables, *slots)}.values())

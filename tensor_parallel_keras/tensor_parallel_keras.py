@@ -96,8 +96,9 @@ class TensorParallelKeras(Running):
             _follower=Follower(self, pairs),
         )
         self._join(copy)
-        if model.compiled:
-            with keras_private.attribute(self, "_catching_up", True):
+        with keras_private.attribute(self, "_catching_up", True):
+            self._twin_held_optimizers(saving.held_optimizers(model), with_state=True)
+            if model.compiled:
                 self._compile_as_original(with_state=True)
 
     @property
@@ -144,6 +145,11 @@ class TensorParallelKeras(Running):
 
     def _take_changes(self) -> None:
         loaded = self._follower.has_assignments
+        if not self._in_a_run:
+            ours = set(map(id, saving.held_optimizers(self.sharded_model)))
+            held = saving.held_optimizers(self._original)
+            new = [x for x in held if id(x) not in ours and not self._follower.knows(x)]
+            self._twin_held_optimizers(new, with_state=loaded)
         self._follower.catch_up(self._in_a_run)
         variables = self.sharded_model.variables
         if list(map(id, variables)) != list(map(id, self._placed)):
@@ -164,6 +170,17 @@ class TensorParallelKeras(Running):
         keras_private.forget_functions(self.sharded_model)
         self.__dict__.update(_compilation=compilation, _follows_compile=True)
         self._follower.follow_optimizer(self._original.optimizer, self.optimizer)
+
+    def _twin_held_optimizers(self, held: Sequence[keras.Optimizer], with_state: bool) -> None:
+        """An optimizer serves one set of variables, so the copy can't share the original's."""
+        for optimizer in held:
+            with self.runtime.eagerly():
+                twin = saving.twin_optimizer(optimizer, self._follower.variables)
+                self.runtime.adapt(twin)
+                if with_state and optimizer.built:
+                    saving.carry_state(self._original, optimizer, self, twin)
+            self._follower.follow_held_optimizer(optimizer, twin)
+            keras_private.forget_functions(self.sharded_model)
 
     def _place_new_weights(self) -> None:
         """Such as LoRA's. The others stay where they are, beside their optimizer slots."""

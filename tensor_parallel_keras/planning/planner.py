@@ -14,7 +14,7 @@ from tensor_parallel_keras.naming import Weight, named_layers, named_weights
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.planning.layouts import requested_axes
 from tensor_parallel_keras.planning.pairing import Option, choose
-from tensor_parallel_keras.planning.recording import record_flow
+from tensor_parallel_keras.planning.recording import has_call, record_flow
 from tensor_parallel_keras.planning.rules import Split, axis_in, main_weight, splits_of
 
 
@@ -77,7 +77,8 @@ def _check(model: Any, world_size: Any) -> None:
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}.")
     unbuilt_inside = not all(layer.built for layer in named_layers(model).values())
-    if not model.built or (unbuilt_inside and not model.weights):
+    built = model.built or (not has_call(model) and bool(model.weights))
+    if not built or (unbuilt_inside and not model.weights):
         raise ValueError(
             f"The model {model.name} is not built, so it has no weights to split. Start it with a "
             "keras.Input, or call it on one batch first."

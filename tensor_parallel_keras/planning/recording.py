@@ -50,7 +50,7 @@ def record_flow(model: keras.Layer) -> Flow:
         if splits_of(layer) or isinstance(layer, _LOOPS)
     }
     flow = Flow()
-    if error := _record_or_parts(copy, watched, flow):
+    if (error := _record_or_parts(copy, watched, flow)) and has_call(model):
         warnings.warn(
             f"Could not trace {model.name} on the shapes it was built with "
             f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0]}). Its layers are "
@@ -59,6 +59,11 @@ def record_flow(model: keras.Layer) -> Flow:
             stacklevel=4,
         )
     return flow
+
+
+def has_call(model: keras.Layer) -> bool:
+    """One that is defined by its `train_step` may have none. Only its parts are ever called."""
+    return type(model).call is not keras.Model.call
 
 
 def _record_or_parts(

@@ -76,6 +76,12 @@ class Runtime(ABC):
     def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
         """Overwrite what each of `ranks` holds of a variable, with no communication."""
 
+    def adapt(self, optimizer: keras.Optimizer) -> None:  # noqa: B027
+        """Before it is built: make it lay out each slot as its weight is, if it would not."""
+
+    def check_trainable(self, model: keras.Model) -> None:  # noqa: B027
+        """Raise if the model's own step would leave the shards as they are."""
+
     def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call one of the model's own methods, and return whole tensors."""
         return method(*args, **kwargs)

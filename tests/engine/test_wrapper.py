@@ -85,8 +85,8 @@ def test_the_models_own_loss_metrics_and_training_flag():
     assert tp.metrics_names == ["loss", "size"]
 
 
-def test_the_models_own_train_step_is_run_or_refused():
-    from engine_models import assert_trains_alike, keras, layers, normal, wrap
+def test_the_models_own_train_step_is_run():
+    from engine_models import assert_trains_alike, keras, layers, normal
 
     class Contrary(keras.Model):
         def train_step(self, *args):
@@ -96,10 +96,6 @@ def test_the_models_own_train_step_is_run_or_refused():
     inputs, x, y = keras.Input((6,)), normal(4, 6), normal(4, 4)
     model = Contrary(inputs, layers.Dense(4)(inputs))
     assert_trains_alike(model, x, y, loss="mse")
-
-    model.critic_optimizer = keras.optimizers.SGD()
-    with pytest.raises(NotImplementedError, match="optimizers of its own"):
-        wrap(model).train_on_batch(x, y)
 
 
 def test_loss_scaling_skips_an_overflow_on_every_shard():

@@ -20,6 +20,7 @@ from tensor_parallel_keras.runtimes.torch.batches import Batches
 from tensor_parallel_keras.runtimes.torch.building import variables_in_files
 from tensor_parallel_keras.runtimes.torch.mesh import open_mesh, own_group
 from tensor_parallel_keras.runtimes.torch.moves import whole
+from tensor_parallel_keras.runtimes.torch.optimizers import step_in_blocks
 from tensor_parallel_keras.runtimes.torch.replicas import Replicas
 from tensor_parallel_keras.runtimes.torch.tensor import Cut, SplitTensor, SplitWeight
 
@@ -98,6 +99,17 @@ class Runtime(base.Runtime):
     def scope(self) -> AbstractContextManager[None]:
         return nullcontext()  # split tensors carry their own rules
 
+    def adapt(self, optimizer: keras.Optimizer) -> None:
+        _adapt(optimizer)
+
+    def check_trainable(self, model: keras.Model) -> None:
+        for name, value in vars(model).items():
+            if isinstance(value, torch.optim.Optimizer):
+                raise NotImplementedError(
+                    f"{model.name}.{name} is a torch optimizer, which holds the unsplit weights. "
+                    "Use one from keras.optimizers."
+                )
+
     def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         split = any(isinstance(each, SplitTensor) for each in keras.tree.flatten(result))
@@ -170,3 +182,31 @@ def _why_gathered(layer: keras.Layer, placement: Placement) -> str | None:
         if depthwise and placement.axis == ndim - 1 and placement.shape[-2] > 1:
             return "a depthwise convolution is split by channels, not by its multiplier"
     return None
+
+
+def _zeros_without_memory(shape: Any, dtype: Any = None) -> Any:
+    return keras.ops.zeros((), dtype).expand(shape)
+
+
+def _adapt(optimizer: keras.Optimizer) -> None:
+    """Make the optimizer, and any inside it, split each slot like its weight and step in blocks."""
+    add_whole = type(optimizer).add_variable_from_reference
+    inherited = add_whole is keras.Optimizer.add_variable_from_reference
+
+    def add_slot(reference_variable: Any, *args: Any, **kwargs: Any) -> keras.Variable:
+        if not isinstance(weight := getattr(reference_variable, "value", None), SplitTensor):
+            return add_whole(optimizer, reference_variable, *args, **kwargs)
+        if len(args) < 2 and kwargs.get("initializer", "zeros") == "zeros" and inherited:
+            kwargs["initializer"] = _zeros_without_memory
+        slot = add_whole(optimizer, reference_variable, *args, **kwargs)
+        split_variable(slot, slot.value, weight.cut)
+        return slot
+
+    optimizer.add_variable_from_reference = add_slot
+    private.offer_steps(optimizer, step_in_blocks)
+    for inner in [
+        getattr(optimizer, "inner_optimizer", None),
+        *getattr(optimizer, "optimizers", ()),
+    ]:
+        if inner is not None:
+            _adapt(inner)

@@ -7,9 +7,7 @@ import keras
 
 from tensor_parallel_keras.runtimes.torch import private
 from tensor_parallel_keras.runtimes.torch.moves import forward_pass
-from tensor_parallel_keras.runtimes.torch.optimizers import step_in_blocks
-from tensor_parallel_keras.runtimes.torch.runtime import Runtime, split_variable, whole_output
-from tensor_parallel_keras.runtimes.torch.tensor import SplitTensor
+from tensor_parallel_keras.runtimes.torch.runtime import Runtime, whole_output
 
 
 class Trainer(private.SingleReplicaModel):
@@ -27,7 +25,7 @@ class Trainer(private.SingleReplicaModel):
                 stacklevel=3,
             )
         if self.optimizer is not None:
-            _adapt(self.optimizer)
+            self.runtime.adapt(self.optimizer)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         self.runtime.mesh.share_random_state()
@@ -36,31 +34,3 @@ class Trainer(private.SingleReplicaModel):
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self.runtime.mesh.share_random_state()
         return super().train_on_batch(*args, **kwargs)
-
-
-def _zeros_without_memory(shape: Any, dtype: Any = None) -> Any:
-    return keras.ops.zeros((), dtype).expand(shape)
-
-
-def _adapt(optimizer: keras.Optimizer) -> None:
-    """Make the optimizer, and any inside it, split each slot like its weight and step in blocks."""
-    add_whole = type(optimizer).add_variable_from_reference
-    inherited = add_whole is keras.Optimizer.add_variable_from_reference
-
-    def add_slot(reference_variable: Any, *args: Any, **kwargs: Any) -> keras.Variable:
-        if not isinstance(weight := getattr(reference_variable, "value", None), SplitTensor):
-            return add_whole(optimizer, reference_variable, *args, **kwargs)
-        if len(args) < 2 and kwargs.get("initializer", "zeros") == "zeros" and inherited:
-            kwargs["initializer"] = _zeros_without_memory
-        slot = add_whole(optimizer, reference_variable, *args, **kwargs)
-        split_variable(slot, slot.value, weight.cut)
-        return slot
-
-    optimizer.add_variable_from_reference = add_slot
-    private.offer_steps(optimizer, step_in_blocks)
-    for inner in [
-        getattr(optimizer, "inner_optimizer", None),
-        *getattr(optimizer, "optimizers", ()),
-    ]:
-        if inner is not None:
-            _adapt(inner)
