@@ -34,6 +34,7 @@ ENGINES = {
             reproduces_draws=True,
             dense_gradients=True,
             checkpoints=True,
+            runs_own_steps=True,
             cannot_compile=("tensorflow", "torch"),
             any_mesh=("jax", "torch"),
         ),

@@ -17,9 +17,14 @@ from parity.frameworks.jax.compiler_private import compiling_quickly as compilin
 from parity.frameworks.jax.tensors import shards_of, with_shards
 from parity.frameworks.keras import backends, private
 from parity.frameworks.keras.backends import ROUNDING_SEED, Pass
+from parity.frameworks.keras.capture import Tap
+from parity.frameworks.keras.train_step import Data
 
 RANKS_ARE_PROCESSES = False
 TWIN_MODE = "compiled"  # eager compiles each operation by itself
+
+State = tuple[Any, Any, Any, Any]
+"""The values of the trainable, other, metrics' and optimizer's variables."""
 
 rebuilding = contextlib.nullcontext
 
@@ -63,11 +68,13 @@ def reseed() -> None:
     """jax has no random state of its own."""
 
 
-def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
-    apply = jax.jit(model.optimizer.stateless_apply, donate_argnums=(0, 2))
+def optimizer_step(
+    model: Any, optimizer: Any, weights: Sequence[Any]
+) -> Callable[[Sequence[Any]], None]:
+    apply = jax.jit(optimizer.stateless_apply, donate_argnums=(0, 2))
 
     def step(gradients: Sequence[Any]) -> None:
-        weights, slots = model.trainable_variables, model.optimizer.variables
+        slots = optimizer.variables
         with calibrating(model):
             new_weights, new_slots = apply(_values(slots), list(gradients), _values(weights))
         for variable, value in zip([*weights, *slots], [*new_weights, *new_slots], strict=True):
@@ -149,15 +156,8 @@ class Gradients(backends.Gradients):
                     output = rounding.in_a_graph(output, batch[ROUNDING_SEED])
                 return output + taps[name] if name in taps else output
 
-            with self.capture.outputs(jax.extend.core.get_opaque_trace_state, tap) as layers:
-                scaled, (loss, outputs, *_) = self.model.compute_loss_and_updates(
-                    trainable,
-                    others,
-                    metrics,
-                    *self.nest.unpack({**batch, **inputs}),
-                    training=True,
-                    optimizer_variables=slots,
-                )
+            state, data = (trainable, others, metrics, slots), self.nest.unpack({**batch, **inputs})
+            scaled, (loss, outputs, layers) = self._forward(state, data, tap)
             self._order = list(layers)
             return scaled, (loss, outputs, layers)
 
@@ -172,6 +172,14 @@ class Gradients(backends.Gradients):
             }
         gradients, found = jax.grad(forward, (0, 1, 2), has_aux=True)(trainable, inputs, taps)
         return found, gradients
+
+    def _forward(self, state: State, data: Data, tap: Tap) -> Any:
+        *variables, slots = state
+        with self.capture.outputs(jax.extend.core.get_opaque_trace_state, tap) as layers:
+            scaled, (loss, outputs, *_) = self.model.compute_loss_and_updates(
+                *variables, *data, training=True, optimizer_variables=slots
+            )
+        return scaled, (loss, outputs, layers)
 
 
 def _values(variables: Sequence[Any]) -> list[Any]:

@@ -80,8 +80,10 @@ class Backend(Protocol):
     def reseed(self) -> None:
         """Reset the random state that is in no variable."""
 
-    def optimizer_step(self, model: Any) -> Callable[[Sequence[Any]], None]:
-        """A function that applies gradients to the model's trainable variables."""
+    def optimizer_step(
+        self, model: Any, optimizer: Any, weights: Sequence[Any]
+    ) -> Callable[[Sequence[Any]], None]:
+        """A function that applies gradients to these weights of the model."""
 
     def densify(self, optimizer: Any, notify: Callable[[], None]) -> None:
         """Make the optimizer turn sparse gradients into dense ones, and notify when it does."""
@@ -102,3 +104,9 @@ def current() -> Backend:
     return cast(
         Backend, importlib.import_module(f"parity.frameworks.{keras.backend.backend()}.with_keras")
     )
+
+
+def step_gradients() -> type[Gradients]:
+    """The pass is then the model's own `train_step`, while its optimizers are held back."""
+    name = f"parity.frameworks.{keras.backend.backend()}.keras_step"
+    return importlib.import_module(name).StepGradients

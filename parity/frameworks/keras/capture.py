@@ -19,6 +19,7 @@ class Capture:
     """Keras' own layers count as one step each: an engine may run their insides on local shards."""
 
     def __init__(self, model: keras.Layer) -> None:
+        self.model = model
         self.layers = list(named_layers(model, into_built_in=False))
 
     @contextlib.contextmanager
@@ -42,9 +43,21 @@ class LayerOutputs:
         self._calls: Counter[str] = Counter()
         self._trace_scope, self._ours, self._tap = trace_scope, trace_scope(), tap
 
+    def in_scope(self) -> bool:
+        return self._trace_scope() == self._ours
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[dict[Key, Any]]:
+        """Record in the present scope, and apart: the caller must carry the tensors out of it."""
+        outer, self.found, self._ours = (self.found, self._ours), {}, self._trace_scope()
+        try:
+            yield self.found
+        finally:
+            self.found, self._ours = outer
+
     def record(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
-        if self._trace_scope() != self._ours:
+        if not self.in_scope():
             return result
         self._calls[name] += 1
         leaves = keras.tree.flatten(result)

@@ -20,6 +20,14 @@ def is_model(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("keras"), "Model", ()))
 
 
+def main_optimizer(model: object) -> object:
+    """The first that it holds, as a GAN does, or else the one that it was compiled with."""
+    kind = getattr(sys.modules.get("keras"), "Optimizer", ())
+    compiled = getattr(model, "optimizer", None)
+    attributes = getattr(model, "__dict__", {}).values()
+    return next((x for x in attributes if isinstance(x, kind) and x is not compiled), compiled)
+
+
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
     """Around `import keras`. Afterwards all is as if it had been imported before the job began."""

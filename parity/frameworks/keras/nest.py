@@ -11,10 +11,10 @@ import keras
 class Nest:
     """The arguments of `train_on_batch`, with a flat batch's keys in place of the arrays."""
 
-    x: Any
-    y: Any
-    sample_weight: Any
-    floats: tuple[str, ...]
+    x: Any = None
+    y: Any = None
+    sample_weight: Any = None
+    floats: tuple[str, ...] = ()
     """The inputs that are nudged, and have a gradient check."""
 
     def unpack(self, batch: Mapping[str, Any]) -> tuple[Any, Any, Any]:

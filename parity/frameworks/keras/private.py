@@ -28,6 +28,15 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
+def all_metrics(model: keras.Layer) -> list[keras.Metric]:
+    return [*model.metrics, *(each for layer in all_layers(model) for each in layer._metrics)]
+
+
+def attributes(layer: keras.Layer) -> dict[str, Any]:
+    """Without TensorFlow's records for its checkpoints, which list the others again."""
+    return {name: value for name, value in vars(layer).items() if not name.startswith("_self_")}
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
@@ -44,6 +53,10 @@ def untracked_slots(optimizer: keras.Optimizer) -> list[tuple[str, keras.Variabl
         for name, value in vars(getattr(optimizer, "inner_optimizer", optimizer)).items()
         if isinstance(value, keras.Variable) and id(value) not in tracked
     ]
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._trainable_variables)
 
 
 def has_schedule(optimizer: keras.Optimizer) -> bool:
@@ -78,6 +91,11 @@ def reset_global_seed() -> None:
     """What `set_random_seed` does to Keras' own generator. The rest of it is slow."""
     random.seed(0)
     global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, None)
+
+
+def use_as_global(generator: keras.random.SeedGenerator) -> None:
+    """For the draws that are given no seed."""
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
 
 
 def set_global_seed(seed: int) -> None:

@@ -1,9 +1,11 @@
 """Keras on TensorFlow."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
@@ -51,10 +53,20 @@ def output_shapes(model: Any, x: Any) -> Any:
 
 def reseed() -> None:
     """Keras' layers use stateless operations, and `tf.random.set_seed` would empty every cache."""
+    private.use_as_global(_global_generator())
+    _global_generator().state.assign([0, 0])
 
 
-def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
-    return lambda gradients: model.optimizer.apply(list(gradients), model.trainable_variables)
+@functools.cache
+def _global_generator() -> keras.random.SeedGenerator:
+    """One for all models, since a traced step keeps the generator that it first met."""
+    return keras.random.SeedGenerator(0, name="global")
+
+
+def optimizer_step(
+    model: Any, optimizer: Any, weights: Sequence[Any]
+) -> Callable[[Sequence[Any]], None]:
+    return lambda gradients: optimizer.apply(list(gradients), weights)
 
 
 def densify(optimizer: Any, notify: Callable[[], None]) -> None:
@@ -112,14 +124,7 @@ class Gradients(backends.Gradients):
     def _run(self, batch: Mapping[str, Any]) -> Any:
         model = self.model
         inputs = {name: batch[name] for name in self.nest.floats}
-
-        def tap(key: Key, output: Any) -> Any:
-            return rounding.in_a_graph(output, batch[ROUNDING_SEED])
-
-        capturing = self.capture.outputs(
-            tf.compat.v1.get_default_graph, tap if ROUNDING_SEED in batch else None
-        )
-        with tf.GradientTape() as tape, capturing as layers:
+        with tf.GradientTape() as tape, self._capturing(batch) as layers:
             tape.watch(inputs)
             loss, outputs = private.training_loss(model, *self.nest.unpack(batch))
             scaled = model.optimizer.scale_loss(loss)
@@ -127,6 +132,13 @@ class Gradients(backends.Gradients):
         taps = {n: each for n, each in layers.items() if self.cotangents and each.dtype.is_floating}
         sources = ([variable.value for variable in model.trainable_variables], inputs, taps)
         return loss, outputs, layers, tf.nest.map_structure(_dense, tape.gradient(scaled, sources))
+
+    def _capturing(self, batch: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        def tap(key: Key, output: Any) -> Any:
+            return rounding.in_a_graph(output, batch[ROUNDING_SEED])
+
+        scope = tf.compat.v1.get_default_graph
+        return self.capture.outputs(scope, tap if ROUNDING_SEED in batch else None)
 
 
 def _dense(gradient: Any) -> Any:

@@ -47,10 +47,12 @@ def reseed() -> None:
         torch.cuda.manual_seed_all(0)
 
 
-def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
+def optimizer_step(
+    model: Any, optimizer: Any, weights: Sequence[Any]
+) -> Callable[[Sequence[Any]], None]:
     def step(gradients: Sequence[Any]) -> None:
         with torch.no_grad():
-            model.optimizer.apply(list(gradients), model.trainable_variables)
+            optimizer.apply(list(gradients), weights)
 
     return step
 

@@ -17,7 +17,7 @@ class KerasModel(Subject):
 
     Attributes:
         x: The inputs, as the model takes them; else they are drawn from its signature.
-        y: The targets; else they are drawn to suit the loss.
+        y: The targets; else they are drawn to suit the loss, if the model's step takes any.
         loss: As for `compile`; else the compiled model's, else mean squared error.
         optimizer: A Keras optimizer or its name. It overrides `--optimizer`.
         layout: Weight-name patterns to lists of axes, or a `LayoutMap`. For
@@ -55,7 +55,7 @@ class KerasModel(Subject):
 
     @property
     def _own_optimizer(self) -> object:
-        own = self.optimizer or getattr(self.model, "optimizer", None)
+        own = self.optimizer or lazy.main_optimizer(self.model)
         return getattr(own, "inner_optimizer", own)
 
     def completed(self, job: Job, dtype: str) -> Self:
@@ -65,7 +65,7 @@ class KerasModel(Subject):
             )
         from parity.subjects.keras.specs import finish_building
 
-        finish_building(self.model, self.x, dtype)
+        finish_building(self.model, self.x, self.y, dtype)
         return self if job.layout is None else replace(self, layout=read_layout(job.layout))
 
     def settle(self, job: Job) -> Job | None:

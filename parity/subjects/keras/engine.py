@@ -49,6 +49,8 @@ class Engine:
     """Given the reference's model and a failure, a sentence for the message, or nothing."""
     any_mesh: tuple[str, ...] = ()
     """The backends on which it takes any named mesh. On the others it has one axis."""
+    runs_own_steps: bool = False
+    """Whether it can train a model that is defined by its `train_step`. If not, that is a skip."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]*", self.name):

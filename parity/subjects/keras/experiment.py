@@ -14,6 +14,7 @@ from parity.calibrate.expectation import Expectation
 from parity.calibrate.starting import revealing, sgd_rate
 from parity.core import sides
 from parity.core.arrays import eps_of
+from parity.core.errors import Skip
 from parity.core.jobs import Job
 from parity.core.mesh import Mesh
 from parity.core.results import Result
@@ -22,18 +23,18 @@ from parity.core.spill import stored
 from parity.core.wording import listed
 from parity.frameworks.keras import backends, dropout, hub, private
 from parity.frameworks.keras.names import variable_keys
+from parity.frameworks.keras.nest import Nest
 from parity.frameworks.keras.state import floats_as
 from parity.judge.constants import NARROW_EPS, TARGET_SCALES
 from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
 from parity.loop.memory import refuse_if_too_large
-from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend
+from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend, step_trial
 from parity.subjects.keras.inputs import KerasInputs
 from parity.subjects.keras.one_pass import OnePass
-from parity.subjects.keras.recipe import Recipe, size_in_bytes
+from parity.subjects.keras.recipe import OwnStep, Recipe, size_in_bytes
 from parity.subjects.keras.reference import KerasReference, Twin
 from parity.subjects.keras.registry import engine_named
-from parity.subjects.keras.signature import inputs_for
 
 
 class KerasExperiment(Experiment):
@@ -73,11 +74,10 @@ class KerasExperiment(Experiment):
             )
         replicas = engine.batch_shares(job.mesh)
         subject = self._with_even_batch(subject, replicas * job.accumulate)
-        nest, inputs = inputs_for(job, subject)
-        sample = inputs.draw(np.random.default_rng(job.seed_for("sample")))
-        self._recipe = Recipe(
-            job, nest, start, random=draws, sample=sample, dense_gradients=engine.dense_gradients
-        )
+        recipe = Recipe(job, Nest(), start, random=draws, dense_gradients=engine.dense_gradients)
+        self._recipe, inputs = step_trial.fitted(recipe, subject)
+        if own := self._recipe.own_step:
+            self._take_own_step(own)
         self._model = model
 
         own_optimizer = subject.optimizer_name
@@ -85,7 +85,7 @@ class KerasExperiment(Experiment):
         self.reference = reference
         if job.accumulate > 1:
             accumulation.refuse_other_step(reference.model, job.accumulate)
-            accumulation.refuse_uneven(sample, job.accumulate, replicas)
+            accumulation.refuse_uneven(self._recipe.sample, job.accumulate, replicas)
             self.notes.append(
                 f"Each of the candidate's steps takes {job.accumulate} micro-batches, through "
                 "gradient_accumulation_steps: `update`, `state` and the reported loss judge that."
@@ -165,6 +165,20 @@ class KerasExperiment(Experiment):
             if (limit := getattr(optimizer, name, None))
         ]
         return any(over) if over else None
+
+    def _take_own_step(self, own: OwnStep) -> None:
+        engine = self._engine
+        if not engine.runs_own_steps or engine.batch_shares(self._recipe.job.mesh) > 1:
+            raise Skip(
+                "a model that is defined by its train_step is judged only under the "
+                "tensor-parallel engines, with no data axis"
+            )
+        self.notes.append(
+            "The model is judged through its own train_step: `gradient` is what that gives to its "
+            "optimizers, and `loss` is the sum of the losses in its logs."
+        )
+        if own.no_inference:
+            self.notes.append(f"The model's output in inference is not judged: {own.no_inference}.")
 
     def _make_it_clip(
         self, reference: KerasReference, inputs: KerasInputs, batch_seed: int

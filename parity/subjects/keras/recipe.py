@@ -13,7 +13,7 @@ from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.sides import GivenState, State
-from parity.frameworks.keras import backends, dropout, hub, private
+from parity.frameworks.keras import backends, dropout, hub, optimizers, private, train_step
 from parity.frameworks.keras.names import variable_keys
 from parity.frameworks.keras.nest import Nest
 from parity.judge.constants import FALLBACK_RATE
@@ -27,6 +27,18 @@ _COMPILE: dict[str, dict[str, bool]] = {
     "eager": {"run_eagerly": True, "jit_compile": False},
     "compiled": {"jit_compile": True},
 }
+
+
+@dataclass(frozen=True)
+class OwnStep:
+    """What the `train_step` does of a model that is defined by it."""
+
+    trains: Mapping[str, tuple[Key, ...]] = field(default_factory=dict)
+    """The weights that each optimizer is given, by its name in `optimizers_of`."""
+    stepped_later: frozenset[Key] = frozenset()
+    """The weights whose gradients it computes after an optimizer has already stepped."""
+    no_inference: str = ""
+    """Why the model can't predict on the step's inputs, if it can't."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,8 @@ class Recipe:
     """Over how many calls the optimizer accumulates gradients."""
     dense_gradients: bool = False
     """Whether the reference and its twin make sparse gradients dense, as the candidate does."""
+    own_step: OwnStep | None = None
+    """None for a model that its `call` and a loss describe."""
 
     def build(self) -> KerasModel:
         """A new subject, its model in the starting state and not yet compiled."""
@@ -69,10 +83,18 @@ class Recipe:
             odd = sorted(variables.keys() ^ self.start.keys())
             raise CaseError(f"the case builds another model each time: see {odd[0].name}")
         assign(variables, self.start)
+        if self._stays_compiled(model):
+            if subject.optimizer is not None or subject.loss is not None:
+                raise CaseError(
+                    f"{model.name} has a `compile` of its own: give the optimizer and the loss to "
+                    "that, and not to parity.KerasModel"
+                )
+            return replace(subject, optimizer=model.optimizer)
         compiled = getattr(model, "compiled", False)
+        has_loss = subject.loss or getattr(model, "loss", None) or self.nest.y is not None
         return replace(
             subject,
-            loss=loss_of(subject),
+            loss=loss_of(subject) if has_loss else None,
             optimizer=self._optimizer(
                 subject.optimizer or (model.optimizer if compiled else None), model
             ),
@@ -80,12 +102,17 @@ class Recipe:
 
     def compile(self, model: keras.Model, subject: KerasModel, mode: str | None = None) -> None:
         """Compile `model`, which is the model of a subject from `build`, or a wrapper of it."""
+        options = _COMPILE[mode or self.job.mode]
+        if self._stays_compiled(subject.model):
+            for name, value in options.items():
+                setattr(model, name, value)
+            return
         model.compile(
             optimizer=subject.optimizer,
             loss=subject.loss,
             loss_weights=private.loss_weights(subject.model),
             auto_scale_loss=False,
-            **_COMPILE[mode or self.job.mode],
+            **options,
         )
 
     def compile_reference(
@@ -94,7 +121,12 @@ class Recipe:
         """The reference and its twin are both compiled here, so that they take the same step."""
         self.compile(subject.model, subject, mode)
         if self.dense_gradients:
-            backends.current().densify(subject.model.optimizer, densified)
+            for optimizer in optimizers.optimizers_of(subject.model).values():
+                backends.current().densify(optimizer, densified)
+
+    def _stays_compiled(self, model: keras.Model) -> bool:
+        """Only the case knows the arguments of a `compile` that the model's author wrote."""
+        return bool(self.own_step) and model.compiled and train_step.overrides(model, "compile")
 
     def _optimizer(self, own: Any, model: keras.Model) -> keras.optimizers.Optimizer:
         if own is None and self.job.optimizer == "sgd":

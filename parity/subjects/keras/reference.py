@@ -13,7 +13,7 @@ from parity.core import spill
 from parity.core.errors import in_reference
 from parity.core.keys import Key
 from parity.core.sides import Batch, GivenState, Observation, State, Trace
-from parity.frameworks.keras import backends, private
+from parity.frameworks.keras import backends, private, train_step
 from parity.frameworks.keras.state import floats_as
 from parity.subjects.keras.recipe import Recipe, assign, large_ones
 from parity.subjects.keras.side import KerasSide
@@ -68,9 +68,9 @@ class KerasReference(_Loaded):
 
     @functools.cached_property
     def adaptive(self) -> bool:
-        optimizer = self.model.optimizer
-        kind = type(getattr(optimizer, "inner_optimizer", optimizer))
-        return kind is not type(keras.optimizers.SGD())  # on torch, that makes another class
+        used = [getattr(each, "inner_optimizer", each) for each, _ in self.optimizers.values()]
+        plain = type(keras.optimizers.SGD())  # on torch, that makes another class
+        return any(type(each) is not plain for each in used)
 
     def observe(self, batch: Batch) -> Observation[np.ndarray | None]:
         with in_reference(), self._backend.compiling_quickly():
@@ -82,16 +82,13 @@ class KerasReference(_Loaded):
                 return super().step(batch)
             found = self.run_pass(batch)
             loss = self.devices.fetch(found.loss)
-            self._optimizer_step(found.weights)
+            self._step_on(dict(zip(self.weights, found.weights, strict=True)))
             return self.reported({"loss": float(loss)})
 
     def has_plain_step(self) -> bool:
         """Whether it is Keras' own, and changes nothing but by its gradients."""
         model = self.model
-        own = all(
-            name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name)
-            for name in _STEP
-        )
+        own = not any(train_step.overrides(model, name) for name in _STEP)
         constrained = any(each.constraint or each.overwrite_with_gradient for each in model.weights)
         return own and not (self.buffers or constrained)
 
@@ -108,11 +105,18 @@ class KerasReference(_Loaded):
             scaled = self._backend.from_numpy(np.asarray(gradient * scale))
             return keras.ops.convert_to_tensor(scaled)  # on the model's device
 
-        self._optimizer_step([tensor(gradients.get(key.gradient)) for key in self.weights])
+        self._step_on({key: tensor(gradients.get(key.gradient)) for key in self.weights})
+
+    def _step_on(self, gradients: Mapping[Key, Any]) -> None:
+        for step, keys in self._optimizer_steps:
+            step([gradients.get(key) for key in keys])
 
     @functools.cached_property
-    def _optimizer_step(self) -> Callable[[Sequence[Any]], None]:
-        return self._backend.optimizer_step(self.model)
+    def _optimizer_steps(self) -> list[tuple[Callable[[Sequence[Any]], None], list[Key]]]:
+        return [
+            (self._backend.optimizer_step(self.model, each, list(weights.values())), list(weights))
+            for each, weights in self.optimizers.values()
+        ]
 
 
 class Twin(_Loaded):
@@ -124,7 +128,8 @@ class Twin(_Loaded):
         with floats_as("float64"):
             self._subject = subject = recipe.build()
             # A twin seldom steps, and until then needs no optimizer slots.
-            recipe.compile_reference(replace(subject, optimizer="sgd"), self._mode)
+            optimizer = subject.optimizer if recipe.own_step else "sgd"
+            recipe.compile_reference(replace(subject, optimizer=optimizer), self._mode)
             super().__init__(recipe, subject.model)
 
     def load(self, state: GivenState) -> None:

@@ -17,7 +17,7 @@ from parity.core.keys import LOSS, REPORTED_LOSS, Key
 from parity.core.pieces import Piece, Value, stored_pieces
 from parity.core.sides import Batch, Candidate, Observation, Remarks, State, Trace
 from parity.core.spill import release, stored
-from parity.frameworks.keras import backends, private
+from parity.frameworks.keras import backends, optimizers, private, train_step
 from parity.frameworks.keras.capture import Capture, models_outputs
 from parity.frameworks.keras.names import backward_order, slots_by_key, variable_keys
 from parity.launch.ranks import on_ranks
@@ -69,11 +69,31 @@ class KerasSide:
         with self.devices.scope(), self._backend.compiling_quickly():
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
+            for optimizer, weights in self.optimizers.values():
+                if not optimizer.built:
+                    optimizer.build(list(weights.values()))
             private.finish_building(model)
 
     @property
+    def optimizers(self) -> dict[str, tuple[keras.Optimizer, dict[Key, keras.Variable]]]:
+        """Those that a step uses, by name, each with the weights that it was built for."""
+        found = {optimizers.COMPILED: (self.model.optimizer, self.weights)}
+        if not (own := self.recipe.own_step):
+            return found
+        held, variables = optimizers.optimizers_of(self.inner), self.weights | self.buffers
+        return {
+            name: found.get(name) or (held[name], {key: variables[key] for key in keys})
+            for name, keys in own.trains.items()
+        }
+
+    @property
     def slots(self) -> dict[Key, keras.Variable]:
-        return slots_by_key(self.model.optimizer, self.weights)
+        found = {}
+        for name, (optimizer, weights) in self.optimizers.items():
+            for key, slot in slots_by_key(optimizer, weights).items():
+                named = key if name == optimizers.COMPILED else key.under(key.check, name)
+                found[named] = slot
+        return found
 
     @property
     def variables(self) -> dict[Key, keras.Variable]:
@@ -96,14 +116,19 @@ class KerasSide:
             return self._gradients({name: self.devices.put(each) for name, each in batch.items()})
 
     def predict(self, batch: Batch) -> dict[Key, np.ndarray]:
+        if self.recipe.own_step and self.recipe.own_step.no_inference:
+            return {}
         with self._state_kept(training=False):
             outputs = self.model.predict_on_batch(self.recipe.nest.unpack(batch)[0])
         return {key: np.array(each) for key, each in models_outputs(outputs).items()}
 
     def step(self, batch: Batch) -> Trace:
         self._backend.reseed()
-        logs = self.model.train_on_batch(*self.recipe.nest.unpack(batch), return_dict=True)
-        return self.reported(logs)
+        data = self.recipe.nest.unpack(batch)
+        if self.recipe.own_step:
+            logs = train_step.fit_once(self.model, data)
+            return self.reported({"loss": train_step.loss_in(logs)})
+        return self.reported(self.model.train_on_batch(*data, return_dict=True))
 
     def reported(self, logs: Mapping[str, float]) -> Trace:
         """The loss in a training step's logs."""
@@ -159,7 +184,10 @@ class KerasSide:
         trace |= stored((key.gradient, gradient(weights[key])) for key in order)
         trace |= {Key.of_input(name): gradient(each) for name, each in found.inputs.items()}
         cotangents = stored((k, fetch(v)) for k, v in found.cotangents.items() if v is not None)
-        return Observation(trace, cotangents, assigned=self._assigned or frozenset())
+        assigned = self._assigned or frozenset()
+        if self.recipe.own_step:  # these step on other gradients than the pass shows
+            assigned |= self.recipe.own_step.stepped_later
+        return Observation(trace, cotangents, assigned=assigned)
 
     def _unscaled(self, scale: float, gradient: Any) -> np.ndarray | None:
         value = None if gradient is None else self.devices.fetch(gradient)
@@ -168,7 +196,8 @@ class KerasSide:
     @functools.cached_property
     def _gradients(self) -> backends.Gradients:
         capture, nest = Capture(self.inner), self.recipe.nest
-        return self._backend.Gradients(self.model, capture, nest, self._wants_cotangents)
+        kind = backends.step_gradients() if self.recipe.own_step else self._backend.Gradients
+        return kind(self.model, capture, nest, self._wants_cotangents)
 
     def _read(self, variables: Mapping[Key, keras.Variable]) -> State:
         return stored((key, self.devices.fetch(each.value)) for key, each in variables.items())

@@ -23,7 +23,9 @@ from parity.subjects.keras.recipe import loss_of
 from parity.subjects.keras.specs import as_arrays, input_specs
 
 
-def inputs_for(job: Job, subject: KerasModel) -> tuple[Nest, KerasInputs]:
+def inputs_for(
+    job: Job, subject: KerasModel, draw_targets: bool = True
+) -> tuple[Nest, KerasInputs]:
     model = subject.model
     x, y = (subject.x, subject.y) if job.data is None else _from_file(job, subject)
     given: Batch = {}
@@ -54,7 +56,7 @@ def inputs_for(job: Job, subject: KerasModel) -> tuple[Nest, KerasInputs]:
         x_keys = supply("x", x)
         floats = tuple(name for name, array in given.items() if not is_whole(array))
 
-    if y is None:
+    if y is None and draw_targets:
         inputs = KerasInputs(fields, given, frozenset(), False, 1).draw(np.random.default_rng(0))
         # Not Keras' symbolic shapes, which are wrong for some einsum equations.
         outputs = backends.current().output_shapes(

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from parity.core.errors import CaseError
-from parity.frameworks.keras import private
+from parity.frameworks.keras import optimizers, private, train_step
 
 
 def input_specs(model: keras.Model) -> Any:
@@ -38,9 +38,14 @@ def as_arrays(nest: Any) -> Any:
     return np.array(array, dtype=narrow)
 
 
-def finish_building(model: keras.Model, x: Any, dtype: str) -> None:
+def finish_building(model: keras.Model, x: Any, y: Any, dtype: str) -> None:
     layers = private.all_layers(model)
-    if x is not None and not all(layer.built for layer in layers):
+    if train_step.overrides(model, "train_step") and not train_step.overrides(model, "call"):
+        model.built = True  # Keras sets this in a call, and saves no model without it
+        if x is not None and not all(layer.built for layer in layers):
+            with optimizers.withheld(model):
+                train_step.fit_once(model, (as_arrays(x), y if y is None else as_arrays(y), None))
+    elif x is not None and not all(layer.built for layer in layers):
         model(as_arrays(x))
     # A model that was loaded, and not built under the policy, takes no notice of it.
     if dtype.startswith("mixed_") and all(each.dtype_policy.name != dtype for each in layers):
