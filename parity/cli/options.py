@@ -30,8 +30,9 @@ targets = click.argument("targets", nargs=-1, metavar="[TARGET]...")
 backend = list_option("--backend", "jax, tensorflow, torch.  [default: all installed]")
 engine = list_option(
     "--engine",
-    "tensor-parallel (the default), keras-model-parallel, keras-data-parallel, mirrored, "
-    "one-device, central-storage, multi-worker, jit, cross-backend, or your own.",
+    "tensor-parallel (the default), tensor-parallel-exact, keras-model-parallel, "
+    "keras-data-parallel, mirrored, one-device, central-storage, multi-worker, jit, "
+    "cross-backend, or your own.",
 )
 world_size = list_option("--world-size", "Numbers of ranks, up to 8.  [default: 2]")
 mesh = click.option(
