@@ -70,7 +70,7 @@ def keras_step(backend, contender, width, x):
         laid_out = sum(layout[weight.path] is not None for weight in model.weights)
         assert laid_out == 10 * BLOCKS, laid_out
     if contender == OURS:
-        model = TensorParallelKeras(model, world_size=2)
+        model = TensorParallelKeras(model, world_size=2, exact=False)
     model.compile("adam", "mse")
     return lambda: model.train_on_batch(x, x)
 

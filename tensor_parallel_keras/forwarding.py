@@ -13,6 +13,7 @@ from typing import Any
 import keras
 
 from tensor_parallel_keras import keras_private, runtimes, watching_private
+from tensor_parallel_keras.exact import reading
 
 Trainer: Any = runtimes.current().Trainer
 
@@ -39,6 +40,10 @@ class _BeneathTheModel(keras.Model):
         if wrapper is None:
             return super().__call__(*args, **kwargs)
         return wrapper.runtime.on_replicas(self, super().__call__, args, kwargs)
+
+    def stateless_call(self, *args: Any, **kwargs: Any) -> Any:
+        with reading.forward_pass():
+            return super().stateless_call(*args, **kwargs)
 
 
 def _handed_back(name: str) -> Callable[..., Any]:

@@ -14,13 +14,14 @@ import numpy as np
 from keras.src.backend import compute_output_spec as run_abstractly
 from keras.src.backend.common import get_keras_mask as get_mask
 from keras.src.backend.common import set_keras_mask as set_mask
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.rnn.conv_lstm import ConvLSTMCell
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
 from keras.src.saving import saving_lib
 from keras.src.utils.tracking import Tracker
 
-__all__ = ["ConvLSTMCell", "get_mask", "run_abstractly", "set_mask"]
+__all__ = ["ConvLSTMCell", "get_mask", "in_symbolic_scope", "run_abstractly", "set_mask"]
 
 GRAPH = (keras.KerasTensor, Node, SymbolicArguments, Tracker)
 STRUCTURE = (keras.Operation, keras.Metric, keras.random.SeedGenerator, *GRAPH)
@@ -160,6 +161,22 @@ def reading_through(
     finally:
         for variable, cls in zip(variables, before, strict=True):
             variable.__class__ = cls
+
+
+def filter_reads(
+    variable: keras.Variable,
+    read: Callable[[Any], Any],
+    assigning: Callable[[], AbstractContextManager[Any]],
+) -> None:
+    """Its value becomes `read(value)`. On torch an assignment reads too, so it has a scope."""
+    cls: Any = type(variable)
+
+    def assign(self: keras.Variable, value: Any) -> None:
+        with assigning():
+            cls._direct_assign(self, value)
+
+    value = property(lambda self: read(cls.value.fget(self)))
+    variable.__class__ = type(cls.__name__, (cls,), {"value": value, "_direct_assign": assign})
 
 
 def ignoring_assignments(variable: keras.Variable) -> AbstractContextManager[None]:

@@ -46,10 +46,14 @@ class Placement:
 
 @dataclass(frozen=True)
 class Plan:
-    """A placement for each of `model.weights`, in that order."""
+    """A placement for each of `model.weights`, in that order.
+
+    An `exact` plan splits no sum in the forward pass, so its outputs are one device's, bit for bit.
+    """
 
     world_size: int
     placements: tuple[Placement, ...]
+    exact: bool = False
 
     @property
     def split_fraction(self) -> float:
@@ -104,6 +108,8 @@ class Plan:
             f"{self.split_fraction:.1%} of {total:,} parameters split over {self.world_size} "
             f"ranks; {_bytes(self.bytes_per_rank)} of {_bytes(self.total_bytes)} per rank"
         )
+        if self.exact:
+            lines.append("exact: no sum is split, so the outputs are those of one device")
         return "\n".join([*lines, summary])
 
 

@@ -12,11 +12,13 @@ import numpy as np
 
 from tensor_parallel_keras import keras_private, runtimes, saving, watching_private
 from tensor_parallel_keras.copying import copy_with_pairs
+from tensor_parallel_keras.exact.calls import ExactCalls
 from tensor_parallel_keras.following import Follower
 from tensor_parallel_keras.grid import Grid
 from tensor_parallel_keras.plan import Plan
 from tensor_parallel_keras.planning.planner import plan_model
 from tensor_parallel_keras.running import Running
+from tensor_parallel_keras.runtimes.base import Runtime
 
 
 class TensorParallelKeras(Running):
@@ -35,6 +37,8 @@ class TensorParallelKeras(Running):
         layout: Overrides the plan for some weights; see `plan_model`.
         mesh: In place of `world_size`, such as `{"data": 2, "model": 2}`: the weights are split
             along the model axis, and each batch along the data axis.
+        exact: If true, the outputs are those of one device, bit for bit. If false, the layers are
+            split in Megatron's pairs. The default is true for a small model; see `plan_model`.
     """
 
     _plan: Plan
@@ -47,6 +51,7 @@ class TensorParallelKeras(Running):
         distributed_backend: str = "auto",
         layout: Any = None,
         mesh: Mapping[str, int] | None = None,
+        exact: bool | None = None,
     ) -> None:
         _check_backend(distributed_backend)
         grid = None if mesh is None else Grid.of(mesh, world_size)
@@ -54,6 +59,13 @@ class TensorParallelKeras(Running):
             world_size = grid.model
         elif world_size is None:
             world_size = 2 if device_ids is None else len(device_ids)
+        if grid and grid.data > 1:
+            if exact:
+                raise ValueError(
+                    "exact=True takes no data axis: a part of the batch may round otherwise than "
+                    "the whole. Leave out one of the two."
+                )
+            exact = False
         if keras.distribution.distribution() is not None:
             raise ValueError(
                 "A Keras distribution is active and would place the weights in its own way. Call "
@@ -62,7 +74,7 @@ class TensorParallelKeras(Running):
         model = _built(model)
         if isinstance(model, TensorParallelKeras):
             raise TypeError("The model is already split. Wrap its `original_model` instead.")
-        plan = plan_model(model, world_size, layout)
+        plan = plan_model(model, world_size, layout, exact=exact)
         if not isinstance(model, keras.Model):
             raise TypeError(f"{model.name} is a layer. Put it in a keras.Sequential to wrap it.")
         if len(plan.placements) != len(model.weights):
@@ -79,7 +91,8 @@ class TensorParallelKeras(Running):
 
         with runtime.host():
             copy, pairs = copy_with_pairs(model, read=read)
-        runtime.distribute(copy, plan)
+        exact_calls = ExactCalls(runtime)
+        _distribute(runtime, exact_calls, copy, plan)
 
         super().__init__(
             name=model.name, dtype=model.dtype_policy, trainable=model.trainable, autocast=False
@@ -91,6 +104,7 @@ class TensorParallelKeras(Running):
             _original=model,
             _plan=plan,
             _layout=layout,
+            _exact_calls=exact_calls,
             _compilation=None,
             _placed=copy.variables,
             _follower=Follower(self, pairs),
@@ -103,8 +117,10 @@ class TensorParallelKeras(Running):
 
     @property
     def plan(self) -> Plan:
-        """Where each weight lives, and why."""
+        """Where each weight lives, and why. An exact plan also has what the calls have shown."""
         self._catch_up(only_news=True)
+        if self._plan.exact:
+            return self._exact_calls.revised(self.sharded_model, self._plan)
         return self._plan
 
     @property
@@ -185,15 +201,23 @@ class TensorParallelKeras(Running):
     def _place_new_weights(self) -> None:
         """Such as LoRA's. The others stay where they are, beside their optimizer slots."""
         copy, before = self.sharded_model, self._plan
-        plan = plan_model(saving.on_host(self.runtime, copy), before.world_size, self._layout)
+        unsplit = saving.on_host(self.runtime, copy)
+        plan = plan_model(unsplit, before.world_size, self._layout, exact=before.exact)
+        del unsplit
         placed, kept = set(map(id, self._placed)), {each.name: each for each in before.placements}
         placements = tuple(
             kept.get(new.name, new) if id(weight) in placed else new
             for weight, new in zip(copy.weights, plan.placements, strict=True)
         )
         self._plan = replace(plan, placements=placements)
-        self.runtime.distribute(copy, self._plan)
+        _distribute(self.runtime, self._exact_calls, copy, self._plan)
         keras_private.forget_functions(copy)
+
+
+def _distribute(runtime: Runtime, exact_calls: ExactCalls, copy: keras.Model, plan: Plan) -> None:
+    runtime.distribute(copy, plan)
+    if plan.exact:
+        exact_calls.take_on(copy, plan)
 
 
 def _built(model: Any) -> keras.Model:

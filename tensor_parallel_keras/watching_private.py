@@ -75,7 +75,11 @@ def add_weight(layer: keras.Layer, variable: keras.Variable) -> None:
 
 
 def inside_a_call() -> bool:
-    return in_stateless_scope() or global_state.get_global_attribute("current_call_ctx") is not None
+    return in_stateless_scope() or inside_a_layer()
+
+
+def inside_a_layer() -> bool:
+    return global_state.get_global_attribute("current_call_ctx") is not None
 
 
 def report_assignments(variable: keras.Variable, report: Callable[..., None]) -> None:

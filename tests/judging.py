@@ -32,7 +32,7 @@ def judged(build, plant=None, rerun_in_float64=False, world_size=2, **axes):
         mesh=Mesh((world_size,)),
         **{"steps": 1, "checkpoint": False, **axes},
     )
-    engine = replace(ENGINES["tensor-parallel"], candidate=candidate)
+    engine = replace(ENGINES[job.engine], candidate=candidate)
     no_rerun = mock.patch("parity.loop.steps.SecondLook")
     with (
         mock.patch.dict(ENGINES, {engine.name: engine}),

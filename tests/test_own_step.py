@@ -9,7 +9,7 @@ stateful = pytest.mark.on_backends("tensorflow", "torch")  # jax's steps have on
 
 def subject(name):
     def build():
-        import own_step_models
+        from engine import own_step_models
 
         import parity
 
@@ -29,6 +29,7 @@ def test_a_wrong_layer_in_a_model_with_no_call_is_found():
     )
     rows = {(row.check, row.name): row.status for row in result.tensors}
     assert rows["forward", "encoder/down"] == "pass"
+    assert "inconclusive" not in result.checks.values()
     assert rows["gradient", "decoder/down/kernel"] == "fail"
 
 
@@ -61,7 +62,7 @@ def test_a_fault_in_the_second_optimizer_fails_the_update():
 def test_a_step_that_unpacks_a_pair_is_given_drawn_targets():
     def build():
         import keras
-        from own_step_models import descend, network
+        from engine.own_step_models import descend, network
 
         class Pairs(keras.Model):
             def train_step(self, data):
@@ -83,3 +84,26 @@ def test_an_engine_that_cannot_run_such_a_step_is_a_skip():
 
     with pytest.raises(Skip, match="defined by its train_step"):
         judged(subject("vae"), engine="jit")
+
+
+@pytest.mark.on_backends("torch")
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_model_whose_compile_takes_other_arguments_stays_as_it_was_compiled(accumulate):
+    def build():
+        import keras
+
+        class Distiller(keras.Model):
+            def compile(self, optimizer, alpha):
+                super().compile(optimizer=optimizer)
+                self.alpha = alpha
+
+            def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+                return self.alpha * keras.ops.mean(keras.ops.square(y_pred - y))
+
+        inputs = keras.Input((12,))
+        model = Distiller(inputs, keras.layers.Dense(4)(inputs))
+        model.compile(keras.optimizers.SGD(0.1), alpha=0.5)
+        return model
+
+    result = judged(build, accumulate=accumulate)
+    assert result.status == "pass", str(result)

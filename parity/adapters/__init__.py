@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from parity.subjects.keras.engine import Engine
@@ -25,19 +26,22 @@ def _strategy(name: str, module: str, function: str, ranks: bool = True) -> Engi
     )
 
 
+_TENSOR_PARALLEL = Engine(
+    "tensor-parallel",
+    _later("tensor_parallel", "candidate"),
+    reproduces_draws=True,
+    dense_gradients=True,
+    checkpoints=True,
+    runs_own_steps=True,
+    cannot_compile=("tensorflow", "torch"),
+    any_mesh=("jax", "torch"),
+)
+
 ENGINES = {
     engine.name: engine
     for engine in (
-        Engine(
-            "tensor-parallel",
-            _later("tensor_parallel", "candidate"),
-            reproduces_draws=True,
-            dense_gradients=True,
-            checkpoints=True,
-            runs_own_steps=True,
-            cannot_compile=("tensorflow", "torch"),
-            any_mesh=("jax", "torch"),
-        ),
+        _TENSOR_PARALLEL,
+        replace(_TENSOR_PARALLEL, name="tensor-parallel-exact", exact=True, any_mesh=()),
         # On tensorflow, keras.distribution is a stub.
         Engine(
             "keras-model-parallel",

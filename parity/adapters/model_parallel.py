@@ -44,7 +44,7 @@ def _side(recipe: Recipe) -> Candidate:
     else:
         layout_map, mesh = layout_maps.from_layout(subject.layout, recipe.job)
     refuse_uneven_batch(recipe, mesh.sizes[mesh.batch_axis])
-    plan = plan_model(subject.model, mesh.sizes[mesh.model_axis], even=True)
+    plan = plan_model(subject.model, mesh.sizes[mesh.model_axis], even=True, exact=False)
     del subject
     if layout_map is None:
         return _Planned(recipe, plan, mesh)

@@ -1,4 +1,4 @@
-"""`tensor-parallel`: our own engine, `TensorParallelKeras`."""
+"""`tensor-parallel` and `tensor-parallel-exact`: our own engine, `TensorParallelKeras`."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -16,6 +16,7 @@ from parity.frameworks.keras import backends, private
 from parity.subjects import KerasModel
 from parity.subjects.keras import meshes
 from parity.subjects.keras.recipe import Recipe, large_ones
+from parity.subjects.keras.registry import engine_named
 from parity.subjects.keras.side import Declared, ShardedSide, on_each_rank
 from tensor_parallel_keras import Plan, TensorParallelKeras, plan_model
 
@@ -29,14 +30,15 @@ def candidate(recipe: Recipe) -> AbstractContextManager[Candidate]:
 
 
 def plan_of(subject: KerasModel, world_size: int) -> Plan:
-    return plan_model(subject.model, world_size, layout=subject.layout)
+    return plan_model(subject.model, world_size, layout=subject.layout, exact=False)
 
 
 def wrapped(recipe: Recipe) -> ShardedSide:
     """The candidate in this process: all of its ranks, or one of several."""
     subject, sizes = recipe.build(), recipe.job.mesh.sizes
     mesh = {"data" if name in meshes.BATCH_AXES else "model": n for name, n in sizes.items()}
-    model = TensorParallelKeras(model=subject.model, mesh=mesh, layout=subject.layout)
+    exact = engine_named(recipe.job.engine).exact
+    model = TensorParallelKeras(subject.model, mesh=mesh, layout=subject.layout, exact=exact)
     recipe.compile(model, subject)
     for variable in large_ones(dict(enumerate(subject.model.weights))).values():
         backends.current().free(variable)  # the wrapper has its own shards
@@ -51,6 +53,11 @@ def side_of(recipe: Recipe, model: TensorParallelKeras) -> ShardedSide:
 
 
 class _Side(ShardedSide):
+    def remarks(self) -> Remarks:
+        if self.model.plan.exact:  # its plan is settled by its first calls
+            self.observe(self.recipe.sample)
+        return super().remarks()
+
     def declared(self) -> Mapping[Key, Declared]:
         if (grid := self.model.runtime.grid).data > grid.model == 1:
             return dict.fromkeys(self.weight_keys, ("replicated", "the mesh splits only the batch"))

@@ -12,6 +12,7 @@ from tensor_parallel_keras import runtimes
 from tensor_parallel_keras.keras_private import own_weights
 from tensor_parallel_keras.naming import Weight, named_layers, named_weights
 from tensor_parallel_keras.plan import Placement, Plan
+from tensor_parallel_keras.planning.exact import SMALL_MODEL, choose_exact
 from tensor_parallel_keras.planning.layouts import requested_axes
 from tensor_parallel_keras.planning.pairing import Option, choose
 from tensor_parallel_keras.planning.recording import has_call, record_flow
@@ -31,17 +32,39 @@ class _World:
 
 
 def plan_model(
-    model: keras.Layer, world_size: int, layout: Any = None, *, even: bool = False
+    model: keras.Layer,
+    world_size: int,
+    layout: Any = None,
+    *,
+    even: bool = False,
+    exact: bool | None = None,
 ) -> Plan:
     """How Keras' current backend would split `model`. It needs no devices and changes nothing.
 
     `layout` overrides the plan. It maps a regular expression, matched against whole weight names,
     to axes such as `[None, "model"]`; a `keras.distribution.LayoutMap` will do too. `even` rules
     out uneven shards even where the backend has them.
+
+    With `exact=True` no sum in the forward pass is split, and `exact=False` gives Megatron's pairs.
+    Left out, it is true for a small model with no `layout`, if most of its weights stay split.
     """
     _check(model, world_size)
+    if not isinstance(exact, bool | None):
+        raise TypeError(f"exact must be True, False or None, not {exact!r}.")
+    world = _World(int(world_size), runtimes.current().Runtime.uneven and not even)
+    if exact is None and layout is None and _size(model) <= SMALL_MODEL:
+        plan = _plan(model, world, None, exact=True)
+        if plan.split_fraction > 0.5:
+            return plan
+    return _plan(model, world, layout, bool(exact))
+
+
+def _size(model: keras.Layer) -> int:
+    return sum(math.prod(weight.shape) for weight in model.weights)
+
+
+def _plan(model: keras.Layer, world: _World, layout: Any, exact: bool) -> Plan:
     runtime = runtimes.current().Runtime
-    world = _World(int(world_size), runtime.uneven and not even)
     weights = _with_their_users(model)
     requested = requested_axes(layout, weights)
     names = {id(layer): name for name, layer in named_layers(model).items()}
@@ -50,7 +73,11 @@ def plan_model(
         by_layer[names[id(weight.layer)]].append(weight)
 
     options = {name: _options(own, requested, world) for name, own in by_layer.items()}
-    chosen = choose(options, record_flow(model))
+    chosen: dict[str, Split] = {} if exact else choose(options, record_flow(model))
+    whole: dict[str, str] = {}
+    for name, own in by_layer.items() if exact else ():
+        if options[name]:
+            chosen[name], whole[name] = choose_exact(own[0].layer, options[name], world.size)
     holders = _holders(model)
     placements = []
     for weight in weights:
@@ -62,11 +89,13 @@ def plan_model(
             placement = _as_planned(weight, split, own, requested, world)
         if placement.state == "split":
             placement = runtime.limit(weight.layer, placement)
+        if placement.state == "split" and (reason := whole.get(names[id(weight.layer)])):
+            placement = replace(placement, state="gathered", reason=reason)
         for holder in holders[id(weight.layer)]:
             if placement.state == "split":
                 placement = runtime.limit_inside(holder, placement)
         placements.append(placement)
-    return Plan(world.size, tuple(placements))
+    return Plan(world.size, tuple(placements), exact)
 
 
 def _check(model: Any, world_size: Any) -> None:

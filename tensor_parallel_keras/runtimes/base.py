@@ -11,7 +11,7 @@ Each package beside this file exports three names:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -27,6 +27,9 @@ class Runtime(ABC):
 
     uneven: ClassVar[bool]
     """Whether an axis can be split when the world size does not divide it."""
+
+    fuses_convolutions: ClassVar[bool] = False
+    """Whether its compiler merges one with the layers around it, which a gather would prevent."""
 
     ranks: tuple[int, ...]
     """The ranks that this process holds, numbered over the whole grid."""
@@ -75,6 +78,26 @@ class Runtime(ABC):
     @abstractmethod
     def set_shards(self, variable: keras.Variable, shards: Sequence[np.ndarray]) -> None:
         """Overwrite what each of `ranks` holds of a variable, with no communication."""
+
+    @abstractmethod
+    def whole(self, tensor: Any, axis: int | None = None) -> Any:
+        """The tensor on every rank, with its gradient and its mask. It is split on `axis` now."""
+
+    def for_trial(self, function: Callable[..., Any], traced: bool) -> Callable[..., Any]:
+        """A function to run on one device, with no gradient. If `traced`, as Keras' steps are."""
+        return function
+
+    def as_kernel(self, tensor: Any, weight: keras.Variable, is_shard: bool) -> Any:
+        """A tensor that stands for the weight in a trial, or for one of its shards."""
+        return tensor
+
+    def kernel_key(self, tensor: Any) -> Hashable:
+        """All of an operand, besides its shape, by which the backend picks a kernel."""
+        return str(tensor.dtype), self.has_value(tensor)
+
+    def laid_out_as(self, array: np.ndarray, tensor: Any) -> Any:
+        """The array on one device, with the tensor's dtype and its order in memory."""
+        return keras.ops.convert_to_tensor(array, keras.backend.standardize_dtype(tensor.dtype))
 
     def adapt(self, optimizer: keras.Optimizer) -> None:  # noqa: B027
         """Before it is built: make it lay out each slot as its weight is, if it would not."""

@@ -14,7 +14,7 @@ from tensor_parallel_keras import TensorParallelKeras
 def wrap(model, world_size=2, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*simulat")  # torch, outside torchrun
-        return TensorParallelKeras(model, world_size, **options)
+        return TensorParallelKeras(model, world_size, **{"exact": False, **options})
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ def assert_close(found, expected):
 
 def train_both(model, x, optimizer=lambda: keras.optimizers.SGD(0.1), steps=2, **options):
     """Check the losses, variables and slots against one device; return the wrapper and its log."""
-    tp = TensorParallelKeras(model, 2)
+    tp = TensorParallelKeras(model, 2, exact=False)
     y = normal(len(x), *model.output_shape[1:])
     for each in (model, tp):
         each.compile(optimizer(), "mse", **options)

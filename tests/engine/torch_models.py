@@ -15,7 +15,7 @@ from tensor_parallel_keras import TensorParallelKeras
 def wrap(model, world_size, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*ranks are simulated")
-        return TensorParallelKeras(model, world_size, **options)
+        return TensorParallelKeras(model, world_size, **{"exact": False, **options})
 
 
 def stack(shape, *parts):

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import jax
 import jax.extend
 
+from parity.core.keys import Key
 from parity.frameworks.jax import with_keras
 from parity.frameworks.keras import optimizers, train_step
 from parity.frameworks.keras.backends import Pass
@@ -50,7 +51,7 @@ def _carried_out_of_grad(outputs: LayerOutputs) -> AbstractContextManager[Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             if not outputs.in_scope():  # as in a loop's body
                 return real(fun, argnums, has_aux, **options)(*args, **kwargs)
-            keys = []
+            keys: list[Key] = []
 
             def with_outputs(*args: Any, **kwargs: Any) -> Any:
                 with outputs.nested() as found:

@@ -26,7 +26,7 @@ TWIN_MODE = "compiled"  # eager compiles each operation by itself
 State = tuple[Any, Any, Any, Any]
 """The values of the trainable, other, metrics' and optimizer's variables."""
 
-rebuilding = contextlib.nullcontext
+rebuilding = reseeding_all_draws = contextlib.nullcontext
 
 
 def to_numpy(tensor: Any) -> np.ndarray:

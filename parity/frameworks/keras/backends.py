@@ -80,6 +80,9 @@ class Backend(Protocol):
     def reseed(self) -> None:
         """Reset the random state that is in no variable."""
 
+    def reseeding_all_draws(self) -> AbstractContextManager[Any]:
+        """Inside, `reseed` holds for the backend's own random functions too."""
+
     def optimizer_step(
         self, model: Any, optimizer: Any, weights: Sequence[Any]
     ) -> Callable[[Sequence[Any]], None]:

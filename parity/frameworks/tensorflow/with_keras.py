@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -55,6 +57,26 @@ def reseed() -> None:
     """Keras' layers use stateless operations, and `tf.random.set_seed` would empty every cache."""
     private.use_as_global(_global_generator())
     _global_generator().state.assign([0, 0])
+
+
+def reseeding_all_draws() -> contextlib.AbstractContextManager[Any]:
+    """`tf.random` keeps its state in each op, out of reach: draw from Keras' generator instead."""
+    generator = _global_generator()
+
+    def seeded(name: str) -> Callable[..., Any]:
+        stateful, stateless = getattr(tf.random, name), getattr(tf.random, f"stateless_{name}")
+
+        @tf.autograph.experimental.do_not_convert
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(stateful).bind(*args, **kwargs).arguments
+            drawn = stateless(**given | {"seed": tf.cast(generator.next(), tf.int32)})
+            # The twin gets the same numbers, in float64.
+            return drawn if "dtype" in given else tf.cast(drawn, keras.config.floatx())
+
+        return draw
+
+    draws: Any = {name: seeded(name) for name in ("normal", "truncated_normal", "uniform")}
+    return patch.multiple(tf.random, **draws)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from parity.frameworks.torch.tensors import to_numpy as to_numpy
 RANKS_ARE_PROCESSES = True
 TWIN_MODE = "eager"
 
-calibrating = compiling_quickly = rebuilding = contextlib.nullcontext
+calibrating = compiling_quickly = rebuilding = reseeding_all_draws = contextlib.nullcontext
 
 
 def free(variable: Any) -> None:

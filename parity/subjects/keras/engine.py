@@ -51,6 +51,8 @@ class Engine:
     """The backends on which it takes any named mesh. On the others it has one axis."""
     runs_own_steps: bool = False
     """Whether it can train a model that is defined by its `train_step`. If not, that is a skip."""
+    exact: bool = False
+    """Whether it promises one device's outputs bit for bit. Any gap in `forward` then fails."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]*", self.name):

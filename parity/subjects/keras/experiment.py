@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -16,7 +16,9 @@ from parity.core import sides
 from parity.core.arrays import eps_of
 from parity.core.errors import Skip
 from parity.core.jobs import Job
+from parity.core.keys import Key
 from parity.core.mesh import Mesh
+from parity.core.pieces import Value, join
 from parity.core.results import Result
 from parity.core.sides import Candidate, Experiment, State, Trace
 from parity.core.spill import stored
@@ -30,6 +32,7 @@ from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
 from parity.loop.memory import refuse_if_too_large
 from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend, step_trial
+from parity.subjects.keras.exactness import Exactness
 from parity.subjects.keras.inputs import KerasInputs
 from parity.subjects.keras.one_pass import OnePass
 from parity.subjects.keras.recipe import OwnStep, Recipe, size_in_bytes
@@ -103,6 +106,11 @@ class KerasExperiment(Experiment):
         if engine.other_backend:
             self.reference = other_backend.reference(self._recipe)
             self._twin = other_backend.twin
+        self._exactness = Exactness(self._recipe) if engine.exact else None
+        self._step = 1
+
+    def begin_step(self, step: int) -> None:
+        self._step = step
 
     @functools.cached_property
     def _one_pass(self) -> OnePass:
@@ -139,9 +147,18 @@ class KerasExperiment(Experiment):
                 yield cast(Candidate, accumulation.Accumulating(candidate, job.accumulate))
 
     def check_pass(
-        self, verdict: Verdict, expectation: Expectation, candidate: object, found: object
+        self,
+        verdict: Verdict,
+        expectation: Expectation,
+        candidate: Candidate,
+        found: Mapping[Key, Value],
     ) -> None:
-        """Before a step in micro-batches. What has failed by then needed none, and stands."""
+        if self._exactness:
+            state: Any = self._recipe.start
+            if self._step > 1:
+                state = {key: join(value).first for key, value in candidate.state().items()}
+            self._exactness.judge(verdict, self._step, state, expectation.batch, found)
+        # Before a step in micro-batches. What has failed by then needed none, and stands.
         count = self._recipe.job.accumulate
         if count > 1 and (reason := self._one_pass.objection(expectation)):
             skip = accumulation.not_one_pass(count, reason)

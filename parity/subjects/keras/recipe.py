@@ -1,7 +1,9 @@
 """How to build one side's model, so that every side, in any process, starts as the same model."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -65,10 +67,14 @@ class Recipe:
         """A new subject, its model in the starting state and not yet compiled."""
         backend, dtype = backends.current(), "float64" if self.float64 else None
         with backend.compiling_quickly():
-            with backend.rebuilding():
+            with backend.rebuilding(), self.drawing():
                 subject = build_subject(self.job, dtype, weights=False)
             assert isinstance(subject, KerasModel)
             return self.start_from(subject)
+
+    def drawing(self) -> AbstractContextManager[Any]:
+        """Around whatever may run the model's own step, which often draws noise."""
+        return backends.current().reseeding_all_draws() if self.own_step else nullcontext()
 
     def start_from(self, subject: KerasModel) -> KerasModel:
         model = subject.model
@@ -89,6 +95,8 @@ class Recipe:
                     f"{model.name} has a `compile` of its own: give the optimizer and the loss to "
                     "that, and not to parity.KerasModel"
                 )
+            if self.accumulate > 1:
+                model.optimizer.gradient_accumulation_steps = self.accumulate
             return replace(subject, optimizer=model.optimizer)
         compiled = getattr(model, "compiled", False)
         has_loss = subject.loss or getattr(model, "loss", None) or self.nest.y is not None
@@ -126,7 +134,15 @@ class Recipe:
 
     def _stays_compiled(self, model: keras.Model) -> bool:
         """Only the case knows the arguments of a `compile` that the model's author wrote."""
-        return bool(self.own_step) and model.compiled and train_step.overrides(model, "compile")
+        if not (model.compiled and train_step.overrides(model, "compile")):
+            return False
+        try:
+            inspect.signature(model.compile).bind(
+                optimizer=None, loss=None, loss_weights=None, auto_scale_loss=False
+            )
+        except TypeError:
+            return True
+        return self.own_step is not None
 
     def _optimizer(self, own: Any, model: keras.Model) -> keras.optimizers.Optimizer:
         if own is None and self.job.optimizer == "sgd":

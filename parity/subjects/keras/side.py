@@ -126,7 +126,8 @@ class KerasSide:
         self._backend.reseed()
         data = self.recipe.nest.unpack(batch)
         if self.recipe.own_step:
-            logs = train_step.fit_once(self.model, data)
+            with self.recipe.drawing():
+                logs = train_step.fit_once(self.model, data)
             return self.reported({"loss": train_step.loss_in(logs)})
         return self.reported(self.model.train_on_batch(*data, return_dict=True))
 
@@ -218,7 +219,8 @@ class KerasSide:
             for key, variable in variables.items()
             for index, shard in enumerate(self.devices.shards(variable.value))
         )
-        yield
+        with self.recipe.drawing():
+            yield
         changed = set()
         for key, variable in variables.items():
             now = self.devices.shards(variable.value)

@@ -48,7 +48,9 @@ def _with_batch(
 
 def _as_usual(recipe: Recipe, subject: KerasModel) -> tuple[Recipe, KerasInputs]:
     recipe, inputs = _with_batch(recipe, subject, draw_targets=True)
-    _spare_model(recipe).train_on_batch(*recipe.nest.unpack(recipe.sample))
+    model, data = _spare_model(recipe), recipe.nest.unpack(recipe.sample)
+    model.train_on_batch(*data)
+    model.predict_on_batch(data[0])
     return recipe, inputs
 
 

@@ -25,6 +25,7 @@ from tensor_parallel_keras.runtimes.jax.devices import AXIS, DATA, choose_device
 
 class Runtime(base.Runtime):
     uneven = False
+    fuses_convolutions = True
 
     def __init__(self, ranks: int | Grid, device_ids: Sequence[Any] | None = None) -> None:
         super().__init__(ranks)
@@ -76,7 +77,7 @@ class Runtime(base.Runtime):
         axes = {id(w): p.axis for w, p in zip(model.weights, plan.placements, strict=True)}
         for variable in model.variables:
             self.adopt(variable, axes.get(id(variable)))
-        for layer in named_layers(model).values():
+        for layer in () if plan.exact else named_layers(model).values():
             if is_set_for_the_mesh(layer):
                 continue
             if split := split_in_use(layer, axes):
@@ -127,6 +128,16 @@ class Runtime(base.Runtime):
 
     def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.readable(method(*args, **kwargs))
+
+    def whole(self, tensor: Any, axis: int | None = None) -> Any:
+        if axis is None:
+            return self.state(tensor)
+        # After two constraints in a row, XLA gives the second one's result to every other user of
+        # the tensor. Backward that is the split one, and it would spread into the forward pass.
+        return self.state(jax.lax.optimization_barrier(self.state(tensor, axis)))
+
+    def for_trial(self, function: Callable[..., Any], traced: bool) -> Callable[..., Any]:
+        return jax.jit(function) if traced else function
 
     def readable(self, outputs: Any) -> Any:
         """One process can read a split array, but several each need all of it."""

@@ -63,9 +63,10 @@ def _run_function(function: Function, inputs: Sequence[Any]) -> list[Any]:
     mesh, key = _mesh_of(inputs), _key(inputs)
     programs = _functions.setdefault(function, {})
     if (mesh, key) not in programs:
+        exact = any(home.store.exact for x in inputs if (home := home_of(x)) and home.store)
         graph = Graph(_values(inputs))
         graph.outputs = graph.inline(function, graph.inputs)
-        programs[mesh, key] = Program(graph, mesh, _run_deferred)
+        programs[mesh, key] = Program(graph, mesh, _run_deferred, exact)
     return programs[mesh, key](inputs)
 
 

@@ -78,6 +78,8 @@ class Store:
         self.name, self.mesh, self.axis = name, mesh, axis
         self.split = split
         """Whether the plan promises that it is never made whole for computing."""
+        self.exact = False
+        """Whether it belongs to an exact plan."""
         parts = mesh.cut(value, axis)
         self.variable = dtensor.DVariable(dtensor.pack(parts, mesh.layout(len(value.shape), axis)))
         private.wait()  # DTensor assigns in the background, and its parts are used behind its back

@@ -105,8 +105,11 @@ def execute(op: str, attrs: Attrs, inputs: Sequence[Any], outputs: int) -> list[
         raise core._status_to_exception(error) from None
 
 
-def run(function: Function, inputs: Sequence[Any]) -> list[Any]:
-    return execute(function.name.decode(), {}, inputs, len(function.function_type.flat_outputs))
+def run(function: Function, inputs: Sequence[Any], grappler: bool = False) -> list[Any]:
+    """Grappler rewrites a function only if the call has a config, as a `tf.function`'s has."""
+    config = context.context().function_call_options.config_proto_serialized
+    attrs = {"config_proto": tf.compat.v1.AttrValue(s=config)} if grappler else {}
+    return execute(function.name.decode(), attrs, inputs, len(function.function_type.flat_outputs))
 
 
 def _plain(value: Any) -> Any:
@@ -175,10 +178,11 @@ class StepMaker(keras.Model):
     """Lets a subclass wrap Keras' function of an iterator, and has "auto" mean no XLA."""
 
     def _make_function(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return self.wrap_steps(super()._make_function(step))
+        make = super()._make_function
+        return self.wrap_steps(lambda: make(step))
 
-    def wrap_steps(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        return run
+    def wrap_steps(self, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        return make()
 
     def _resolve_auto_jit_compile(self) -> bool:
         return False

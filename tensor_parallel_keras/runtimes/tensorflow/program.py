@@ -46,7 +46,10 @@ def watch_traffic() -> Iterator[Traffic]:
 
 
 class Program:
-    def __init__(self, graph: Graph, mesh: Mesh, run_deferred: RunDeferred | None) -> None:
+    def __init__(
+        self, graph: Graph, mesh: Mesh, run_deferred: RunDeferred | None, exact: bool = False
+    ) -> None:
+        """If `exact`, Grappler rewrites the ordinary stages, as it would on one device."""
         self._mesh, self._functions = mesh, graph.functions
         self._inputs, self._outputs = graph.inputs, graph.outputs
         self.stages = schedule(graph, mesh.size, defer=run_deferred is not None)
@@ -56,7 +59,7 @@ class Program:
             if run_deferred and stage.place is Place.DEFERRED:
                 step: Step = functools.partial(run_deferred, stage, graph.functions)
             else:
-                step = compile_stage(stage, mesh, kept)
+                step = compile_stage(stage, mesh, kept, exact)
             last_used = {value for task in stage.tasks for value in task.node.inputs} - kept
             self._steps.insert(0, (step, last_used))
             kept |= last_used

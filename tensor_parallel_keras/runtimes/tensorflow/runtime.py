@@ -1,7 +1,7 @@
 """Puts arrays and variables on a mesh, and reads them back."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor_parallel_keras.grid import Grid
-from tensor_parallel_keras.keras_private import set_for_the_mesh
+from tensor_parallel_keras.keras_private import get_mask, set_for_the_mesh, set_mask
 from tensor_parallel_keras.naming import named_layers
 from tensor_parallel_keras.plan import Placement, Plan
 from tensor_parallel_keras.runtimes import base
@@ -55,13 +55,30 @@ class Runtime(base.Runtime):
         """Seed state stays an ordinary variable: random numbers are drawn once, outside DTensor."""
         for weight, placed in zip(model.weights, plan.placements, strict=True):
             if not isinstance(private.stored_value(weight), MeshVariable):
-                variables.move(weight, placed.name, self.mesh, placed.axis, placed.state == "split")
-        for layer in named_layers(model).values():
+                # An exact plan gathers a weight on purpose, and says so itself.
+                split = placed.state == "split" and not plan.exact
+                variables.move(weight, placed.name, self.mesh, placed.axis, split)
+                private.stored_value(weight).store.exact = plan.exact
+        for layer in () if plan.exact else named_layers(model).values():
             if isinstance(layer, keras.layers.EinsumDense) and layer.built:
                 set_for_the_mesh(layer, "equation", _with_ellipsis(layer.equation))
 
     def scope(self) -> AbstractContextManager[None]:
         return dispatch.scope()
+
+    def whole(self, tensor: Any, axis: int | None = None) -> Any:
+        """An op that has no rule runs outside DTensor, and this one changes nothing."""
+        result = tf.reverse(tensor, tf.constant([], tf.int32))
+        if (mask := get_mask(tensor)) is not None:
+            set_mask(result, mask)
+        return result
+
+    def for_trial(self, function: Callable[..., Any], traced: bool) -> Callable[..., Any]:
+        if not traced:
+            return function
+        # Not a call of the `tf.function` itself, which would warn that it is traced so often.
+        graph = tf.function(function, autograph=False)
+        return lambda *tensors: graph.get_concrete_function(*tensors)(*tensors)
 
     def has_value(self, tensor: Any) -> bool:
         return tf.executing_eagerly()

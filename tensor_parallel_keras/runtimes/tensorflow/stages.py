@@ -30,10 +30,12 @@ _COLLECTIVES = {
 }
 
 
-def compile_stage(stage: Stage, mesh: Mesh, kept: Collection[Value]) -> Step:
+def compile_stage(
+    stage: Stage, mesh: Mesh, kept: Collection[Value], grappler: bool = False
+) -> Step:
     """`kept` has the values that are used after the stage."""
     if stage.place is Place.ORDINARY:
-        return _Ordinary(stage, mesh, kept)
+        return _Ordinary(stage, mesh, kept, grappler)
     if all(task.node.op in (READ, *ASSIGNS) for task in stage.tasks) and not any(
         task.node.op != READ and task.node.inputs[1].axis not in (None, task.wants[1])
         for task in stage.tasks
@@ -113,8 +115,9 @@ class _Function:
 
 
 class _Ordinary(_Function):
-    def __init__(self, stage: Stage, mesh: Mesh, kept: Collection[Value]) -> None:
+    def __init__(self, stage: Stage, mesh: Mesh, kept: Collection[Value], grappler: bool) -> None:
         super().__init__(stage, mesh, kept)
+        self._grappler = grappler
         self._written = {v for task in stage.tasks for v in task.node.writes if v.stored}
 
     def emit(self, graph: tf.Graph, task: Task, inputs: list[tf.Tensor]) -> tf.Operation:
@@ -124,7 +127,8 @@ class _Ordinary(_Function):
     def __call__(self, tensors: Tensors) -> None:
         written = [tensors[value] for value in self._written]
         with lend([tensors[value] for value, _ in self.inputs], written) as inputs:
-            tensors.update(zip(self.outputs, private.run(self.function, inputs), strict=True))
+            results = private.run(self.function, inputs, self._grappler)
+            tensors.update(zip(self.outputs, results, strict=True))
 
 
 class _OnMesh(_Function):

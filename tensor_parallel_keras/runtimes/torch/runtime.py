@@ -1,6 +1,6 @@
 """Puts a model's variables on the mesh, and reads them back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -98,6 +98,26 @@ class Runtime(base.Runtime):
 
     def scope(self) -> AbstractContextManager[None]:
         return nullcontext()  # split tensors carry their own rules
+
+    def whole(self, tensor: Any, axis: int | None = None) -> Any:
+        result = whole_output(tensor)
+        if isinstance(tensor, SplitTensor) and tensor.is_weight and not result.requires_grad:
+            # Even where no gradient is taken, `matmul` picks its kernel by this flag.
+            return result.detach().requires_grad_(tensor.requires_grad)
+        return result
+
+    def for_trial(self, function: Callable[..., Any], traced: bool) -> Callable[..., Any]:
+        return torch.no_grad()(function)
+
+    def as_kernel(self, tensor: Any, weight: keras.Variable, is_shard: bool) -> Any:
+        flagged = weight.value.requires_grad and (torch.is_grad_enabled() or not is_shard)
+        return tensor.requires_grad_(flagged)
+
+    def kernel_key(self, tensor: Any) -> Hashable:
+        return tensor.dtype, tensor.stride(), torch.get_num_threads(), torch.is_grad_enabled()
+
+    def laid_out_as(self, array: np.ndarray, tensor: Any) -> Any:
+        return torch.empty_like(tensor).copy_(torch.from_numpy(array))
 
     def adapt(self, optimizer: keras.Optimizer) -> None:
         _adapt(optimizer)

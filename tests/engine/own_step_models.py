@@ -34,7 +34,7 @@ def descend(optimizer, weights, loss_of):
 
 
 class Vae(keras.Model):
-    """No `call`, no targets, and noise from a generator of its own."""
+    """No `call`, no targets, and noise from its own generator and from TensorFlow's."""
 
     def __init__(self):
         super().__init__(name="vae")
@@ -45,6 +45,10 @@ class Vae(keras.Model):
     def error(self, x):
         code = self.encoder(x)
         noise = keras.random.normal(ops.shape(code), dtype="float32", seed=self.seeds)
+        if keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            noise += ops.cast(tf.random.uniform(tf.shape(code), -1, 1), "float32")
         return ops.mean(ops.square(self.decoder(code + 0.1 * ops.cast(noise, code.dtype)) - x))
 
     def train_step(self, *args):
