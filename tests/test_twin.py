@@ -97,7 +97,9 @@ def test_a_layer_made_inside_call_has_the_dtype_of_its_own_side():
     def build():
         class Both(keras.Layer):
             def call(self, x):
-                return keras.layers.concatenate([x, 1 - x], axis=1)
+                joined = keras.layers.concatenate([x, 1 - x], axis=1)
+                assert joined.dtype == x.dtype
+                return joined
 
         return keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), Both()])
 

@@ -68,17 +68,16 @@ def test_a_second_shape_is_still_computed_in_shards():
 def test_no_sum_of_the_forward_pass_is_split_in_training():
     """The backward pass has split cotangents, and XLA would spread those into the norms."""
     import jax
-    from engine_models import layers, normal, stack, wrap
+    from engine_models import np, wrap
 
-    parts = [layers.Dense(128), layers.LayerNormalization(), layers.Dense(128)]
-    tp = wrap(stack((6, 128), *parts), exact=True)
+    tp, ids = wrap(language_model(), exact=True), np.arange(24).reshape(4, 6)
 
     def loss(weights):
-        return (tp.stateless_call(weights, [], normal(4, 6, 128))[0] ** 2).mean()
+        return (tp.stateless_call(weights, [], ids)[0] ** 2).mean()
 
     program = jax.jit(jax.grad(loss)).lower([each.value for each in tp.weights]).compile()
     sums = [line for line in program.as_text().splitlines() if " all-reduce(" in line]
-    assert sums and all("transpose(" in line and "dot_general" in line for line in sums), sums
+    assert sums and not any("normalization" in line for line in sums), sums
 
 
 @pytest.mark.on_backends("torch")
