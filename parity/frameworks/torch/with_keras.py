@@ -21,7 +21,7 @@ from parity.frameworks.torch.tensors import to_numpy as to_numpy
 RANKS_ARE_PROCESSES = True
 TWIN_MODE = "eager"
 
-calibrating = compiling_quickly = rebuilding = contextlib.nullcontext
+calibrating = compiling_quickly = rebuilding = reseeding_all_draws = contextlib.nullcontext
 
 
 def free(variable: Any) -> None:
@@ -47,10 +47,12 @@ def reseed() -> None:
         torch.cuda.manual_seed_all(0)
 
 
-def optimizer_step(model: Any) -> Callable[[Sequence[Any]], None]:
+def optimizer_step(
+    model: Any, optimizer: Any, weights: Sequence[Any]
+) -> Callable[[Sequence[Any]], None]:
     def step(gradients: Sequence[Any]) -> None:
         with torch.no_grad():
-            model.optimizer.apply(list(gradients), model.trainable_variables)
+            optimizer.apply(list(gradients), weights)
 
     return step
 

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -14,25 +14,30 @@ from parity.calibrate.expectation import Expectation
 from parity.calibrate.starting import revealing, sgd_rate
 from parity.core import sides
 from parity.core.arrays import eps_of
+from parity.core.errors import Skip
 from parity.core.jobs import Job
+from parity.core.keys import Key
 from parity.core.mesh import Mesh
+from parity.core.pieces import Value, join
 from parity.core.results import Result
 from parity.core.sides import Candidate, Experiment, State, Trace
 from parity.core.spill import stored
 from parity.core.wording import listed
 from parity.frameworks.keras import backends, dropout, hub, private
 from parity.frameworks.keras.names import variable_keys
+from parity.frameworks.keras.nest import Nest
+from parity.frameworks.keras.state import floats_as
 from parity.judge.constants import NARROW_EPS, TARGET_SCALES
 from parity.judge.floors import distance
 from parity.judge.verdict import Verdict
 from parity.loop.memory import refuse_if_too_large
-from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend
+from parity.subjects.keras import KerasModel, accumulation, meshes, other_backend, step_trial
+from parity.subjects.keras.exactness import Exactness
 from parity.subjects.keras.inputs import KerasInputs
 from parity.subjects.keras.one_pass import OnePass
-from parity.subjects.keras.recipe import Recipe, floats_as, size_in_bytes
+from parity.subjects.keras.recipe import OwnStep, Recipe, size_in_bytes
 from parity.subjects.keras.reference import KerasReference, Twin
 from parity.subjects.keras.registry import engine_named
-from parity.subjects.keras.signature import inputs_for
 
 
 class KerasExperiment(Experiment):
@@ -72,9 +77,10 @@ class KerasExperiment(Experiment):
             )
         replicas = engine.batch_shares(job.mesh)
         subject = self._with_even_batch(subject, replicas * job.accumulate)
-        nest, inputs = inputs_for(job, subject)
-        sample = inputs.draw(np.random.default_rng(job.seed_for("sample")))
-        self._recipe = Recipe(job, nest, start, random=draws, sample=sample)
+        recipe = Recipe(job, Nest(), start, random=draws, dense_gradients=engine.dense_gradients)
+        self._recipe, inputs = step_trial.fitted(recipe, subject)
+        if own := self._recipe.own_step:
+            self._take_own_step(own)
         self._model = model
 
         own_optimizer = subject.optimizer_name
@@ -82,7 +88,7 @@ class KerasExperiment(Experiment):
         self.reference = reference
         if job.accumulate > 1:
             accumulation.refuse_other_step(reference.model, job.accumulate)
-            accumulation.refuse_uneven(sample, job.accumulate, replicas)
+            accumulation.refuse_uneven(self._recipe.sample, job.accumulate, replicas)
             self.notes.append(
                 f"Each of the candidate's steps takes {job.accumulate} micro-batches, through "
                 "gradient_accumulation_steps: `update`, `state` and the reported loss judge that."
@@ -100,6 +106,11 @@ class KerasExperiment(Experiment):
         if engine.other_backend:
             self.reference = other_backend.reference(self._recipe)
             self._twin = other_backend.twin
+        self._exactness = Exactness(self._recipe) if engine.exact else None
+        self._step = 1
+
+    def begin_step(self, step: int) -> None:
+        self._step = step
 
     @functools.cached_property
     def _one_pass(self) -> OnePass:
@@ -124,7 +135,7 @@ class KerasExperiment(Experiment):
         if float64 is not None:
             recipe = replace(recipe, float64=True, start=recipe.start | float64)
         with (
-            floats_as("float64" if recipe.float64 else keras.config.floatx()),
+            floats_as("float64") if recipe.float64 else contextlib.nullcontext(),
             backends.current().calibrating(self._model)
             if recipe.float64
             else contextlib.nullcontext(),
@@ -136,9 +147,18 @@ class KerasExperiment(Experiment):
                 yield cast(Candidate, accumulation.Accumulating(candidate, job.accumulate))
 
     def check_pass(
-        self, verdict: Verdict, expectation: Expectation, candidate: object, found: object
+        self,
+        verdict: Verdict,
+        expectation: Expectation,
+        candidate: Candidate,
+        found: Mapping[Key, Value],
     ) -> None:
-        """Before a step in micro-batches. What has failed by then needed none, and stands."""
+        if self._exactness:
+            state: Any = self._recipe.start
+            if self._step > 1:
+                state = {key: join(value).first for key, value in candidate.state().items()}
+            self._exactness.judge(verdict, self._step, state, expectation.batch, found)
+        # Before a step in micro-batches. What has failed by then needed none, and stands.
         count = self._recipe.job.accumulate
         if count > 1 and (reason := self._one_pass.objection(expectation)):
             skip = accumulation.not_one_pass(count, reason)
@@ -162,6 +182,20 @@ class KerasExperiment(Experiment):
             if (limit := getattr(optimizer, name, None))
         ]
         return any(over) if over else None
+
+    def _take_own_step(self, own: OwnStep) -> None:
+        engine = self._engine
+        if not engine.runs_own_steps or engine.batch_shares(self._recipe.job.mesh) > 1:
+            raise Skip(
+                "a model that is defined by its train_step is judged only under the "
+                "tensor-parallel engines, with no data axis"
+            )
+        self.notes.append(
+            "The model is judged through its own train_step: `gradient` is what that gives to its "
+            "optimizers, and `loss` is the sum of the losses in its logs."
+        )
+        if own.no_inference:
+            self.notes.append(f"The model's output in inference is not judged: {own.no_inference}.")
 
     def _make_it_clip(
         self, reference: KerasReference, inputs: KerasInputs, batch_seed: int
@@ -187,12 +221,9 @@ class KerasExperiment(Experiment):
 
     def _reference(self, subject: KerasModel) -> KerasReference:
         subject = self._recipe.start_from(subject)
-        self._recipe.compile(subject.model, subject, self._engine.mode)
-        reference = KerasReference(self._recipe, subject.model)
-        if self._engine.dense_gradients:
-            note = (
-                f"The reference's sparse gradients were made dense, as {self._engine.name}'s are: "
-                "on sparse ones Keras' optimizers step wrongly where an id repeats."
-            )
-            backends.current().densify(subject.optimizer, lambda: self.notes.append(note))
-        return reference
+        note = (
+            f"The reference's sparse gradients were made dense, as {self._engine.name}'s are: "
+            "on sparse ones Keras' optimizers step wrongly where an id repeats."
+        )
+        self._recipe.compile_reference(subject, self._engine.mode, lambda: self.notes.append(note))
+        return KerasReference(self._recipe, subject.model)

@@ -1,8 +1,9 @@
 """How to build one side's model, so that every side, in any process, starts as the same model."""
 
-import contextlib
+import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from parity.core.errors import CaseError
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.sides import GivenState, State
-from parity.frameworks.keras import backends, dropout, hub, private
+from parity.frameworks.keras import backends, dropout, hub, optimizers, private, train_step
 from parity.frameworks.keras.names import variable_keys
 from parity.frameworks.keras.nest import Nest
 from parity.judge.constants import FALLBACK_RATE
@@ -28,6 +29,18 @@ _COMPILE: dict[str, dict[str, bool]] = {
     "eager": {"run_eagerly": True, "jit_compile": False},
     "compiled": {"jit_compile": True},
 }
+
+
+@dataclass(frozen=True)
+class OwnStep:
+    """What the `train_step` does of a model that is defined by it."""
+
+    trains: Mapping[str, tuple[Key, ...]] = field(default_factory=dict)
+    """The weights that each optimizer is given, by its name in `optimizers_of`."""
+    stepped_later: frozenset[Key] = frozenset()
+    """The weights whose gradients it computes after an optimizer has already stepped."""
+    no_inference: str = ""
+    """Why the model can't predict on the step's inputs, if it can't."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +58,23 @@ class Recipe:
     """A batch like those that the candidate will get."""
     accumulate: int = 1
     """Over how many calls the optimizer accumulates gradients."""
+    dense_gradients: bool = False
+    """Whether the reference and its twin make sparse gradients dense, as the candidate does."""
+    own_step: OwnStep | None = None
+    """None for a model that its `call` and a loss describe."""
 
     def build(self) -> KerasModel:
         """A new subject, its model in the starting state and not yet compiled."""
         backend, dtype = backends.current(), "float64" if self.float64 else None
         with backend.compiling_quickly():
-            with backend.rebuilding():
+            with backend.rebuilding(), self.drawing():
                 subject = build_subject(self.job, dtype, weights=False)
             assert isinstance(subject, KerasModel)
             return self.start_from(subject)
+
+    def drawing(self) -> AbstractContextManager[Any]:
+        """Around whatever may run the model's own step, which often draws noise."""
+        return backends.current().reseeding_all_draws() if self.own_step else nullcontext()
 
     def start_from(self, subject: KerasModel) -> KerasModel:
         model = subject.model
@@ -68,10 +89,20 @@ class Recipe:
             odd = sorted(variables.keys() ^ self.start.keys())
             raise CaseError(f"the case builds another model each time: see {odd[0].name}")
         assign(variables, self.start)
+        if self._stays_compiled(model):
+            if subject.optimizer is not None or subject.loss is not None:
+                raise CaseError(
+                    f"{model.name} has a `compile` of its own: give the optimizer and the loss to "
+                    "that, and not to parity.KerasModel"
+                )
+            if self.accumulate > 1:
+                model.optimizer.gradient_accumulation_steps = self.accumulate
+            return replace(subject, optimizer=model.optimizer)
         compiled = getattr(model, "compiled", False)
+        has_loss = subject.loss or getattr(model, "loss", None) or self.nest.y is not None
         return replace(
             subject,
-            loss=loss_of(subject),
+            loss=loss_of(subject) if has_loss else None,
             optimizer=self._optimizer(
                 subject.optimizer or (model.optimizer if compiled else None), model
             ),
@@ -79,13 +110,39 @@ class Recipe:
 
     def compile(self, model: keras.Model, subject: KerasModel, mode: str | None = None) -> None:
         """Compile `model`, which is the model of a subject from `build`, or a wrapper of it."""
+        options = _COMPILE[mode or self.job.mode]
+        if self._stays_compiled(subject.model):
+            for name, value in options.items():
+                setattr(model, name, value)
+            return
         model.compile(
             optimizer=subject.optimizer,
             loss=subject.loss,
             loss_weights=private.loss_weights(subject.model),
             auto_scale_loss=False,
-            **_COMPILE[mode or self.job.mode],
+            **options,
         )
+
+    def compile_reference(
+        self, subject: KerasModel, mode: str | None, densified: Callable[[], None] = lambda: None
+    ) -> None:
+        """The reference and its twin are both compiled here, so that they take the same step."""
+        self.compile(subject.model, subject, mode)
+        if self.dense_gradients:
+            for optimizer in optimizers.optimizers_of(subject.model).values():
+                backends.current().densify(optimizer, densified)
+
+    def _stays_compiled(self, model: keras.Model) -> bool:
+        """Only the case knows the arguments of a `compile` that the model's author wrote."""
+        if not (model.compiled and train_step.overrides(model, "compile")):
+            return False
+        try:
+            inspect.signature(model.compile).bind(
+                optimizer=None, loss=None, loss_weights=None, auto_scale_loss=False
+            )
+        except TypeError:
+            return True
+        return self.own_step is not None
 
     def _optimizer(self, own: Any, model: keras.Model) -> keras.optimizers.Optimizer:
         if own is None and self.job.optimizer == "sgd":
@@ -128,16 +185,6 @@ def large_ones(variables: Mapping[Name, keras.Variable]) -> dict[Name, keras.Var
         if keras.backend.is_float_dtype(each.dtype)
     }
     return {key: variables[key] for key in spill.worth_freeing(sizes)}
-
-
-@contextlib.contextmanager
-def floats_as(dtype: str) -> Iterator[None]:
-    before = keras.config.floatx()
-    keras.config.set_floatx(dtype)
-    try:
-        yield
-    finally:
-        keras.config.set_floatx(before)
 
 
 def _to_float64(model: keras.Model) -> None:
