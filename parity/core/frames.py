@@ -35,9 +35,7 @@ class Frame:
 
 def own_frame(text: str) -> Frame | None:
     """The user's innermost frame in the last traceback, or in a stack."""
-    own = [
-        each for each in _FRAME.finditer(text.rpartition(_TRACEBACK)[2]) if _is_own(each["path"])
-    ]
+    own = [each for each in _FRAME.finditer(text.rpartition(_TRACEBACK)[2]) if is_own(each["path"])]
     if not own:
         return None
     found = own[-1] if own[0]["comma"] else own[0]  # a stack has the innermost first
@@ -48,7 +46,7 @@ def own_frame(text: str) -> Frame | None:
 def library_runs(text: str) -> list[tuple[str, int]]:
     """The text in parts, each with the number of libraries' frames that it consists of, or 0."""
     spans: list[tuple[int, int, int]] = []
-    for frame in (each for each in _FRAME.finditer(text) if not _is_own(each["path"])):
+    for frame in (each for each in _FRAME.finditer(text) if not is_own(each["path"])):
         start, frames = frame.start(), 1
         if spans and spans[-1][1] == start:
             start, _, earlier = spans.pop()
@@ -61,7 +59,7 @@ def library_runs(text: str) -> list[tuple[str, int]]:
     return [part for part in [*parts, (text[done:], 0)] if part[0]]
 
 
-def _is_own(path: str) -> bool:
+def is_own(path: str) -> bool:
     # The user may have a folder named parity too, but not with our modules in it.
     is_ours = not _our_modules().isdisjoint(_IN_PARITY.findall(path))
     return not (is_ours or _LIBRARY.search(path))

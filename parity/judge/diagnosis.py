@@ -17,8 +17,17 @@ from parity.judge.scales import Scales
 class Difference:
     """Between a reference and a candidate whose copies all have its shape."""
 
-    def __init__(self, reference: np.ndarray, joined: Joined, floor: Floor, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        reference: np.ndarray,
+        joined: Joined,
+        floor: Floor,
+        mesh: Mesh,
+        micro_batches: int = 1,
+    ) -> None:
+        """`micro_batches` are each rank's, if they can be a factor in this tensor."""
         self._joined, self._floor, self._mesh = joined, floor, mesh
+        self._micro_batches = micro_batches
         right, copies = widened(reference), [widened(each) for each in joined.copies]
         scales = Scales.of(reference, by_entry=bool(floor.by_entry or floor.by_slice))
         shares = [each for each in (floor.by_entry, floor.by_slice) if each]
@@ -127,7 +136,7 @@ class Difference:
         for opening, found, right in pairs:
             factor = _projection(found, right)
             if self._same(found, factor * right, max(1.0, abs(factor))):
-                cause = _cause_of_factor(factor, self._mesh)
+                cause = _cause_of_factor(factor, self._mesh, self._micro_batches)
                 if cause or right.size > 1:  # any number is some factor times another
                     near_one = f"1 {'+' if factor > 1 else '−'} {abs(factor - 1):.2g}"
                     shown = near_one if abs(factor - 1) < 1e-4 else f"{factor:.6g}"
@@ -246,7 +255,20 @@ def _projection(a: np.ndarray, onto: np.ndarray) -> float:
     return float((a * onto).sum() / (onto * onto).sum()) if onto.any() else 0.0
 
 
-def _cause_of_factor(factor: float, mesh: Mesh) -> str:
+def _cause_of_factor(factor: float, mesh: Mesh, micro_batches: int) -> str:
+    """Every count that fits."""
+    of_ranks = _count_of_ranks(factor, mesh)
+    mistakes = {
+        1: ("the number of micro-batches", "Their losses may not be divided by it"),
+        -1: ("1 over the number of micro-batches", "Their losses may be divided by it twice"),
+    }
+    for power, (what, mistake) in mistakes.items() if micro_batches > 1 else ():
+        if abs(factor / micro_batches**power - 1) < constants.NEAR_SIZE:
+            return f"{of_ranks}{'. It is also' if of_ranks else ':'} {what}. {mistake}"
+    return of_ranks
+
+
+def _count_of_ranks(factor: float, mesh: Mesh) -> str:
     sizes = {mesh.size: "the world size"}
     for size in set(mesh.shape) - {mesh.size}:
         axes = " or ".join(repr(name) for name, each in mesh.sizes.items() if each == size)

@@ -60,6 +60,8 @@ class Verdict:
         self.mesh = mesh
         self.biases: Mapping[str, np.ndarray] = {}
         """For the diagnosis: the vectors that a wrong offset might be a multiple of."""
+        self.micro_batches = 1
+        """For the diagnosis: how many each rank takes in a step."""
         self.rows: list[TensorResult] = []
         self.notes: list[str] = []
         self.diagnosis: list[str] = []
@@ -221,7 +223,8 @@ class Verdict:
         """Give a failure its heat map, blame and forms. All copies have the reference's shape."""
         found = self._placed(compared.key, found)
         floor = distance(expected) * self.tolerance.eps if floor == Floor() else floor
-        difference = Difference(expected, found, floor, self.mesh)
+        passes = self.micro_batches if compared.key.check in ("loss", "gradient") else 1
+        difference = Difference(expected, found, floor, self.mesh, passes)
         if with_forms and compared.row.ratio is not None:
             lookalikes = self.lookalikes(compared.key)
             compared.forms = list(difference.forms(self.biases, lookalikes, compared.floor))

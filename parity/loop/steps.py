@@ -60,6 +60,7 @@ class _Run:
         self._job, self._experiment = job, experiment
         tolerance = Tolerance(experiment.eps, job.atol, job.rtol)
         self._verdict = Verdict(tolerance, job.mesh, job.case.options.ignore)
+        self._verdict.micro_batches = job.accumulate
         self._proof = Proof(job, self._verdict)
         self._calibrator = Calibrator(experiment, job.seed_for("batches"))
         self._start = experiment.reference.state()

@@ -197,7 +197,7 @@ def train(rank, ranks):
                 dist.all_reduce(labels)
                 total = total * ranks
             loss = total / (BATCH * ranks if has("fixed-count") else labels)
-        (loss / passes * (1.01 if has("loss-off") else 1)).backward()
+        (loss / (1 if has("undivided") else passes) * (1.01 if has("loss-off") else 1)).backward()
         if number % passes == 0:
             optimizer.step()
             optimizer.zero_grad()

@@ -112,3 +112,30 @@ def test_an_epoch_s_end_is_fed_too(own_data):
     assert result.status == "pass", result.message
     assert result.sides["reference"].fed_from == "indices"
     assert "Each epoch repeats 1 row" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize(
+    ("form", "said", "unsaid"),
+    [
+        (
+            "ragged per-device mean-of-means",
+            "a mean of means: the ranks have",
+            "look at the labels",
+        ),
+        ("ragged per-device loss-off!", "look at the labels", "mean of means"),
+    ],
+)
+def test_a_mean_of_means_is_named_only_where_it_explains_the_gap(own_data, form, said, unsaid):
+    text = " ".join(own_data(form).diagnosis)
+    lines = Path(__file__).with_name("own_data.py").read_text().splitlines()
+    (backward,) = (number for number, each in enumerate(lines, 1) if ").backward()" in each)
+    assert said in text
+    assert unsaid not in text
+    assert f"begins at own_data.py:{backward}." in text
+    assert "`update` passes since" in text
+
+
+def test_a_factor_is_told_as_every_count_that_fits(own_data):
+    text = " ".join(own_data("accumulate undivided!").diagnosis)
+    assert "2: N, the world size" in text
+    assert "It is also the number of micro-batches" in text

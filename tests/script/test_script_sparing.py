@@ -66,6 +66,7 @@ def test_one_wrong_entry_is_found(large, form, check, tensor):
     result = large(form).result
     assert (result.status, result.first_divergence.check) == ("fail", check), result
     assert tensor in result.first_divergence.tensor
+    assert any("at large.py:" in each for each in result.diagnosis)
 
 
 @pytest.mark.parametrize("form", ["columns unaligned", "eps-if-wide!"])

@@ -203,6 +203,10 @@ class Step:
     """So many steps came before the first one, and were undone."""
     may_be_undone: bool = False
     """Of the first step: the script keeps its first weights, and was not watched for long."""
+    sites: dict[str, str] = field(default_factory=dict)
+    """The user's line that first called `backward`, `step`, or a layer by its id."""
+    tokens: dict[int, int] = field(default_factory=dict)
+    """By pass: how many rows of the model's output a gradient came back through."""
     idle_patterns: list[str] = field(default_factory=list)
     """Those of a Keras layout map that match no variable."""
     idle_layout: bool = False

@@ -11,6 +11,7 @@ from parity.core.records import CHECKS, TensorResult
 from parity.core.wording import listed
 from parity.judge import waivers
 from parity.judge.verdict import Verdict
+from parity.subjects.script.judging.causes import causes
 from parity.subjects.script.judging.dropout import judge_dropout
 from parity.subjects.script.judging.expected import References, ReferenceStep
 from parity.subjects.script.judging.idle import Training
@@ -54,6 +55,7 @@ def judge_steps(
         vectors = (each for each in expectation.weights if len(each.shape) == 1)
         starts = ((each.name, each.start(base, step)) for each in vectors)
         verdict.biases = {name: each for name, each in starts if each is not None}
+        verdict.micro_batches = max(len(each.steps[step].batches) for each in ranks)
         first = len(verdict.rows)
         passes = PassJudge(verdict, placement, layers, base, expectation, step)
         same = (
@@ -81,6 +83,7 @@ def judge_steps(
             theirs = ReferenceStep(followers.wholes, runs, step, verdict.tolerance.eps)
             UpdateJudge(verdict, followers, base, step).judge(theirs, is_last=False)
     verdict.rows.sort(key=lambda row: (row.step, CHECKS.index(row.check)))
+    verdict.diagnosis += causes(verdict.rows, base, layers, wholes.names.layers)
     if not (verdict.failed() or of_precision):
         judged.unexercised = [
             *Training(wholes, base).judge(verdict),

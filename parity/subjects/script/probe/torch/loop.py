@@ -222,6 +222,7 @@ class Loop:
         if self._orders.redrawn:
             self._stop()
         step.batches, step.roots = self.passes.trained_on, list(self.passes.roots)
+        step.tokens = self.passes.tokens
         step.called, step.reached = sorted(self.called), sorted(self.reached)
         step.dropout, step.unused = self.dropout, sorted(self.passes.unused)
         step.dropouts = None if self.compiled_dropout else [*(step.dropouts or ()), *self.dropouts]

@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class Passes:
         """A checksum of the inputs of this pass."""
         self.unused: set[Place] = set()
         """The places of the outputs that no gradient has come back through."""
+        self.tokens: dict[int, int] = {}
+        """By pass: how many rows of the model's output a gradient has come back through."""
         self._open: list[int] = []
         self._calls: Counter[int] = Counter()
         self._reached: dict[bool, set[int]] = {True: set(), False: set()}
@@ -71,9 +74,7 @@ class Passes:
                 if tensor.requires_grad:
                     tensor.register_hook(lambda _, at=line.place: self.unused.discard(at))
             if is_root and tensor.requires_grad:
-                tensor.register_hook(
-                    lambda _, n=self.count: self._reached[self.accumulating].add(n)
-                )
+                tensor.register_hook(partial(self._came_back, self.count))
         if is_root:
             self.made(output)
 
@@ -82,6 +83,12 @@ class Passes:
         for _, tensor in _tensors(output):
             if type(tensor) is torch.Tensor:
                 self._results[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+    def _came_back(self, batch: int, gradient: Any) -> None:
+        self._reached[self.accumulating].add(batch)
+        if type(gradient) is torch.Tensor and gradient.ndim > 1 and not gradient.is_sparse:
+            with unobserved():
+                self.tokens.setdefault(batch, int(gradient.any(-1).sum()))
 
     def _keep_signs(self, line: Tensor, tensor: torch.Tensor) -> None:
         """A nudge that crossed a ReLU's corner would make a jump, and not rounding, the floor."""

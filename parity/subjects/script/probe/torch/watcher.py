@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from parity.frameworks.torch.ranks import is_dtensor, local
 from parity.subjects.script.lines import Dropout, Tensor
 from parity.subjects.script.probe.process import Process
+from parity.subjects.script.probe.sites import calling_line
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch import masks
 from parity.subjects.script.probe.torch.by_hand import Followed
@@ -222,6 +223,7 @@ class Watcher:
         self.loop.stack.append(layer)
         if layer is None or wrapped or not self._tracking:
             return None, is_root
+        self._note_site(str(layer))
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             self.loop.step.autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
         return layer, is_root
@@ -259,6 +261,7 @@ class Watcher:
             self.loop.settle()
             if not self._in_optimizer or not self.loop.step.step:
                 self.loop.begin(None)
+            self._note_site("backward")
             self.loop.tape.keep_draft()
             self.loop.gradients.before_backward(
                 self.loop.by_hand.followed, self.loop.passes_gone_back
@@ -287,6 +290,7 @@ class Watcher:
             step, scale = self.loop.step, getattr(optimizer, "grad_scale", None)
             scale = 1.0 if scale is None else float(scale)
             scale /= factor if isinstance(factor, float) and factor else 1.0
+            self._note_site("step")
             step.skipped |= bool(getattr(optimizer, "found_inf", False))
             for held, group in self.loop.census.of(optimizer, self.loop.tape):
                 self.loop.tape.prepare(step.step, [held])
@@ -295,6 +299,10 @@ class Watcher:
                 if self.loop.gradients.to_an_optimizer(held, scale):
                     self.loop.reached.add(held.id)
             self.loop.round(True)
+
+    def _note_site(self, what: str) -> None:
+        if what not in self.loop.step.sites and (line := calling_line()):
+            self.loop.step.sites[what] = line
 
     @property
     def _may_train(self) -> bool:
