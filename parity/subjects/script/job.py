@@ -63,6 +63,8 @@ def run_scripts(
         for script in scripts:
             yield credentials.in_result(_result(script, runs, commands.views.note))
             runs.end_job()
+            if script is not scripts[-1]:
+                commands.release(str(script.candidate))
 
 
 def run_script(script: Script, commands: Commands | None = None) -> Result:
@@ -204,9 +206,7 @@ class _Job:
         """Sums are for what can be judged in float64, against a reference that is not joined."""
         runs, script = self._runs, self._script
         is_plain = survey.header.world_size == 1 and not survey.steps[1].uncompiled
-        is_plain &= (
-            script.atol is None and script.rtol is None and dtype_of_run(survey) != "float64"
-        )
+        is_plain &= not script.is_fixed and dtype_of_run(survey) != "float64"
         runs.sums = runs.may_sum and is_plain and sparing.is_large(survey, "output")
         runs.room.refuse_unless_it_fits(survey, runs.sums)
         self.notes += [sparing.OF_SUMS] * runs.sums

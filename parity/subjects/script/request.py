@@ -43,6 +43,11 @@ class Script:
         files = [each for each in self.reference.split() if each.strip("'\"").endswith(".py")]
         return Path(files[0].strip("'\"")).name if files else "script"
 
+    @property
+    def is_fixed(self) -> bool:
+        """Its tolerances are given."""
+        return self.atol is not None or self.rtol is not None
+
     def command(self) -> str:
         plain = Script(self.reference, self.candidate)
         words = [] if self.is_derived else ["--reference", self.reference]

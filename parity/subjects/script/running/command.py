@@ -10,7 +10,7 @@ import socket
 import subprocess
 import time
 import uuid
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -186,7 +186,7 @@ class Commands:
     def __init__(self, files: Files | None = None, shared: Sequence[Path] = ()) -> None:
         """`shared` are further folders that the probe has to write to."""
         self._files, self._shared = files or Files(), shared
-        self._started: dict[Hashable, Command] = {}
+        self._started: dict[tuple[str, bool, int, str, int], Command] = {}
         self._janitor, self._numbers = Janitor(), itertools.count()
         (runs := self._janitor.folder / "runs").mkdir()
         self.folder = runs.resolve()
@@ -198,10 +198,16 @@ class Commands:
 
     def get(self, text: str, orders: Orders) -> Command:
         """Jobs that share a command need not start it again, unless they need other devices."""
-        key = text, orders.seed, orders.reference, orders.device, orders.gpus
+        key = text, orders.reference, orders.seed, orders.device, orders.gpus
         if key not in self._started:
             self._started[key] = Command(text, self.views.new(), self._janitor, self.new_folder)
         return self._started[key]
+
+    def release(self, candidate: str) -> None:
+        """Its templates hold memory, and no further job needs them."""
+        for (text, is_reference, *_), command in self._started.items():
+            if text == candidate and not is_reference:
+                command.close()
 
     def new_folder(self) -> Path:
         """One that every run can read and write."""

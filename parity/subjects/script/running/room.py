@@ -20,8 +20,9 @@ class NoRoom(Exception):
 
 
 class Room:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, widens: bool) -> None:
+        """A job with fixed tolerances `widens` nothing to float64."""
+        self._folder, self._widens = folder, widens
         self._at_first = self._free()
 
     def refuse_unless_it_fits(self, survey: Rank, sums: bool) -> None:
@@ -31,7 +32,8 @@ class Room:
             for kind in ("gradient", "output")
         )
         weights = sum(map(size_of, survey.tensors("value", 1)))
-        needed = weights + 2 * _FLOAT64 * (gradients + outputs // (SUMMED if sums else 1))
+        entries = gradients + outputs // (SUMMED if sums else 1)
+        needed = weights + _FLOAT64 * (1 + self._widens) * entries
         if needed > self._at_first:
             raise NoRoom(
                 f"Judging {_said(weights)} of weights takes at least {_said(needed)} of disk, and "
@@ -45,7 +47,7 @@ class Room:
         here = [run for run, step in steps if step.devices == ["cpu"] and not step.uncompiled]
         kinds: tuple[Kind, ...] = "value", "gradient", "slot"
         needed = _FLOAT64 * sum(_entries(run, kind, 1) for run in here for kind in kinds)
-        if needed > (total := memory_limit()):
+        if self._widens and needed > (total := memory_limit()):
             raise NoRoom(
                 f"In float64, the weights, gradients and optimizer's state take {_said(needed)} of "
                 f"memory, and this machine has {_said(total)}. Judge fewer layers"

@@ -44,7 +44,10 @@ class Runs:
         candidates = [each.candidate for each in (script, *others)]
         self.allotment = Allotment(script.device, script.reference, candidates)
         self._script, self._commands, self._tell = script, commands, progress
-        self.room, self._keeper = Room(commands.folder), Keeper(commands.folder)
+        self.room, self._keeper = (
+            Room(commands.folder, not script.is_fixed),
+            Keeper(commands.folder),
+        )
         self._clock = Clock(progress)
         self.spares = self.may_sum = True
         """Whether this job leaves off the disk what it does not expect to need."""
