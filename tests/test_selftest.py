@@ -21,7 +21,7 @@ CHOSEN = "torch-module or bias_twice or replicas_apart"
 
 # A fault and a correct variant of three families: with hooks, with a step of its own, and a loader.
 SCRIPTS = (
-    "script and (sum_missing or reduction_put_off or mean_of_means or synced_by_hand"
+    "script-torch and (sum_missing or reduction_put_off or mean_of_means or synced_by_hand"
     " or same_samples or loader_script-torch)"
 )
 
@@ -92,7 +92,7 @@ def test_scripts_are_judged_and_counted_apart_from_cases(tmp_path):
 
 @pytest.mark.needs("torch")
 def test_scripts_have_all_torch_faults_but_those_that_they_cannot_show():
-    scripts, cases = (trials.plan(Settings(), keyword) for keyword in ("script", "not script"))
+    scripts, cases = (trials.plan(Settings(), keyword) for keyword in ("script-torch", "not script"))
     assert {job.engine for _, job in scripts} == {"script"}
     assert "script" not in {job.engine for _, job in cases}
     assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (75, 55)
@@ -125,3 +125,17 @@ def test_only_a_failed_check_catches_a_fault():
     trial = trials.Trial(FAULTS[0], job.result("fail", first_divergence=elsewhere))
     assert trial.as_it_should_be
     assert not trial.located
+
+
+@pytest.mark.needs("jax", "optax")
+@pytest.mark.parametrize(
+    ("keyword", "faults", "correct"),
+    [
+        ("shard_map_script", 1, 1),
+        pytest.param("pmap_script", 4, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_jax_scripts_have_faults_and_correct_twins(tmp_path, keyword, faults, correct):
+    done = selftest(tmp_path, "-k", keyword)
+    assert done.returncode == 0, done.stdout
+    assert f"{faults} of {faults} faults caught, {faults} located; {correct} of" in done.stdout

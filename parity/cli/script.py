@@ -47,6 +47,12 @@ _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
     default="auto",
     help="Where both sides run.  [default: as they ask, with stand-ins for GPUs that are missing]",
 )
+@click.option(
+    "--world-size",
+    type=click.IntRange(2, 64),
+    metavar="N",
+    help="jax's CPU devices in the candidate; the reference has one.  [default with -- COMMAND: 2]",
+)
 @click.option("--same-data", is_flag=True, help="Never feed the reference the candidate's rows.")
 @options.out
 @click.option("--layout", type=options.FILE, help="Where shards lie, if that can't be found out.")
@@ -84,6 +90,7 @@ def script(
     steps: int | None,
     dtype: str | None,
     device: str,
+    world_size: int | None,
     same_data: bool,
     out: Path,
     layout: Path | None,
@@ -106,7 +113,8 @@ def script(
                   --candidate "torchrun --nproc-per-node 4 train.py --tp 2"
 
     For torchrun, accelerate launch, deepspeed and mpirun, the reference is the same command on one
-    rank, unless you give another, which may have several.
+    rank, unless you give another, which may have several. A jax script runs on one CPU device and
+    on --world-size of them.
 
     The script needs no edits. Both commands run in the current folder, the reference several
     times, and each is stopped after --steps optimizer steps. What they write is thrown away.
@@ -130,6 +138,7 @@ def script(
         if reference or candidates or not words:
             raise UsageError("--record takes one command and no other: --record DIR -- COMMAND")
         orders = Orders(str(record), steps or SCRIPT_STEPS, seed, device=device, gpus=2)
+        orders = replace(orders, jax_devices=world_size or 0)
         raise SystemExit(_record(as_text(words), orders, timeout, files))
     if words and candidates:
         raise UsageError(f"unexpected {words[0]!r}: put each command in quotes")
@@ -147,6 +156,7 @@ def script(
         reference, sides[0], steps, timeout, seed, axes, rules, layout, atol, rtol, files, dtype
     )
     first = replace(first, device=device, same_data=same_data, typed=words, is_derived=is_derived)
+    first = replace(first, world_size=world_size)
     scripts = [replace(first, candidate=each) for each in dict.fromkeys(sides)]
     raise SystemExit(_judge(scripts, out, strict))
 

@@ -33,7 +33,7 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     from parity.core.results import Results
     from parity.report import write_reports
     from parity.report.ownership import check_folder
-    from parity.selftest import trials
+    from parity.selftest import scripts, trials
     from parity.selftest.table import print_trials
     from parity.session.outcome import environment
 
@@ -42,6 +42,8 @@ def selftest(keyword: str | None, timeout: float, out: Path, **flags: Any) -> No
     check_folder(out)
     if "torch" not in installed_backends():
         console.print(f"The faults on torch ranks are left out, since {not_installed('torch')}.")
+    if "jax" in installed_backends() and not scripts.has_optax():
+        console.print("The jax scripts are left out, since optax is not installed.")
 
     done: list[trials.Trial] = []
     try:

@@ -189,3 +189,17 @@ LOADERS = (
     Planted("none", "Uneven batches, two epochs and a resume"),
     Planted("context", "Sequences cut in blocks"),
 )
+JAX_SCRIPTS = {
+    "pmap": (
+        Planted("same_rows", "Devices train on the same rows", "data"),
+        Planted("mean_of_means", "A mean over each device's own tokens", "loss", "loss"),
+        Planted("sum_for_mean", "Gradients summed and not averaged", "gradient"),
+        Planted("rate_times_n", "The rate grows with the devices", "update"),
+        Planted("none", "The batch split, with uneven masks"),
+    ),
+    "shard_map": (
+        Planted("mean_for_sum", "Mean in place of the sum", "loss", "loss"),
+        Planted("none", "The hidden layer split"),
+    ),
+}
+"""By the way in which jax_train.py spreads its step."""

@@ -1,5 +1,6 @@
-"""Plans and runs the jobs that `parity script` judges: the torch cases again, and a loader."""
+"""Plans and runs the jobs that `parity script` judges: the torch cases, a loader, and jax."""
 
+import importlib.util
 import json
 import shlex
 import sys
@@ -9,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from parity.core.jobs import Case, Job, Source
+from parity.core.mesh import Mesh
 from parity.core.results import Result
-from parity.selftest.faults import LOADERS, Planted
+from parity.selftest.faults import JAX_SCRIPTS, LOADERS, Planted
 from parity.session.selection.settings import Settings
 from parity.session.selection.targets import label
 from parity.subjects import TorchModule
@@ -19,7 +21,10 @@ from parity.subjects.script.request import Script
 from parity.subjects.script.running.command import Commands
 
 ENGINE = "script"
-_SCRIPT = Path(__file__).with_name("train.py")
+_SCRIPTS = {
+    "torch": Path(__file__).with_name("train.py"),
+    "jax": Path(__file__).with_name("jax_train.py"),
+}
 
 # Where a script first shows a fault, if that is not where a case does.
 _SEEN_ELSEWHERE: dict[str, dict[str, Any]] = {
@@ -60,19 +65,28 @@ def plan(cases: Sequence[tuple[Planted, Job]], settings: Settings) -> list[tuple
         case = Case("", "loader", "loader", "A loader", Source("pickle"))
         job = Job(case, "torch", steps=4, seed=settings.seed)
         planned += [(planted, _as_script(planted, job)) for planted in LOADERS]
+    if has_optax() and any((job.backend, job.dtype) == ("jax", "float32") for _, job in cases):
+        for way, table in JAX_SCRIPTS.items():
+            case = Case("", way, way, f"A step under {way}", Source("pickle"))
+            job = Job(case, "jax", mesh=Mesh((2,)), steps=2, seed=settings.seed)
+            planned += [(planted, _as_script(planted, job)) for planted in table]
     return planned
+
+
+def has_optax() -> bool:
+    return importlib.util.find_spec("optax") is not None
 
 
 def _as_script(planted: Planted, job: Job) -> Job:
     """It gets a name of its own, so that the `-k` which reruns a case chooses only that case."""
     name = f"{job.case.name}_script"
     op = f"{job.case.op.partition(':')[0]} in a script: {planted.text}"
-    case = Case(_SCRIPT.name, name, label(name, planted.arguments), op, Source("pickle"))
+    case = Case(_SCRIPTS[job.backend].name, name, label(name, planted.arguments), op, Source("pickle"))
     return replace(job, case=case, engine=ENGINE, engine_name="")
 
 
 class Runner:
-    """All jobs have the same two commands, which read from a file what to train."""
+    """All jobs of a backend have the same two commands, which read from a file what to train."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._commands = timeout, Commands()
@@ -82,8 +96,10 @@ class Runner:
         wanted = {"case": job.case.name.removesuffix("_script"), "fault": planted.name}
         axes = {"mesh": job.mesh.sizes, "dtype": job.dtype, "seed": job.seed}
         self._file.write_text(json.dumps(wanted | axes))
-        command = shlex.join([sys.executable, str(_SCRIPT), str(self._file)])
+        command = shlex.join([sys.executable, str(_SCRIPTS[job.backend]), str(self._file)])
         script = Script(command, f"{command} sharded", job.steps, self._timeout, mesh=job.mesh)
+        if job.backend == "jax":
+            script = Script(command, command, job.steps, self._timeout, world_size=job.world_size)
         again = ["parity", "selftest", "-k", job.id, "--dtype", job.dtype, "--seed", str(job.seed)]
         own = {"id": job.id, "op": job.case.op, "case": job.case.name, "world_size": job.world_size}
         result = run_script(script, self._commands)

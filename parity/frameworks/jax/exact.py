@@ -17,7 +17,7 @@ from parity.frameworks.jax import exact_private, jaxprs
 
 Result = TypeVar("Result")
 
-_WIDER = {
+WIDER = {
     **dict.fromkeys(("float32", "bfloat16", "float16"), np.dtype("float64")),
     "complex64": np.dtype("complex128"),
 }
@@ -40,7 +40,7 @@ def of_pytrees(plain: Callable[..., Result]) -> Callable[..., Result]:
             closed, shapes = jax.make_jaxpr(plain, return_shape=True)(*arguments)
         for equation in jaxprs.equations(closed.jaxpr):
             for each in equation.outvars:
-                if (dtype := str(getattr(each.aval, "dtype", ""))) in _WIDER:
+                if (dtype := str(getattr(each.aval, "dtype", ""))) in WIDER:
                     raise CaseError(f"{equation.primitive.name} writes {dtype}")
         results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -50,7 +50,7 @@ def of_pytrees(plain: Callable[..., Result]) -> Callable[..., Result]:
 
 def _widened(operand: Any, dtype: Any) -> Any:
     # The other side may compute the same constant, and now without its rounding.
-    narrow = str(getattr(operand, "dtype", "")) in _WIDER
+    narrow = str(getattr(operand, "dtype", "")) in WIDER
     if narrow and (isinstance(operand, jax.core.Tracer) or not is_whole(np.asarray(operand))):
         raise CaseError(f"it uses an array that is already rounded to {operand.dtype}")
-    return _WIDER.get(getattr(dtype, "__name__", str(dtype)), dtype)
+    return WIDER.get(getattr(dtype, "__name__", str(dtype)), dtype)

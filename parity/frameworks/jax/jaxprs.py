@@ -9,6 +9,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 Visit = Callable[[JaxprEqn, list[jax.Array], list[jax.Array]], list[jax.Array]]
 """Given an operation with its operands and results, it returns the results to go on with."""
 
+DRAWS = ("random_bits", "random_gamma")
+"""The operations that give random numbers."""
 _CALLS = {
     **dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr"),
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),

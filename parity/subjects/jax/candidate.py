@@ -19,11 +19,11 @@ from parity.core.wording import listed
 from parity.frameworks.jax import exact as widening
 from parity.frameworks.jax import hlo
 from parity.frameworks.jax.tensors import pieces, shards_of, with_shards
+from parity.frameworks.jax.trees import Arrays, Values
 from parity.subjects.jax.layout import Layout
 from parity.subjects.jax.passes import LOSS
 from parity.subjects.jax.reference import running_on
 from parity.subjects.jax.steps import OwnStep, Stepped
-from parity.subjects.jax.trees import Arrays, Values
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _TO_ONE_DEVICE = "it moves arrays to one device, which jax.jit would ignore"

@@ -8,8 +8,7 @@ import numpy as np
 from parity.core.arrays import is_float, is_whole
 from parity.core.errors import CaseError
 from parity.core.sides import GivenInputs
-from parity.subjects.jax import JaxModel
-from parity.subjects.jax.trees import (
+from parity.frameworks.jax.trees import (
     Arrays,
     Template,
     Tree,
@@ -18,6 +17,7 @@ from parity.subjects.jax.trees import (
     named_leaves,
     to_numpy,
 )
+from parity.subjects.jax import JaxModel
 
 
 class Arguments:

@@ -14,7 +14,8 @@ from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.sides import Batch, State
 from parity.core.wording import count, listed
-from parity.subjects.jax import JaxModel, trees
+from parity.frameworks.jax import trees
+from parity.subjects.jax import JaxModel
 from parity.subjects.jax.model import Model
 
 

@@ -11,9 +11,10 @@ from parity.core.errors import CaseError, in_reference
 from parity.core.keys import Key, Role
 from parity.core.sides import State
 from parity.core.wording import listed
-from parity.subjects.jax import JaxModel, trees
+from parity.frameworks.jax import trees
+from parity.frameworks.jax.trees import Arrays, Template, Tree, Values
+from parity.subjects.jax import JaxModel
 from parity.subjects.jax.inputs import Arguments
-from parity.subjects.jax.trees import Arrays, Template, Tree, Values
 
 
 class Model:

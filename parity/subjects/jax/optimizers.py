@@ -13,9 +13,9 @@ import numpy as np
 from parity.core.axes import OPTIMIZERS, one_of
 from parity.core.errors import CaseError, Skip, in_reference
 from parity.core.keys import Key
-from parity.subjects.jax import trees
+from parity.frameworks.jax import trees
+from parity.frameworks.jax.trees import Template, Tree, Values
 from parity.subjects.jax.model import Model
-from parity.subjects.jax.trees import Template, Tree, Values
 
 _RATE = 1e-3
 _RATES = {"adadelta": 1.0, "adafactor": 1e-2, "adagrad": 1e-2}

@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn
 from parity.core.errors import in_reference
 from parity.core.keys import Key
 from parity.frameworks.jax import jaxprs
+from parity.frameworks.jax.trees import Arrays, Values
 from parity.subjects.jax.model import Model
-from parity.subjects.jax.trees import Arrays, Values
 
 LOSS = Key.named("loss", "loss")
 """It is the model's only output, so it is what the float64 twin has to agree on."""
@@ -112,7 +112,7 @@ class Survey:
         }
         return cls(
             sorted(results.gradients, key=lambda key: made.get(id(results.gradients[key]), -1)),
-            any(each.primitive.name in ("random_bits", "random_gamma") for each in equations),
+            any(each.primitive.name in jaxprs.DRAWS for each in equations),
             next((each for each in ("bfloat16", "float16") if each in multiplied), ""),
             any(
                 id(each) in made and jnp.issubdtype(each.aval.dtype, jnp.floating)

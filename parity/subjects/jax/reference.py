@@ -14,9 +14,9 @@ from parity.core.sides import Batch, GivenState, Observation, State, Trace
 from parity.core.spill import stored
 from parity.frameworks.jax import exact as widening
 from parity.frameworks.jax import rounding
+from parity.frameworks.jax.trees import Values
 from parity.subjects.jax.optimizers import Optimizer, PlainSgd
 from parity.subjects.jax.passes import LOSS, Passes
-from parity.subjects.jax.trees import Values
 
 Result = TypeVar("Result")
 

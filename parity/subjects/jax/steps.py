@@ -10,10 +10,10 @@ from jax.sharding import NamedSharding
 from parity.core.errors import CaseError
 from parity.core.keys import Key
 from parity.core.wording import listed
+from parity.frameworks.jax.trees import Arrays, Tree, Values, arrays_in
 from parity.subjects.jax.model import Model, scalar
 from parity.subjects.jax.optimizers import Optimizer
 from parity.subjects.jax.passes import Passes
-from parity.subjects.jax.trees import Arrays, Tree, Values, arrays_in
 
 _RETURNS = "(params, opt_state, loss, gradients)"
 

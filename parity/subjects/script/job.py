@@ -128,6 +128,7 @@ class _Job:
             survey, ranks = self._compiled(survey, ranks)
         survey, notes = self._runs.beside(survey, ranks)
         self._describe(survey)
+        loops.refuse_other_accumulation(survey, ranks)
         self.notes += [*notes, *loops.notes(survey, ranks)]
         self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
         self.facts["device"] = remarks.shared_device(self.facts["sides"])
@@ -203,7 +204,8 @@ class _Job:
     def _make_room(self, survey: Rank) -> None:
         """Sums are for what can be judged in float64, against a reference that is not joined."""
         runs, script = self._runs, self._script
-        is_plain = survey.header.world_size == 1 and not survey.steps[1].uncompiled
+        first = survey.steps[1]
+        is_plain = survey.header.world_size == 1 and not (first.uncompiled or first.traced)
         is_plain &= (
             script.atol is None and script.rtol is None and dtype_of_run(survey) != "float64"
         )

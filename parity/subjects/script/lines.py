@@ -207,6 +207,14 @@ class Step:
     """Those of a Keras layout map that match no variable."""
     idle_layout: bool = False
     """All of its patterns are idle."""
+    traced: bool = False
+    """It is a jax script's, and was read from the marks in its programs."""
+    splits_batch: bool = False
+    """The devices each have a part of the inputs, though those are recorded whole."""
+    keeps_all: bool = False
+    """Its dropout has had masks that keep every entry."""
+    held_back: int = 0
+    """How many gradients `optax.MultiSteps` has added up since it last moved the weights."""
 
 
 @dataclass(kw_only=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from parity.core.errors import CaseError
 from parity.core.wording import count, listed
 from parity.subjects.script.recording import Rank
 
@@ -23,6 +24,16 @@ def compile_alike(reference: Rank, ranks: Sequence[Rank]) -> bool:
     return compiled_by([reference]) == compiled_by(ranks)
 
 
+def refuse_other_accumulation(reference: Rank, ranks: Sequence[Rank]) -> None:
+    """Each call of `optax.MultiSteps` is a step, so the sides' steps would have other rows."""
+    theirs = ranks[0].steps
+    if any(s.held_back != theirs[n].held_back for n, s in reference.steps.items() if n in theirs):
+        raise CaseError(
+            "The sides accumulate over other numbers of steps with optax.MultiSteps. Give both the "
+            "same every_k_schedule."
+        )
+
+
 def notes(reference: Rank, ranks: Sequence[Rank]) -> Iterator[str]:
     sides = {"reference": [reference], "candidate": ranks}
     off = [k for k, runs in sides.items() if compiled_by(runs) and runs[0].steps[1].compiler_off]
@@ -32,6 +43,8 @@ def notes(reference: Rank, ranks: Sequence[Rank]) -> Iterator[str]:
             f"{' and the '.join(off)}, so that each layer is seen. To judge the compiled code, "
             "give a --reference that does not compile."
         )
+    if any(each.steps[1].keeps_all for each in (reference, *ranks)):
+        yield "Dropout keeps every entry, and still scales by its rate. Its masks are not compared."
     for side, runs in sides.items():
         firsts = [each.steps[1] for each in runs]
         if undone := max(each.undone for each in firsts):

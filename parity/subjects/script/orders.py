@@ -51,6 +51,8 @@ class Orders:
     """`--device`: auto, cpu, stand-in or cuda."""
     gpus: int = 1
     """How many stand-in GPUs a process sees, if no launcher has said how many ranks there are."""
+    jax_devices: int = 0
+    """If not 0, jax has so many CPU devices, whatever the script asks for."""
     eager: bool = False
     """`torch.compile` compiles nothing, so that every layer can be seen."""
     fed: str = ""

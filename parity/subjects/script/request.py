@@ -36,6 +36,14 @@ class Script:
     """The candidate's words, if they followed `--`."""
     is_derived: bool = False
     """The reference is the candidate's command on one rank."""
+    world_size: int | None = None
+    """How many CPU devices jax has in the candidate."""
+
+    def jax_devices(self, is_reference: bool) -> int:
+        """0 leaves it to the command."""
+        if not (self.world_size or self.is_derived):
+            return 0
+        return 1 if is_reference else self.world_size or 2
 
     @property
     def name(self) -> str:
@@ -50,6 +58,8 @@ class Script:
         for name in ("steps", "timeout", "seed", "mesh", "layout_file", "atol", "rtol", "dtype"):
             if (value := getattr(self, name)) != getattr(plain, name):
                 words += [f"--{name.removesuffix('_file')}", str(value)]
+        if self.world_size:
+            words += ["--world-size", str(self.world_size)]
         if self.device != plain.device:
             words += ["--device", self.device]
         if self.same_data:

@@ -87,6 +87,7 @@ def judge_steps(
             *_unexercised(placement, base),
         ]
         whole = not is_split and all(len(each.local_shapes) == len(ranks) for each in plan)
+        splits_batch |= ranks[0].steps[1].splits_batch
         if whole and len(ranks) > 1 and not splits_batch and not base.steps[1].uncompiled:
             judged.unexercised.append("No weight is split, and every rank gets the whole batch.")
     return judged

@@ -17,6 +17,8 @@ def imported(module: ModuleType) -> None:
     process = this_process()
     if module.__name__ == "keras":
         _watch_keras(process)
+    elif module.__name__ in ("jax", "optax", "equinox"):
+        importlib.import_module(f"{__name__}.jax.imported_private").imported(module, process)
     else:
         importlib.import_module(f"{__name__}.torch.patches").imported(module, process)
 

@@ -40,6 +40,7 @@ class Process:
         self.folder = Path(self.orders.folder)
         self.watched_by = ""
         """Keras on torch is watched through Keras, and not through torch as well."""
+        self.as_run_begins: list[Callable[[], None]] = []
         self.as_training_begins: list[Callable[[], None]] = []
         self.as_recording_restarts: list[Callable[[], None]] = []
         """What has been taken for training was none. Training will begin once more."""
@@ -64,6 +65,8 @@ class Process:
             self.mark(name)
         if launched := launched_as():
             self._own_log(launched[0])
+        for tell in self.as_run_begins:
+            tell()
 
     @cached_property
     def given(self) -> Rank | None:

@@ -198,7 +198,7 @@ class Commands:
 
     def get(self, text: str, orders: Orders) -> Command:
         """Jobs that share a command need not start it again, unless they need other devices."""
-        key = text, orders.seed, orders.reference, orders.device, orders.gpus
+        key = text, orders.seed, orders.reference, orders.device, orders.gpus, orders.jax_devices
         if key not in self._started:
             self._started[key] = Command(text, self.views.new(), self._janitor, self.new_folder)
         return self._started[key]

@@ -22,12 +22,23 @@ def check_sharded(script: Script, reference: int, candidate: int) -> None:
         )
     more = on_ranks(text, 2) if has_launcher(text) else "torchrun --nproc-per-node 2 SCRIPT ..."
     advice = f"Start several, as in `parity script -- {more}`."
+    if not has_launcher(text):
+        advice += " A jax script must spread its step over jax.devices()."
     if more == text:
         advice = "Its launcher was asked for two, so see that the script joins a process group."
     raise CaseError(
         f"The command trains on one rank, so nothing is sharded and nothing was judged. {advice} "
         f"To compare it with another command, give that one: {_with(script, 'COMMAND')}."
     )
+
+
+def check_world_size(script: Script, ranks: int) -> None:
+    if script.world_size not in (None, ranks):
+        raise CaseError(
+            f"--world-size gave jax {script.world_size} CPU devices, and the candidate trains on "
+            f"{count(ranks, 'rank')}. The script must build its mesh from jax.devices(). On torch, "
+            "tell the launcher how many ranks to start."
+        )
 
 
 def refuses_one_rank(script: Script, error: Unfinished, ranks: int) -> Unfinished:

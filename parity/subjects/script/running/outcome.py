@@ -110,13 +110,21 @@ def _waiting(ranks: Sequence[Rank]) -> str:
 
 
 def _why_no_step(folder: Path, ranks: Sequence[Rank]) -> str:
-    if not (folder / "probed.mark").exists():
+    is_probed = (folder / "probed.mark").exists()
+    if not is_probed and (folder / "other-jax.mark").exists():
+        return "a jax script can be watched only with jax 0.10"
+    if not is_probed:
         return (
-            "none of its processes was seen to import torch or keras. It must be Python, must "
-            "keep PYTHONPATH, and must not run with -E, -I or -S"
+            "none of its processes was seen to import torch, keras or optax. It must be Python, "
+            "must keep PYTHONPATH, and must not run with -E, -I or -S"
         )
     if (folder / "keras.mark").exists() and not ranks:
         return "of Keras' ways to train, only fit and train_on_batch can be watched"
+    if (folder / "optax.mark").exists() and not ranks:
+        return (
+            "on jax a step is jax.grad, an optax optimizer's update and apply_updates; on torch, a "
+            "backward pass and then a change to the weights"
+        )
     return (
         "a step is a backward pass, and then an optimizer's step or a change to a module's weights"
     )

@@ -140,6 +140,8 @@ class Runs:
 
     def _count(self, side: str, ranks: int) -> None:
         self._sizes[side] = ranks
+        if side == "candidate":
+            derived.check_world_size(self._script, ranks)
         if self._script.is_derived and len(self._sizes) == 2:
             derived.check_sharded(self._script, **self._sizes)
 
@@ -164,6 +166,7 @@ class Runs:
         if not (self.spares or for_all_jobs):
             fields["left_out"] = ()
         fields |= self.allotment.orders_for(text, bool(given.get("reference")))
+        fields["jax_devices"] = self._script.jax_devices(bool(given.get("reference")))
         key, said = (name, text, fields["seed"]), f"Running {name.lower()}"
         self.progress(f"{said}, {purpose}" if purpose else said)
         fields["eager"] = not self.compiles

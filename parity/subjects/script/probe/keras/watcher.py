@@ -21,6 +21,7 @@ from parity.judge.floors import distance
 from parity.subjects.script.lines import Dropout, Kind, Step, Tensor
 from parity.subjects.script.probe.keras import trainer_private
 from parity.subjects.script.probe.keras.tape import Tape, array_of
+from parity.subjects.script.probe.nudging import given_for
 from parity.subjects.script.probe.process import Process
 
 Function = Callable[..., Any]
@@ -110,7 +111,9 @@ class Watcher:
         for number, (key, variable) in enumerate(self._tape.variables.items()):
             self._tape.write(self._line("value", number), values[id(variable)])
             line, nudge = self._line("start", number), self._process.orders.nudge
-            if (given := self._given_for(line, nudge * (key.role == "weight"))) is not None:
+            if (
+                given := given_for(self._process, line, nudge * (key.role == "weight"))
+            ) is not None:
                 _assign(model, state, variable, given := given.astype(variable.dtype))
                 self._tape.first.add_array(line, given)
 
@@ -204,19 +207,10 @@ class Watcher:
                 earlier = self._sums.get((kind, number))
                 self._sums[kind, number] = array if earlier is None else earlier + array
             nudge = self._process.orders.nudge and eps_of("float32")
-            given = self._given_for(self._line("gradient", number), nudge)
+            given = given_for(self._process, self._line("gradient", number), nudge)
             if given is not None and not hasattr(clipped[at], "dense_shape"):
                 clipped[at] = keras.ops.convert_to_tensor(given, variable.dtype)
         return clipped
-
-    def _given_for(self, line: Tensor, nudge: float) -> np.ndarray | None:
-        """What is to take the place of the script's own tensor, if anything is."""
-        if not (given := self._process.given) or not (found := given.like(line)):
-            return None
-        array = given.read(found)
-        if nudge and is_float(array):
-            return nudged({0: array}, [0], nudge, self._process.seed_of_nudge(line))[0]
-        return array
 
     def _line(self, kind: Kind, of: int, part: str = "", batch: int = 0) -> Tensor:
         return Tensor(kind=kind, step=self._step.step, of=of, part=part, batch=batch)

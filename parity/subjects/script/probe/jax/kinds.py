@@ -1,0 +1,12 @@
+"""The kinds of marks in a script's step, in their order. `layers.py` has those of a Flax model."""
+
+PASS = "pass"
+"""The weights, as they go into `jax.grad`."""
+READS = "reads"
+"""All else that the differentiated function reads."""
+PASSED = "passed"
+"""The loss, and then the gradients."""
+GRADIENTS, WEIGHTS, SLOTS = "gradients", "weights", "slots"
+"""What an optimizer's `update` gets, and the state that it returns."""
+BEFORE, AFTER = "before", "after"
+"""The weights that `apply_updates` gets, and those that it returns."""
