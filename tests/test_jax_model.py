@@ -220,3 +220,60 @@ def test_fewer_devices_than_ranks_is_never_a_pass(tmp_path):
     results = Results.model_validate_json((tmp_path / "results.json").read_text()).results
     assert [each.status for each in results] == ["skip", "skip"] and finished.returncode
     assert all("jax has 1 device" in each.message for each in results)
+
+
+@on_jax
+@pytest.mark.needs("flax")
+def test_a_flax_layer_that_differs_on_a_mesh_fails_forward():
+    import jax
+    from flax import linen as nn
+    from jax_model_support import DATA, X, Y, first, mlp, passed, run
+
+    class Centred(nn.Module):
+        over_all: bool
+
+        def __call__(self, x):
+            @jax.shard_map(in_specs=jax.P("data"), out_specs=jax.P("data"))
+            def centred(rows):
+                return rows - (jax.lax.pmean(rows, "data") if self.over_all else rows).mean(0)
+
+            return centred(x)
+
+    def subject(over_all):
+        model = nn.Sequential([nn.Dense(6, use_bias=False), Centred(over_all), nn.Dense(2)])
+        with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "data")):
+            variables = jax.device_get(model.init(jax.random.key(0), X))
+        return mlp(params=variables, loss=lambda v, x, y: ((model.apply(v, x) - Y) ** 2).mean())
+
+    assert passed(run(subject(True), DATA)).checks["forward"] == "pass"
+    wrong = run(subject(False), DATA)
+    assert (first(wrong), wrong.first_divergence.tensor) == ("forward", "layers_1")
+
+
+@on_jax
+def test_a_checkpoint_is_reloaded_on_another_mesh():
+    import pickle
+
+    import jax
+    import optax
+    from jax_model_support import SPECS, first, mlp, passed, run
+
+    from parity.core.errors import CaseError
+
+    def save(params, opt_state, folder):
+        (folder / "state").write_bytes(pickle.dumps(jax.device_get((params, opt_state))))
+
+    def load(params, opt_state, folder):
+        assert dict(params["up"].sharding.mesh.shape) == {"data": 2, "model": 1}
+        return pickle.loads((folder / "state").read_bytes())
+
+    def load_only_weights(params, opt_state, folder):
+        return load(params, opt_state, folder)[0], opt_state
+
+    def judged(**hooks):
+        return run(mlp(shardings=SPECS, optimizer=optax.adam(1e-2), save=save, **hooks))
+
+    assert passed(judged(load=load)).checks["checkpoint"] == "pass"
+    assert first(judged(load=load_only_weights)) == "checkpoint"
+    with pytest.raises(CaseError, match="give both"):
+        judged()

@@ -92,7 +92,9 @@ def test_scripts_are_judged_and_counted_apart_from_cases(tmp_path):
 
 @pytest.mark.needs("torch")
 def test_scripts_have_all_torch_faults_but_those_that_they_cannot_show():
-    scripts, cases = (trials.plan(Settings(), keyword) for keyword in ("script-torch", "not script"))
+    scripts, cases = (
+        trials.plan(Settings(), keyword) for keyword in ("script-torch", "not script")
+    )
     assert {job.engine for _, job in scripts} == {"script"}
     assert "script" not in {job.engine for _, job in cases}
     assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (75, 55)

@@ -81,7 +81,9 @@ def _as_script(planted: Planted, job: Job) -> Job:
     """It gets a name of its own, so that the `-k` which reruns a case chooses only that case."""
     name = f"{job.case.name}_script"
     op = f"{job.case.op.partition(':')[0]} in a script: {planted.text}"
-    case = Case(_SCRIPTS[job.backend].name, name, label(name, planted.arguments), op, Source("pickle"))
+    case = Case(
+        _SCRIPTS[job.backend].name, name, label(name, planted.arguments), op, Source("pickle")
+    )
     return replace(job, case=case, engine=ENGINE, engine_name="")
 
 

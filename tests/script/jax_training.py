@@ -21,6 +21,8 @@ devices = jax.device_count()
 faults = words if devices > 1 else []
 kind = AxisType.Explicit if "explicit" in words else AxisType.Auto
 mesh = jax.make_mesh((devices,), ("data",), (kind,))
+if "explicit" in words:
+    jax.set_mesh(mesh)
 axis = None if way in ("jit", "eager") else "data"
 key = jax.random.key(devices if "own-seed" in words else 0)
 dtype = jnp.bfloat16 if "bf16" in words or "narrow" in faults else None
@@ -39,7 +41,9 @@ class Linen(nn.Module):
         x = nn.Dense(16, name="up", use_bias="norm" not in words, dtype=dtype)(x)
         if "norm" in words:
             over = None if "local-norm" in faults or self.is_initializing() else axis
-            x = nn.BatchNorm(False, momentum=0.8 if "momentum" in faults else 0.9, axis_name=over)(x)
+            x = nn.BatchNorm(False, momentum=0.8 if "momentum" in faults else 0.9, axis_name=over)(
+                x
+            )
         x = nn.Dropout(rate, deterministic=False)(nn.relu(x))
         if "layers" in words:
             stack = nn.scan(
@@ -66,6 +70,11 @@ elif library == "linen":
     params = state.pop("params")
 elif library == "nnx":
     graph, params = nnx.split(Nnx(nnx.Rngs(key)))
+elif "norm" in words:
+    norm = eqx.nn.BatchNorm(4, "rows", momentum=0.8 if "momentum" in faults else 0.9, mode="batch")
+    model = eqx.nn.Sequential([eqx.nn.Linear(8, 4, use_bias=False, key=key), norm])
+    state = eqx.nn.State(model)
+    params, static = eqx.partition(eqx.nn.delete_init_state(model), eqx.is_array)
 else:
     params, static = eqx.partition(eqx.nn.MLP(8, 4, 16, 1, key=key), eqx.is_array)
 
@@ -78,15 +87,20 @@ def loss_of(params, state, x, y):
         found, state = Linen().apply(variables, x, mutable=[*state], rngs={"dropout": key})
     elif library == "nnx":
         found = nnx.merge(graph, params)(x)
+    elif "norm" in words:
+        rows = jax.vmap(eqx.combine(params, static), (0, None), (0, None), axis_name="rows")
+        found, state = rows(x, state)
     else:
         found = jax.vmap(eqx.combine(params, static))(x)
     if "noise" in words:
         found += jax.random.normal(jax.random.fold_in(key, jax.lax.axis_index(axis)), found.shape)
-    return ((found - y) ** 2).mean(), state
+    return ((found - y) ** 2).mean() * (0.7 if "smaller-loss" in faults else 1), state
 
 
 schedule = optax.linear_schedule(0, 1e-2, 2, 1) if "warm-up" in words else 1e-2
 optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(schedule))
+if "fast" in faults:
+    optimizer = optax.chain(optimizer, optax.scale(1.01))
 if "multi-steps" in faults:
     optimizer = optax.MultiSteps(optimizer, 2)
 
@@ -111,16 +125,26 @@ def step(params, slots, state, x, y):
     return apply(params, updates), slots, state
 
 
+@nnx.jit
+def step_in_place(model, own, x, y):
+    own.update(model, nnx.grad(lambda model: ((model(x) - y) ** 2).mean())(model))
+
+
 def placed(tree, *spec):
     return jax.device_put(tree, NamedSharding(mesh, P(*spec)))
 
 
-if way == "jit":
+if way == "jit" and "whole" not in words:
     params = jax.tree.map(lambda each: placed(each, "data"), params)
 carried = params, optimizer.init(params), state
 if way == "pmap":
     carried = jax.tree.map(lambda each: np.stack([each] * devices), carried)
     run = jax.pmap(step, axis, donate_argnums=0)
+elif "in-place" in words:
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.merge(graph, params), nnx.Dropout(0.5, rngs=rngs))
+    model = nnx.Sequential(nnx.BatchNorm(8, rngs=rngs), model)
+    run = functools.partial(step_in_place, model, nnx.Optimizer(model, optimizer, wrt=nnx.Param))
 elif way == "shard_map":
     specs = P(), P(), P(), P(axis), P(axis)
     run = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False))
@@ -128,8 +152,9 @@ else:
     run = step if way == "eager" else jax.jit(step)
 
 for seed in range(8):
-    draw = np.random.default_rng(seed)
-    batch = draw.normal(size=(8, 8)).astype("f"), draw.normal(size=(8, 4)).astype("f")
+    draw = np.random if "no-seed" in words else np.random.default_rng(seed)
+    rows = 4 * devices if "rows-for-each" in words else 8
+    batch = draw.normal(size=(rows, 8)).astype("f"), draw.normal(size=(rows, 4)).astype("f")
     if way == "pmap":
         batch = [each.reshape(devices, -1, each.shape[1]) for each in batch]
     else:
@@ -138,6 +163,8 @@ for seed in range(8):
         jax.lax.scan(lambda c, _, batch=batch: (run(*c, *batch), None), carried, length=2)
     elif "ahead-of-time" in words:
         run.lower(*carried, *batch).compile()(*carried, *batch)
+    elif "in-place" in words:
+        run(*batch)
     elif "thrown-away" in words:
         run(*carried, *batch)
     else:

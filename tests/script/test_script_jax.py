@@ -36,7 +36,6 @@ def passed_checks(result):
     "form",
     [
         "linen pmap norm dropout",
-        "nnx jit own-seed",
         "equinox shard_map micro-batches",
         slow("pytree jit"),
         slow("pytree pmap clip-by-hand"),
@@ -44,6 +43,7 @@ def passed_checks(result):
         slow("linen jit layers"),
         slow("linen jit bf16"),
         slow("linen shard_map layers micro-batches"),
+        slow("nnx jit whole explicit"),
         slow("nnx pmap"),
         slow("nnx shard_map"),
         slow("equinox jit"),
@@ -52,8 +52,13 @@ def passed_checks(result):
 )
 def test_a_right_script_passes_every_check(trained, form):
     result, is_flax = trained(form), form.startswith(("linen", "nnx"))
-    assert passed_checks(result) == EVERY_CHECK | {"precision"} | ({"forward"} if is_flax else set())
-    assert (result.world_size, result.split_fraction) == (2, float(" jit" in form))
+    assert passed_checks(result) == EVERY_CHECK | {"precision"} | (
+        {"forward"} if is_flax else set()
+    )
+    assert (result.world_size, result.split_fraction) == (
+        2,
+        float(" jit" in form and "whole" not in form),
+    )
     assert not result.unexercised
 
 
@@ -62,9 +67,11 @@ def test_a_right_script_passes_every_check(trained, form):
     [
         ("nnx shard_map gelu", "forward", "down"),
         ("linen jit narrow", "precision", "up (forward)"),
+        ("nnx jit in-place fast", "update", "layers.0.bias"),
         slow("linen pmap norm local-norm", "forward", "BatchNorm_0"),
         slow("linen pmap norm momentum", "state", "batch_stats.BatchNorm_0.mean"),
         slow("linen pmap dropout other-rate", "forward", "Dropout_0"),
+        slow("pytree pmap no-seed smaller-loss", "loss", "loss"),
         slow("equinox pmap sum", "gradient", "layers.1.bias"),
         slow("pytree pmap sum clip-by-hand", "gradient", "the norm before clipping"),
     ],
@@ -73,6 +80,21 @@ def test_a_fault_fails_where_it_is(trained, form, check, tensor):
     result = trained(form)
     assert result.status == "fail", result
     assert (result.first_divergence.check, result.first_divergence.tensor) == (check, tensor)
+    assert result.first_divergence.step == 1
+
+
+@pytest.mark.parametrize(
+    ("form", "buffer"),
+    [
+        ("nnx jit in-place own-seed", "layers.0.mean"),
+        slow("equinox jit whole norm", "state.0.1.0"),
+    ],
+)
+def test_statistics_are_state(trained, form, buffer):
+    result = trained(form)
+    assert passed_checks(result) >= EVERY_CHECK | {"precision"}
+    assert ("state", buffer) in {(row.check, row.name) for row in result.tensors}
+    assert not result.unexercised
 
 
 @pytest.mark.slow
@@ -97,6 +119,7 @@ def test_a_warm_up_from_zero_is_waited_out(trained):
         ("pytree jit ahead-of-time", "ahead of time"),
         ("pytree jit thrown-away", "throws away the weights that step 1 gives"),
         slow("pytree jit multi-steps", "MultiSteps"),
+        slow("pytree pmap rows-for-each", "8 rows in the candidate and 4"),
         slow("pytree pmap noise", "draws random numbers"),
     ],
 )
@@ -113,7 +136,7 @@ def test_one_command_sets_the_devices_whatever_the_script_asks_for(tmp_path):
         "mesh = jax.sharding.Mesh(jax.devices(), 'data')\n"
         "import numpy as np, optax\n"
         "w, sgd = np.ones(3, 'f'), optax.sgd(0.1)\n"
-        "x = jax.device_put(np.arange(24.0).reshape(8, 3), jax.NamedSharding(mesh, jax.P('data')))\n"
+        "x = jax.device_put(np.eye(8, 3) + 1, jax.NamedSharding(mesh, jax.P('data')))\n"
         "@jax.jit\n"
         "def step(w, x):\n"
         "    _, g = value_and_grad(lambda w: jax.numpy.sin(x @ w / 50).mean())(w)\n"

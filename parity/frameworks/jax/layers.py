@@ -98,6 +98,6 @@ def _holds_variables(tree: Tree) -> bool:
     return any(map(is_one, jax.tree.leaves(tree, is_leaf=is_one)))
 
 
-def _with_a_call(base: type) -> set[Any]:
+def _with_a_call(base: Any) -> set[Any]:
     below = {each for kind in base.__subclasses__() for each in _with_a_call(kind)}
     return below | {base} if "__call__" in vars(base) else below

@@ -23,6 +23,9 @@ class JaxModel(Subject):
             `(params, opt_state, loss, gradients)`. Else it is the reference's step, sharded.
         shard_inputs: For each mesh axis that splits the batch, the dimension of the inputs that it
             splits. By default an axis named `data` splits dimension 0.
+        save: `save(params, opt_state, folder)` writes a checkpoint into an empty folder.
+        load: `load(params, opt_state, folder)` returns the pair that was saved. It is given the
+            first values, on another mesh.
     """
 
     params: Any
@@ -32,6 +35,8 @@ class JaxModel(Subject):
     shardings: Any = None
     step: Callable[..., Any] | None = None
     shard_inputs: Mapping[str, int] | None = None
+    save: Callable[..., Any] | None = None
+    load: Callable[..., Any] | None = None
 
     experiment_class = "parity.subjects.jax.experiment:JaxExperiment"
     engine_name = "jax-model"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from parity.frameworks.jax import exact as widening
 from parity.frameworks.jax import hlo
 from parity.frameworks.jax.tensors import pieces, shards_of, with_shards
 from parity.frameworks.jax.trees import Arrays, Values
+from parity.subjects.jax.checkpoints import CheckpointHooks
 from parity.subjects.jax.layout import Layout
 from parity.subjects.jax.passes import LOSS
 from parity.subjects.jax.reference import running_on
@@ -42,7 +44,12 @@ class JaxCandidate:
         eager: bool,
         float64: bool,
         exact: bool = False,
+        outputs: Callable[[Values, Arrays], Values] | None = None,
+        hooks: CheckpointHooks | None = None,
     ) -> None:
+        """`outputs` are the layers'. They have their own program, so the step is as written."""
+        self._hooks = hooks
+        self._outputs = outputs and jax.jit(widening.of_pytrees(outputs) if exact else outputs)
         self._step, self._layout, self._asked = step, layout, shardings
         self._eager, self._float64, self._own = eager, float64, isinstance(step, OwnStep)
         self._inputs, self._batch, self._keys = layout.of_inputs(), batch, list(start)
@@ -65,12 +72,29 @@ class JaxCandidate:
     def observe(self, batch: Batch) -> Observation[Value]:
         found = self._run(self._values, batch)
         gradients = {key.gradient: each for key, each in found.gradients.items()}
-        return Observation(_pieces({LOSS: found.loss} | gradients))
+        with running_on(self._layout.mesh, self._float64):
+            inputs = dict(zip(self._inputs, self._arguments(self._values, batch)[1], strict=True))
+            outputs = dict(self._outputs(self._values, inputs)) if self._outputs else {}
+        return Observation(_pieces(outputs | {LOSS: found.loss} | gradients))
 
     def step(self, batch: Batch) -> Trace:
         """Its loss is the one that `observe` gives."""
         self._values = self._run(self._values, batch).values
         return {}
+
+    def save(self, folder: Path) -> None:
+        assert self._hooks
+        with running_on(self._layout.mesh, self._float64):
+            self._hooks.save(self._values, folder)
+
+    def restore(self, folder: Path) -> None:
+        assert self._hooks
+        with running_on(self._layout.mesh, self._float64):
+            loaded = self._hooks.load(self._values, folder)
+            self._values = {
+                key: jax.device_put(loaded[key], each.sharding)
+                for key, each in self._values.items()
+            }
 
     @property
     def unproven(self) -> str:

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import inspect
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 
 import jax
@@ -15,11 +17,12 @@ from parity.calibrate.starting import revealing, sgd_rate
 from parity.calibrate.twin import in_float64
 from parity.core import keys
 from parity.core.arrays import eps_of
-from parity.core.errors import CaseError, Skip
+from parity.core.errors import CaseError, Skip, in_reference
 from parity.core.jobs import Job
 from parity.core.keys import Key
 from parity.core.mesh import Mesh
 from parity.core.pieces import Value
+from parity.core.records import Check
 from parity.core.results import Result
 from parity.core.sides import Experiment, GivenInputs, State, Trace
 from parity.judge.constants import TARGET_SCALES
@@ -27,6 +30,7 @@ from parity.judge.verdict import Verdict
 from parity.loop.memory import refuse_if_too_large
 from parity.subjects.jax import JaxModel
 from parity.subjects.jax.candidate import JaxCandidate
+from parity.subjects.jax.checkpoints import CheckpointHooks, smaller
 from parity.subjects.jax.clipping import in_proportion
 from parity.subjects.jax.inputs import Arguments
 from parity.subjects.jax.layout import Layout
@@ -38,7 +42,7 @@ from parity.subjects.jax.steps import OwnStep, ShardedStep
 
 
 class JaxExperiment(Experiment):
-    checks = ("loss", "gradient", "update")
+    checks: tuple[Check, ...] = ("loss", "gradient", "update")
     inputs: GivenInputs
     reference: JaxReference
     _said_unproven = _exact = False
@@ -59,6 +63,12 @@ class JaxExperiment(Experiment):
         self._passes = self._in_the_jobs_dtype(weights)
         self._look_at_randomness()
         self._micro_batches = self._count_micro_batches()
+        if self._shows_layers():
+            self.checks = ("forward", *self.checks)
+        self._hooks = None
+        if subject.save and subject.load:
+            self._hooks = CheckpointHooks(subject.save, subject.load, model, self._optimizer)
+            self.resumes = True
 
         weights = revealing(weights, np.random.default_rng(job.seed_for("jitter")))
         self.reference = self._reference(self._passes)
@@ -82,6 +92,10 @@ class JaxExperiment(Experiment):
         self, mesh: Mesh, float64: State | None = None
     ) -> AbstractContextManager[JaxCandidate]:
         passes, start, batch, layout = self._passes, self._start, self.inputs.batch, self._layout
+        shardings = self._shardings
+        if mesh != self._job.mesh:
+            layout = Layout(replace(self._job, mesh=mesh), self._subject, batch)
+            shardings = layout.of_variables(self._model, start)
         if float64 is not None:
             self._twin.load(start | float64)
             passes, start, batch = Passes(self._model), self._twin.state(), in_float64(batch)
@@ -90,11 +104,15 @@ class JaxExperiment(Experiment):
             step = OwnStep(self._subject.step, self._model, self._optimizer, layout.mesh)
         else:
             parts = self._micro_batches, layout.blocks.get(0, 1)
-            step = ShardedStep(passes, self._optimizer, self._shardings, *parts)
+            step = ShardedStep(passes, self._optimizer, shardings, *parts)
         how = self._job.mode == "eager", float64 is not None, self._exact
+        outputs = passes.outputs if "forward" in self.checks else None
         return contextlib.nullcontext(
-            JaxCandidate(step, layout, self._shardings, start, batch, *how)
+            JaxCandidate(step, layout, shardings, start, batch, *how, outputs, self._hooks)
         )
+
+    def resume_mesh(self) -> Mesh:
+        return smaller(self._job.mesh)
 
     def check_pass(
         self,
@@ -127,7 +145,15 @@ class JaxExperiment(Experiment):
 
     def _reference(self, passes: Passes, float64: bool = False) -> JaxReference:
         mesh = self._layout.one_device
-        return JaxReference(passes, self._optimizer, self._survey.order, mesh, float64, self._exact)
+        how = float64, self._exact, "forward" in self.checks
+        return JaxReference(passes, self._optimizer, self._survey.order, mesh, *how)
+
+    def _shows_layers(self) -> bool:
+        """Only where the candidate's pass is the loss itself, on the whole batch."""
+        if self._subject.step or self._micro_batches > 1 or "flax" not in sys.modules:
+            return False
+        with running_on(self._layout.one_device), in_reference():
+            return bool(jax.eval_shape(self._passes.outputs, self._model.start, self.inputs.batch))
 
     def _in_the_jobs_dtype(self, weights: State) -> Passes:
         """Sets `eps`, which a model that has 16 bits of its own accord raises."""
@@ -184,6 +210,8 @@ class JaxExperiment(Experiment):
 def _refuse_if_unfit(subject: JaxModel) -> None:
     if not callable(subject.loss):
         raise CaseError(f"loss= takes a function, not {type(subject.loss).__name__}")
+    if (subject.save is None) != (subject.load is None):
+        raise CaseError("save= and load= go together: give both, or neither")
     if subject.step is None:
         return
     try:

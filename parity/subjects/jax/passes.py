@@ -1,5 +1,6 @@
 """The forward and backward pass as a pure function, and what its trace shows."""
 
+from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from parity.core.keys import Key
 from parity.frameworks.jax import jaxprs
 from parity.frameworks.jax.trees import Arrays, Values
 from parity.subjects.jax.model import Model
+from parity.subjects.jax.outputs import outputs_of
 
 LOSS = Key.named("loss", "loss")
 """It is the model's only output, so it is what the float64 twin has to agree on."""
@@ -45,6 +47,12 @@ class Passes:
         (loss, moved), (gradients, inputs) = differentiated(weights, {n: batch[n] for n in watched})
         buffers = {key: jnp.asarray(each, values[key].dtype) for key, each in moved.items()}
         return Pass(loss, gradients, buffers, {Key.of_input(n): v for n, v in inputs.items()})
+
+    def outputs(self, values: Values, batch: Arrays) -> OrderedDict[Key, jax.Array]:
+        """Of the layers of a Flax model. jax would sort the keys of a plain dict."""
+        weights = {key: values[key] for key in self.model.weights.values()}
+        weights, batch = jax.tree.map(self._cast, (weights, dict(batch)))
+        return OrderedDict(outputs_of(lambda: self.model.loss(values | weights, batch)[0]))
 
     def with_cotangents(self, values: Values, batch: Arrays) -> Pass:
         """Of the float inputs and of the rows that ids look up, for finding ties by sample."""

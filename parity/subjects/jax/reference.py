@@ -67,7 +67,9 @@ class JaxReference:
         mesh: jax.sharding.Mesh,
         float64: bool = False,
         exact: bool = False,
+        shows_layers: bool = False,
     ) -> None:
+        self._outputs = _Program(passes.outputs, exact) if shows_layers else None
         self._order, self._mesh, self._float64 = order, mesh, float64
         self._pass = _Program(passes.plain if float64 else passes.with_cotangents, exact)
         self._apply = _Program(optimizer.apply, exact)
@@ -101,7 +103,8 @@ class JaxReference:
     def observe(self, batch: Batch) -> Observation[np.ndarray | None]:
         with self._scope():
             found = self._pass(self._seed, self._variables, batch)
-        trace = {LOSS: found.loss} | {key.gradient: found.gradients[key] for key in self._order}
+            trace = dict(self._outputs(self._seed, self._variables, batch)) if self._outputs else {}
+        trace |= {LOSS: found.loss} | {key.gradient: found.gradients[key] for key in self._order}
         return Observation(fetched(trace), fetched(found.cotangents))
 
     def step(self, batch: Batch) -> Trace:

@@ -15,7 +15,7 @@ from parity.subjects.jax.model import Model, scalar
 from parity.subjects.jax.optimizers import Optimizer
 from parity.subjects.jax.passes import Passes
 
-_RETURNS = "(params, opt_state, loss, gradients)"
+_RETURNS = "step= must return (params, opt_state, loss, gradients)"
 
 
 class Stepped(NamedTuple):
@@ -60,24 +60,25 @@ class OwnStep:
         if not isinstance(result, tuple | list) or len(result) != 4:
             several = isinstance(result, tuple | list)
             found = f"{len(result)} values" if several else type(result).__name__
-            raise CaseError(f"step= must return {_RETURNS}, and it returned {found}")
+            raise CaseError(f"{_RETURNS}, and it returned {found}")
         params, opt_state, loss, gradients = result
         return Stepped(
-            _read("params", params, model.keys) | _read("opt_state", opt_state, optimizer.keys),
-            scalar(loss, f"step= must return {_RETURNS}, of which the loss is"),
-            _read("gradients", gradients, model.weights, also=model.keys),
+            read(_RETURNS, "params", params, model.keys)
+            | read(_RETURNS, "opt_state", opt_state, optimizer.keys),
+            scalar(loss, f"{_RETURNS}, of which the loss is"),
+            read(_RETURNS, "gradients", gradients, model.weights, also=model.keys),
         )
 
 
-def _read(what: str, tree: Tree, keys: Mapping[str, Key], also: Collection[str] = ()) -> Values:
+def read(
+    rule: str, what: str, tree: Tree, keys: Mapping[str, Key], also: Collection[str] = ()
+) -> Values:
+    """`rule` says what the user's function must return, and `what` which part of it this is."""
     found = arrays_in(tree)
     missing = [name or key.name for name, key in keys.items() if name not in found]
     extra = [name or "a lone array" for name in found if name not in keys and name not in also]
     if missing or extra:
         faults = [f"nothing for {listed(missing)}"] * bool(missing)
         faults += [f"{listed(extra)}, which the reference does not"] * bool(extra)
-        raise CaseError(
-            f"step= must return {_RETURNS}, and in the place of {what} it has "
-            f"{', and '.join(faults)}"
-        )
+        raise CaseError(f"{rule}, and in the place of {what} it has {', and '.join(faults)}")
     return {key: found[name] for name, key in keys.items()}

@@ -153,6 +153,8 @@ class _Job:
         is_fed = self.facts["sides"]["reference"].fed_from
         if first and not is_fed and first.check in ("data", "loss"):
             self._refuse_if_unseeded(weights=False)
+        if first and first.check == "data" and survey.steps[1].traced and not script.same_data:
+            loops.refuse_larger_batch(survey, ranks)
         if first and not is_fed and (cause := remarks.draws_at_random(self._wholes, first)):
             raise CaseError(cause)
         if first:
@@ -272,7 +274,8 @@ class _Job:
 
     def _refuse_if_unseeded(self, weights: bool = True) -> None:
         """Ranks that set no seed can't be expected to draw what one process does."""
-        seed = self._script.seed + 1
+        is_one_process = self._wholes.survey.steps[1].traced  # and so has the reference's seed
+        seed = self._script.seed if is_one_process else self._script.seed + 1
         other = self._runs.reference("to see if it is seeded", seed=seed, steps=self.facts["steps"])
         survey, apart = self._wholes.survey, repeats.weights_apart(self._wholes, other)
         if weights:

@@ -5,6 +5,7 @@ from typing import Any
 
 from parity.core.errors import CaseError
 from parity.core.wording import count, listed
+from parity.subjects.script.matching.readers import Side
 from parity.subjects.script.recording import Rank
 
 
@@ -31,6 +32,18 @@ def refuse_other_accumulation(reference: Rank, ranks: Sequence[Rank]) -> None:
         raise CaseError(
             "The sides accumulate over other numbers of steps with optax.MultiSteps. Give both the "
             "same every_k_schedule."
+        )
+
+
+def refuse_larger_batch(reference: Rank, ranks: Sequence[Rank]) -> None:
+    """Of a jax script, whose reference can't be fed."""
+    ours, theirs = (
+        sum(sum(each.rows(1)) for each in Side(runs).data_ranks) for runs in ([reference], ranks)
+    )
+    if theirs > ours and theirs % ours == 0:
+        raise CaseError(
+            f"A step has {count(theirs, 'row')} in the candidate and {ours} in the reference, and "
+            "a jax reference is not fed. Give a --reference with the same global batch."
         )
 
 

@@ -24,6 +24,8 @@ _inside = jax.make_user_context(False)
 class Calls:
     def __init__(self, process: Process) -> None:
         self._process, self._watcher = process, Watcher(process)
+        self._has_optimizer = False
+        """A script on torch may import optax through a library, and call `jax.grad` in a layer."""
 
     def watch_optax(self, optax: ModuleType) -> None:
         kind, plain = optax.GradientTransformation, optax.GradientTransformation.__new__
@@ -79,9 +81,10 @@ class Calls:
 
     @property
     def _is_outermost(self) -> bool:
-        return not _inside.value and self._watcher.is_in_charge
+        return self._has_optimizer and not _inside.value and self._watcher.is_in_charge
 
     def _watched(self, update: Any) -> Any:
+        self._has_optimizer = True
         if not callable(update):  # as where a transformation is mapped over as a pytree
             return update
         return functools.wraps(update)(
@@ -110,8 +113,8 @@ class Calls:
 
         def bernoulli(*args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe(1)
-            names = (caller.f_code.co_name, caller.f_globals.get("__name__", ""))
-            names += (type(caller.f_locals.get("self")).__name__,)
+            owner = type(caller.f_locals.get("self")).__name__
+            names = caller.f_code.co_name, owner, caller.f_globals.get("__name__", "")
             if not any(word in each.lower() for each in names for word in ("drop", "attention")):
                 return plain(*args, **kwargs)
             self._watcher.saw_dropout()

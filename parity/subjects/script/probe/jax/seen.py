@@ -31,7 +31,7 @@ class Seen:
                 at = tuple(0 if turn is None else along.index(turn) for along, turn in leading)
                 term = tuple(along[0] for along, turn in leading if turn is None)
                 part = None if own == tuple(map(range, shape)) else own
-                values = np.asarray(piece.array)[(*at, ...)]
+                values = np.asarray(np.asarray(piece.array)[at])
                 pieces[piece.rank] = Piece(piece.rank, values, part, term=term)
         return cls(shape, pieces, None in position)
 

@@ -76,6 +76,10 @@ class Watcher:
     def _end(self, step: OpenStep, after: Named) -> None:
         self.process.watched_by = "jax"
         self._refuse_if_unfit(step)
+        if self.process.given:
+            step.before = _as_first_used(step)
+        elif self.process.orders.reference:
+            _refuse_other_weights(step)
         self._refuse_unless_it_follows(step.before)
         tape = self._tape = self._tape or Tape(
             self.process, step.devices, step.before, step.buffers
@@ -102,10 +106,8 @@ class Watcher:
                 "its optimizer gets other names or shapes than the weights have to which the "
                 "updates are applied"
             )
-        if self.process.orders.reference:
-            if len(step.devices) > 1:
-                raise CaseError(f"a jax reference must have one device, not {len(step.devices)}")
-            _refuse_other_weights(step)
+        if self.process.orders.reference and len(step.devices) > 1:
+            raise CaseError(f"a jax reference must have one device, not {len(step.devices)}")
 
     def _refuse_unless_it_follows(self, weights: Named) -> None:
         if not self._last:
@@ -197,14 +199,25 @@ class Watcher:
         self.process.stop()
 
 
+def _weights_of_passes(step: OpenStep) -> list[Named]:
+    """Under the names of those that are updated."""
+    names, shapes = list(step.before), dict(enumerate(each.shape for each in step.before.values()))
+    return [{names[n]: own[at] for n, at in places_of(shapes, own).items()} for own in step.passes]
+
+
+def _as_first_used(step: OpenStep) -> Named:
+    """The script's own weights. NNX keeps those that a pass was given, and then updates them."""
+    used = next(each for each in _weights_of_passes(step) if len(each) == len(step.before))
+    is_cast = any(each.on().dtype != step.before[name].on().dtype for name, each in used.items())
+    return step.before if is_cast else used
+
+
 def _refuse_other_weights(step: OpenStep) -> None:
     """The reference is given the candidate's weights at each mark that has their shapes."""
-    weights = list(step.before.values())
-    shapes = {number: each.shape for number, each in enumerate(weights)}
-    places = [(each, places_of(shapes, each)) for each in step.passes]
-    pairs = ((own[at].on(), weights[n].on()) for own, found in places for n, at in found.items())
+    passes = _weights_of_passes(step)
+    pairs = ((each.on(), step.before[name].on()) for own in passes for name, each in own.items())
     is_same = all(identical(used, stepped.astype(used.dtype)) for used, stepped in pairs)
-    if not (is_same and any(len(found) == len(weights) for _, found in places)):
+    if not (is_same and any(len(each) == len(step.before) for each in passes)):
         raise CaseError(
             "it takes gradients at other weights than those that it updates, so it can't be given "
             "the candidate's"
