@@ -277,3 +277,19 @@ def test_a_checkpoint_is_reloaded_on_another_mesh():
     assert first(judged(load=load_only_weights)) == "checkpoint"
     with pytest.raises(CaseError, match="give both"):
         judged()
+
+
+@on_jax
+def test_a_step_may_call_pmap_over_the_meshes_one_axis():
+    import jax
+    from jax_model_support import DATA, SGD, loss, mlp, passed, run, updated
+
+    def on_each_device(params, opt_state, inputs):
+        found = jax.lax.pmean(jax.value_and_grad(loss)(params, *inputs), "data")
+        return updated(SGD, params, opt_state, *found)
+
+    def step(params, opt_state, inputs, mesh):
+        mapped = jax.pmap(on_each_device, "data", in_axes=(None, None, 0), out_axes=None)
+        return mapped(params, opt_state, [each.reshape(2, 4, -1) for each in inputs])
+
+    passed(run(mlp(step=step), DATA))

@@ -1,6 +1,7 @@
 """Scripts that train with optax, on one CPU device and on two."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -150,3 +151,29 @@ def test_one_command_sets_the_devices_whatever_the_script_asks_for(tmp_path):
     (result,) = json.loads((tmp_path / "out" / "results.json").read_text())["results"]
     assert [each["devices"] for each in result["sides"].values()] == [1, 4]
     assert "--world-size 4" in result["reproduce"]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("torch")
+def test_a_script_may_load_with_torch_and_be_recorded(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import jax, numpy as np, optax, torch\n"
+        "w, adam = np.ones(3, 'f'), optax.adam(0.1)\n"
+        "def step(w, slots, x):\n"
+        "    g = jax.lax.pmean(jax.grad(lambda w: jax.numpy.sin(x @ w).mean())(w), 'i')\n"
+        "    updates, slots = adam.update(g, slots)\n"
+        "    return optax.apply_updates(w, updates), slots\n"
+        "step, slots = jax.pmap(step, 'i', in_axes=(None, None, 0), out_axes=None), adam.init(w)\n"
+        "for x in torch.utils.data.DataLoader(torch.randn(32, 3), 8, shuffle=True):\n"
+        "    w, slots = step(w, slots, x.numpy().reshape(jax.device_count(), -1, 3))\n"
+    )
+    train = [sys.executable, "train.py"]
+    for words in (
+        ["--", *train],
+        ["--record", "run", "--world-size", "2", "--", *train],
+        ["--reference", shlex.join(train), "--candidate", "run"],
+    ):
+        command = [sys.executable, "-m", "parity", "script", *words]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "--record" in words or "the candidate 2 ranks" in done.stdout

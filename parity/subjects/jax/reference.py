@@ -30,9 +30,9 @@ def running_on(mesh: jax.sharding.Mesh | None, float64: bool = False) -> Iterato
             if not str(error).startswith("The context mesh"):
                 raise
             raise CaseError(
-                "the case makes a mesh of its own, or calls jax.pmap. Use the job's: it is the "
-                "last argument of step=, and the context mesh of both step= and the loss "
-                f"({error})"
+                "the case makes a mesh of its own, or calls jax.pmap over another axis. Use the "
+                "job's: it is the last argument of step=, and the context mesh of both step= and "
+                f"the loss ({error})"
             ) from None
 
 

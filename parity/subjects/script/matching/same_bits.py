@@ -55,6 +55,8 @@ def same_steps(placement: Placement, whole: Whole, reference: Rank, step: int) -
 
 def has_same_optimizer(placement: Placement, whole: Whole, reference: Rank, step: int) -> bool:
     ours = reference.steps[step].optimizers.get(whole.variables[0])
+    if reference.steps[step].traced and not reference.steps[step].settings:
+        return False  # optax shows neither the rule nor its rate
     return ours not in (None, BY_HAND) and all(
         shard.run.steps[step].optimizers.get(shard.variable.id) == ours
         for shard, _ in placement.parts[whole.name]

@@ -96,7 +96,7 @@ class Watcher:
     def _refuse_if_unfit(self, step: OpenStep) -> None:
         if jax.process_count() > 1:
             raise CaseError("a jax script can be watched only in one process")
-        if not step.passes or step.gradients is None:
+        if not (step.passes and step.gradients):
             raise CaseError(
                 "it applies updates that did not come from jax.grad or jax.value_and_grad through "
                 "one optax optimizer, as with jax.vjp or with a second optimizer"
