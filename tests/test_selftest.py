@@ -21,7 +21,7 @@ CHOSEN = "torch-module or bias_twice or replicas_apart"
 
 # A fault and a correct variant of three families: with hooks, with a step of its own, and a loader.
 SCRIPTS = (
-    "script-torch and (sum_missing or reduction_put_off or mean_of_means or synced_by_hand"
+    "script and torch and (sum_missing or reduction_put_off or mean_of_means or synced_by_hand"
     " or same_samples or loader_script-torch)"
 )
 
@@ -93,7 +93,7 @@ def test_scripts_are_judged_and_counted_apart_from_cases(tmp_path):
 @pytest.mark.needs("torch")
 def test_scripts_have_all_torch_faults_but_those_that_they_cannot_show():
     scripts, cases = (
-        trials.plan(Settings(), keyword) for keyword in ("script-torch", "not script")
+        trials.plan(Settings(), keyword) for keyword in ("script and torch", "not script")
     )
     assert {job.engine for _, job in scripts} == {"script"}
     assert "script" not in {job.engine for _, job in cases}

@@ -66,7 +66,7 @@ def test_a_right_script_passes_every_check(trained, form):
 @pytest.mark.parametrize(
     ("form", "check", "tensor"),
     [
-        ("nnx shard_map gelu", "forward", "down"),
+        slow("nnx shard_map gelu", "forward", "down"),
         ("linen jit narrow", "precision", "up (forward)"),
         ("nnx jit in-place fast", "update", "layers.0.bias"),
         slow("linen pmap norm local-norm", "forward", "BatchNorm_0"),
