@@ -113,3 +113,15 @@ def test_a_release_that_is_too_old_is_named_in_one_line(judge, tmp_path):
     result = judge(command, command)
     assert result.status == "crash"
     assert "parity needs torch 2.4 or later" in result.message and "has 2.1.0" in result.message
+
+
+@pytest.mark.slow
+@pytest.mark.needs("jax", "optax")
+def test_the_jax_probe_needs_only_jax_and_optax(tmp_path):
+    python, job = python_with_only(tmp_path / "venv", "optax"), tmp_path / "job.json"
+    job.write_text(json.dumps({"case": "pmap", "fault": "none", "seed": 0}))
+    record = [sys.executable, "-m", "parity", "script", "--record", tmp_path / "recorded", "--"]
+    script = [python, HERE.parents[1] / "parity" / "selftest" / "jax_train.py", job]
+    subprocess.run([*record, *script], cwd=HERE.parents[1], check=True)
+    (rank,) = open_recording(tmp_path / "recorded")
+    assert rank.tensors("gradient", 2)
