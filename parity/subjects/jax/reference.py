@@ -14,9 +14,9 @@ from parity.core.sides import Batch, GivenState, Observation, State, Trace
 from parity.core.spill import stored
 from parity.frameworks.jax import exact as widening
 from parity.frameworks.jax import rounding
+from parity.frameworks.jax.trees import Values
 from parity.subjects.jax.optimizers import Optimizer, PlainSgd
 from parity.subjects.jax.passes import LOSS, Passes
-from parity.subjects.jax.trees import Values
 
 Result = TypeVar("Result")
 
@@ -30,9 +30,9 @@ def running_on(mesh: jax.sharding.Mesh | None, float64: bool = False) -> Iterato
             if not str(error).startswith("The context mesh"):
                 raise
             raise CaseError(
-                "the case makes a mesh of its own, or calls jax.pmap. Use the job's: it is the "
-                "last argument of step=, and the context mesh of both step= and the loss "
-                f"({error})"
+                "the case makes a mesh of its own, or calls jax.pmap over another axis. Use the "
+                "job's: it is the last argument of step=, and the context mesh of both step= and "
+                f"the loss ({error})"
             ) from None
 
 
@@ -67,7 +67,9 @@ class JaxReference:
         mesh: jax.sharding.Mesh,
         float64: bool = False,
         exact: bool = False,
+        shows_layers: bool = False,
     ) -> None:
+        self._outputs = _Program(passes.outputs, exact) if shows_layers else None
         self._order, self._mesh, self._float64 = order, mesh, float64
         self._pass = _Program(passes.plain if float64 else passes.with_cotangents, exact)
         self._apply = _Program(optimizer.apply, exact)
@@ -101,7 +103,8 @@ class JaxReference:
     def observe(self, batch: Batch) -> Observation[np.ndarray | None]:
         with self._scope():
             found = self._pass(self._seed, self._variables, batch)
-        trace = {LOSS: found.loss} | {key.gradient: found.gradients[key] for key in self._order}
+            trace = dict(self._outputs(self._seed, self._variables, batch)) if self._outputs else {}
+        trace |= {LOSS: found.loss} | {key.gradient: found.gradients[key] for key in self._order}
         return Observation(fetched(trace), fetched(found.cotangents))
 
     def step(self, batch: Batch) -> Trace:

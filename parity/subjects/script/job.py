@@ -130,6 +130,7 @@ class _Job:
             survey, ranks = self._compiled(survey, ranks)
         survey, notes = self._runs.beside(survey, ranks)
         self._describe(survey)
+        loops.refuse_other_accumulation(survey, ranks)
         self.notes += [*notes, *loops.notes(survey, ranks)]
         self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
         self.facts["device"] = remarks.shared_device(self.facts["sides"])
@@ -154,6 +155,8 @@ class _Job:
         is_fed = self.facts["sides"]["reference"].fed_from
         if first and not is_fed and first.check in ("data", "loss"):
             self._refuse_if_unseeded(weights=False)
+        if first and first.check == "data" and survey.steps[1].traced and not script.same_data:
+            loops.refuse_larger_batch(survey, ranks)
         if first and not is_fed and (cause := remarks.draws_at_random(self._wholes, first)):
             raise CaseError(cause)
         if first:
@@ -205,7 +208,8 @@ class _Job:
     def _make_room(self, survey: Rank) -> None:
         """Sums are for what can be judged in float64, against a reference that is not joined."""
         runs, script = self._runs, self._script
-        is_plain = survey.header.world_size == 1 and not survey.steps[1].uncompiled
+        first = survey.steps[1]
+        is_plain = survey.header.world_size == 1 and not (first.uncompiled or first.traced)
         is_plain &= not script.is_fixed and dtype_of_run(survey) != "float64"
         runs.sums = runs.may_sum and is_plain and sparing.is_large(survey, "output")
         runs.room.refuse_unless_it_fits(survey, runs.sums)
@@ -270,7 +274,8 @@ class _Job:
 
     def _refuse_if_unseeded(self, weights: bool = True) -> None:
         """Ranks that set no seed can't be expected to draw what one process does."""
-        seed = self._script.seed + 1
+        is_one_process = self._wholes.survey.steps[1].traced  # and so has the reference's seed
+        seed = self._script.seed if is_one_process else self._script.seed + 1
         other = self._runs.reference("to see if it is seeded", seed=seed, steps=self.facts["steps"])
         survey, apart = self._wholes.survey, repeats.weights_apart(self._wholes, other)
         if weights:
