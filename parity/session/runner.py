@@ -34,12 +34,15 @@ def run_jobs(
 ) -> Generator[Finished, None, None]:
     """Yields jobs as they finish. The executors are closed at the end, or when the caller stops.
 
-    While none finishes, `tell` is told where the long ones are.
+    An executor takes its next job only once the caller has dealt with its last, so that a job
+    which ends the whole run costs no verdict. While none finishes, `tell` is told where the long
+    ones are.
     """
     waiting: dict[str, deque[Job]] = {}
     for job in jobs:
         waiting.setdefault(job.backend, deque()).append(job)
-    finished: queue.SimpleQueue[Finished | BaseException] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[tuple[Finished, Executor] | BaseException] = queue.SimpleQueue()
+    may_go_on = {each: threading.Semaphore(0) for each in executors}
     lock = threading.Lock()
     serving: dict[Executor, str] = {}
 
@@ -61,13 +64,14 @@ def run_jobs(
     def serve(executor: Executor) -> None:
         try:
             while job := take(executor):
-                finished.put(run_one(job, executor))
+                finished.put((run_one(job, executor), executor))
+                may_go_on[executor].acquire()
         except BaseException as error:
             finished.put(error)
         finally:
             executor.close()
 
-    def next_finished() -> Finished | BaseException:
+    def next_finished() -> tuple[Finished, Executor] | BaseException:
         while True:
             with contextlib.suppress(queue.Empty):
                 return finished.get(timeout=SILENCE)
@@ -81,10 +85,13 @@ def run_jobs(
         for _ in jobs:
             if isinstance(item := next_finished(), BaseException):
                 raise item
-            yield item
+            yield item[0]
+            may_go_on[item[1]].release()
     finally:
         with lock:
             waiting.clear()
+        for semaphore in may_go_on.values():
+            semaphore.release()
         for thread in threads:
             while thread.is_alive():  # it may be just starting a worker
                 for each in executors:

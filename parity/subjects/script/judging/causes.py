@@ -66,9 +66,10 @@ def _place(first: TensorResult, ranks: Sequence[Layers], names: Mapping[int, str
     for rank in ranks:
         sites = rank.run.steps[first.step].sites
         if first.check == "forward":
-            own = (key for key, (of, _) in rank.layers.items() if names.get(of) == first.layer)
+            layer = first.layer if first.layer in names.values() else ""
+            own = (key for key, (of, _) in rank.layers.items() if names.get(of) == layer)
             if site := next(filter(None, (sites.get(str(key)) for key in own)), ""):
-                return f"The candidate calls {first.layer or 'the model'} at {site}."
+                return f"The candidate calls {layer or 'the model'} at {site}."
         elif first.check in ("loss", "gradient") and "backward" in sites:
             return f"The candidate's backward pass begins at {sites['backward']}."
         elif first.check in ("update", "state") and "step" in sites:

@@ -186,7 +186,7 @@ class Commands:
     def __init__(self, files: Files | None = None, shared: Sequence[Path] = ()) -> None:
         """`shared` are further folders that the probe has to write to."""
         self._files, self._shared = files or Files(), shared
-        self._started: dict[tuple[str, bool, int, str, int], Command] = {}
+        self._started: dict[tuple[str, bool, int, str, int, int], Command] = {}
         self._janitor, self._numbers = Janitor(), itertools.count()
         (runs := self._janitor.folder / "runs").mkdir()
         self.folder = runs.resolve()
