@@ -30,6 +30,14 @@ _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
     metavar="COMMAND|DIR",
     help="Trains sharded, or is from --record. Repeat it for a job each.",
 )
+@click.option("--then", metavar="COMMAND", help="Resumes the candidate, which runs to its end.")
+@click.option(
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME=REGEX",
+    help="A number that both commands print, as the regex's group. Repeat it for several.",
+)
 @click.option(
     "--steps",
     type=click.IntRange(1, 1000),
@@ -38,7 +46,9 @@ _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
 )
 @click.option(
     "--dtype",
-    type=click.Choice(["bfloat16", "float16", "float32", "mixed_bfloat16", "mixed_float16"]),
+    type=click.Choice(
+        ["bfloat16", "float16", "float32", "mixed_bfloat16", "mixed_float16", "int8"]
+    ),
     help="A precision, narrower than the reference's, that the candidate is meant to have.",
 )
 @click.option(
@@ -87,6 +97,8 @@ _TOLERANCE = click.FloatRange(0, math.inf, max_open=True)
 def script(
     reference: str | None,
     candidates: tuple[str, ...],
+    then: str | None,
+    metrics: tuple[str, ...],
     steps: int | None,
     dtype: str | None,
     device: str,
@@ -135,7 +147,7 @@ def script(
     dtype = dtype and dtype.removeprefix("mixed_")
     files = Files(way, writable)
     if record:
-        if reference or candidates or not words:
+        if reference or candidates or then or metrics or not words:
             raise UsageError("--record takes one command and no other: --record DIR -- COMMAND")
         orders = Orders(str(record), steps or SCRIPT_STEPS, seed, device=device, gpus=2)
         orders = replace(orders, jax_devices=world_size or 0)
@@ -156,9 +168,16 @@ def script(
         reference, sides[0], steps, timeout, seed, axes, rules, layout, atol, rtol, files, dtype
     )
     first = replace(first, device=device, same_data=same_data, typed=words, is_derived=is_derived)
-    first = replace(first, world_size=world_size)
+    first = replace(first, world_size=world_size, then=then, metrics=_by_name(metrics))
     scripts = [replace(first, candidate=each) for each in dict.fromkeys(sides)]
     raise SystemExit(_judge(scripts, out, strict))
+
+
+def _by_name(metrics: tuple[str, ...]) -> dict[str, str]:
+    found = dict(each.partition("=")[::2] for each in metrics)
+    if len(found) < len(metrics) or not all(name and regex for name, regex in found.items()):
+        raise UsageError(r"give each --metric a name of its own, as in --metric 'val=val (\S+)'")
+    return found
 
 
 def _on_one_rank(command: str) -> str:

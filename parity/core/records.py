@@ -16,6 +16,7 @@ Check = Literal[
     "state",
     "replicas",
     "checkpoint",
+    "metric",
     "precision",
 ]
 CHECKS: tuple[Check, ...] = get_args(Check)

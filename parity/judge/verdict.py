@@ -69,6 +69,8 @@ class Verdict:
         self._ignored: dict[str, set[str]] = {pattern: set() for pattern in self._ignore}
         self._expected: dict[Check, bool] = {}
         self.waived: list[Waived] = []
+        self.has_no_backward = False
+        """The model's outputs then cover what the loss and the gradients would."""
         self.can_rerun = False
         """Whether a run in float64 is to come, which may clear a close call."""
         self.compared: list[Compared] = []
@@ -84,8 +86,13 @@ class Verdict:
         """These checks apply. One with nothing under it is inconclusive, if it was asked for."""
         self._expected |= dict.fromkeys(checks, asked)
 
+    def expects(self, check: Check) -> bool:
+        return check in self._expected
+
     def waive(self, waiver: Waiver, step: int, key: Key, reason: str = "") -> None:
         """`reason` is for a cause that is more exact than the waiver's own."""
+        if waiver.covered_by in ("loss", "gradient") and self.has_no_backward:
+            waiver = replace(waiver, covered_by="outputs")
         if not self.ignores(step, key):
             self.waived.append(Waived(waiver, step, key, reason or waiver.reason))
 

@@ -62,6 +62,10 @@ ROUNDED_AWAY = Waiver(
     "reference's",
     is_judged=True,
 )
+REPEATED_ROWS = Waiver(
+    "repeated rows", "metric", "evaluation repeats some to even out the ranks", is_judged=True
+)
+QUANTISED = Waiver("quantised", "forward", "the candidate holds it in another form, by --dtype")
 ROUNDS_WORSE = Waiver(
     "rounds worse",
     "precision",

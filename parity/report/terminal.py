@@ -45,6 +45,7 @@ _SHORT = {
     "update": "upd",
     "replicas": "repl",
     "checkpoint": "ckpt",
+    "metric": "metr",
     "precision": "prec",
 }
 _NO_CHECK = "·"

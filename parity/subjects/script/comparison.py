@@ -85,7 +85,7 @@ class Comparison:
         verdict = copy.deepcopy(opening)
         if runs.question == "maths":
             verdict.tolerance = Tolerance(eps_of("float32"))
-        return judge_steps(verdict, self.placement, self.ranks, runs, maths)
+        return judge_steps(verdict, self.placement, self.ranks, runs, maths, self.runs.metrics)
 
     def settled(
         self, judged: Judged, opening: Verdict, runs: References, maths: Verdict | None = None

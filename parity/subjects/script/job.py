@@ -1,50 +1,23 @@
-"""One job of `parity script`: which runs it takes, and what comes of them."""
+"""The jobs of `parity script`, each to its result."""
 
 import contextlib
 import errno
-import functools
 import time
 from collections.abc import Generator, Sequence
-from pathlib import Path
-from typing import Any
 
-from parity.core.arrays import eps_of
 from parity.core.credentials.hiding import Credentials
 from parity.core.errors import CaseError, UsageError
-from parity.core.mesh import Mesh
 from parity.core.results import Result
-from parity.core.wording import count
-from parity.judge import constants
-from parity.judge.placement import split_fraction
-from parity.judge.summary import first_failure
-from parity.judge.tensors import Tolerance
-from parity.judge.verdict import Verdict
-from parity.subjects.script import loops, sparing
-from parity.subjects.script.judging import remarks, repeats
-from parity.subjects.script.judging.expected import dtype_of_run
-from parity.subjects.script.judging.idle import Training
-from parity.subjects.script.judging.start import (
-    StartJudge,
-    judge_placement,
-    left_empty,
-)
-from parity.subjects.script.judging.steps import Judged
-from parity.subjects.script.matching.outputs import Layers
-from parity.subjects.script.matching.placement import Placement, place
-from parity.subjects.script.matching.rules import Rules
-from parity.subjects.script.matching.wholes import Wholes
+from parity.subjects.script.judging.metrics import check_patterns
+from parity.subjects.script.one_job import Job
 from parity.subjects.script.pool import NotKept
-from parity.subjects.script.questions import Questions
-from parity.subjects.script.recording import Rank, open_recording
 from parity.subjects.script.request import Script
+from parity.subjects.script.resuming import ResumedJob
 from parity.subjects.script.running.command import Commands
 from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.progress import Progress
 from parity.subjects.script.running.room import NoRoom
 from parity.subjects.script.running.runs import Runs
-from parity.subjects.script.same_data import OnTheSameData
-
-_NO_DROPOUT = "Dropout is off on both sides. Its rates, and who would share a mask, are compared."
 
 
 def run_scripts(
@@ -53,13 +26,20 @@ def run_scripts(
     commands: Commands | None = None,
 ) -> Generator[Result, None, None]:
     """A job for each. They differ in their candidates alone."""
+    check_patterns(scripts[0].metrics)
+    then = scripts[0].then
+    if then is not None and not (
+        then.strip() and all(isinstance(s.candidate, str) for s in scripts)
+    ):
+        raise UsageError("--then takes a command, and resumes a --candidate that is one too")
     with contextlib.ExitStack() as stack:
         if commands is None:
             commands = stack.enter_context(contextlib.closing(Commands(scripts[0].files)))
         runs = stack.enter_context(
             contextlib.closing(Runs(scripts[0], commands, progress, scripts[1:]))
         )
-        credentials = Credentials([scripts[0].reference, *(str(s.candidate) for s in scripts)])
+        texts = [scripts[0].reference, scripts[0].then, *(str(s.candidate) for s in scripts)]
+        credentials = Credentials(list(filter(None, texts)))
         for script in scripts:
             yield credentials.in_result(_result(script, runs, commands.views.note))
             runs.end_job()
@@ -73,7 +53,8 @@ def run_script(script: Script, commands: Commands | None = None) -> Result:
 
 
 def _result(script: Script, runs: Runs, note: str) -> Result:
-    started, job = time.monotonic(), _Job(script, runs)
+    kind = ResumedJob if script.then else Job
+    started, job = time.monotonic(), kind(script, runs)
     try:
         while True:
             try:
@@ -81,7 +62,7 @@ def _result(script: Script, runs: Runs, note: str) -> Result:
                 break
             except NotKept as lack:
                 runs.start_over(lack)
-                job = _Job(script, runs)
+                job = kind(script, runs)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -93,8 +74,9 @@ def _result(script: Script, runs: Runs, note: str) -> Result:
     fields["notes"] = list(
         filter(None, [*job.notes, *fields.get("notes", []), runs.allotment.note, note])
     )
+    then = f", then {script.then}" if script.then else ""
     return Result(
-        id=f"{script.candidate} against {script.reference}",
+        id=f"{script.candidate}{then} against {script.reference}",
         op=script.name,
         case=script.name,
         engine="script",
@@ -104,182 +86,3 @@ def _result(script: Script, runs: Runs, note: str) -> Result:
         seconds=time.monotonic() - started,
         **job.facts | fields,
     )
-
-
-class _Job:
-    def __init__(self, script: Script, runs: Runs) -> None:
-        self._script, self._runs = script, runs
-        self.notes: list[str] = []
-        self.facts: dict[str, Any] = {"backend": "torch", "world_size": 1, "dtype": "float32"}
-        self.facts |= {"optimizer": "none", "steps": script.steps or constants.SCRIPT_STEPS}
-
-    def fields(self) -> dict[str, Any]:
-        script, self._runs.compiles = self._script, False
-        if isinstance(script.candidate, Path):
-            ranks = self._recorded(script.candidate)
-            self._describe(survey := self._runs.survey(self.facts["steps"]))
-            self._runs.room.refuse_unless_it_fits(survey, sums=False)
-        else:
-            self._describe(survey := self._survey())
-            self._make_room(survey)
-            ranks = self._runs.candidate(
-                script.candidate, steps=len(survey.steps), counts_skipped=True
-            )
-            self._runs.room.refuse_unless_it_fits_in_memory(ranks)
-        if not loops.compile_alike(survey, ranks):
-            survey, ranks = self._compiled(survey, ranks)
-        survey, notes = self._runs.beside(survey, ranks)
-        self._describe(survey)
-        loops.refuse_other_accumulation(survey, ranks)
-        self.notes += [*notes, *loops.notes(survey, ranks)]
-        self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
-        self.facts["device"] = remarks.shared_device(self.facts["sides"])
-        opening = Verdict(Tolerance(eps_of("float32")), self._mesh_of(len(ranks)))
-        opening.expect("start", "data", "placement", "forward", "loss", "gradient", "update")
-        self._opening, self._questions = opening, Questions(script, opening, self.facts, self.notes)
-        self._questions.learn_from(survey, ranks)
-        for key, problem in left_empty(ranks):
-            opening.fact(key, 0, problem)
-        if opening.failed():  # such a shard could not be placed by its values
-            return opening.fields()
-        placement = self._placed(ranks)
-        plan = placement.plan()
-        self.facts |= {"plan": plan, "split_fraction": split_fraction(plan)}
-        judged = self._judged(placement, ranks)
-        verdict, first = judged.verdict, first_failure(judged.verdict.rows)
-        if first and placement.doubt and first.check not in ("start", "data", "precision"):
-            raise CaseError(
-                f"{placement.doubt} Taken as blocks in the order of the ranks, {first.check} fails "
-                f"at {first.name}."
-            )
-        is_fed = self.facts["sides"]["reference"].fed_from
-        if first and not is_fed and first.check in ("data", "loss"):
-            self._refuse_if_unseeded(weights=False)
-        if first and first.check == "data" and survey.steps[1].traced and not script.same_data:
-            loops.refuse_larger_batch(survey, ranks)
-        if first and not is_fed and (cause := remarks.draws_at_random(self._wholes, first)):
-            raise CaseError(cause)
-        if first:
-            verdict.diagnosis += remarks.batch_statistics(self._wholes, first)
-        if any(each.dropout for each in survey.steps.values()):
-            self.notes.insert(0, _NO_DROPOUT)
-        ours, theirs = self._questions.dtypes.values()
-        if ours != theirs:
-            said = f"The candidate computes in {theirs}, and the reference in {ours}."
-            self.notes.append(said)
-            if first and eps_of(theirs) > verdict.tolerance.eps:
-                verdict.diagnosis.append(f"{said} If that is meant, say --dtype {theirs}.")
-        fields = verdict.fields() | {"unexercised": judged.unexercised}
-        is_repeat = script.reference.split() == str(script.candidate).split()
-        tested = remarks.what_was_tested(self.facts["sides"], plan, is_repeat)
-        if fields["status"] == "pass":
-            return fields | {"message": f"{tested} {fields['message']}".strip()}
-        self.notes.append(tested)
-        return fields
-
-    def _recorded(self, folder: Path) -> list[Rank]:
-        ranks = open_recording(folder)
-        if problems := [each.end.problem for each in ranks if each.end and each.end.problem]:
-            raise CaseError(f"The candidate was stopped: {problems[0]}.")
-        taken = sum(not each.skipped for each in ranks[0].steps.values())
-        if taken < self.facts["steps"]:
-            raise UsageError(f"{folder}: it holds {count(taken, 'step')}; pass --steps {taken}")
-        self.facts["steps"] = taken
-        return ranks
-
-    def _survey(self) -> Rank:
-        """The reference as it is written, for as many steps as it takes to train every weight."""
-        survey = self._runs.survey(self.facts["steps"])
-        if self._script.steps or not Training(Wholes(survey), survey).wants_more:
-            return survey
-        try:
-            longer = self._runs.survey(constants.MOST_SCRIPT_STEPS)
-        except Unfinished as error:
-            if error.taken <= len(survey.steps):
-                return survey
-            longer = self._runs.survey(error.taken, counts_skipped=True)
-        needed = Training(Wholes(longer), longer).steps_needed
-        if needed > len(survey.steps):
-            is_all = needed >= len(longer.steps)
-            survey = longer if is_all else self._runs.survey(needed, counts_skipped=True)
-            self.facts["steps"] = sum(not each.skipped for each in survey.steps.values())
-        return survey
-
-    def _make_room(self, survey: Rank) -> None:
-        """Sums are for what can be judged in float64, against a reference that is not joined."""
-        runs, script = self._runs, self._script
-        first = survey.steps[1]
-        is_plain = survey.header.world_size == 1 and not (first.uncompiled or first.traced)
-        is_plain &= not script.is_fixed and dtype_of_run(survey) != "float64"
-        runs.sums = runs.may_sum and is_plain and sparing.is_large(survey, "output")
-        runs.room.refuse_unless_it_fits(survey, runs.sums)
-        self.notes += [sparing.OF_SUMS] * runs.sums
-
-    def _compiled(self, survey: Rank, ranks: list[Rank]) -> tuple[Rank, list[Rank]]:
-        """The first runs had compilation off, and it is what the sides differ in."""
-        self._runs.compiles, command, steps = True, self._script.candidate, len(survey.steps)
-        if loops.compiled_by([survey]):
-            survey = self._runs.survey(steps, counts_skipped=True)
-        if loops.compiled_by(ranks) and isinstance(command, str):
-            ranks = self._runs.candidate(command, "compiled", steps=steps, counts_skipped=True)
-        return survey, ranks
-
-    def _describe(self, survey: Rank) -> None:
-        self._wholes = Wholes(survey)
-        kinds = {
-            name.lower() for step in survey.steps.values() for name in step.optimizers.values()
-        }
-        self.facts |= {"backend": survey.header.backend, "optimizer": "+".join(sorted(kinds))}
-
-    def _mesh_of(self, size: int) -> Mesh:
-        mesh = self._script.mesh or Mesh((size,))
-        if mesh.size != size:
-            raise UsageError(f"--mesh {mesh} has {mesh.size} ranks, and the candidate has {size}")
-        self.facts |= {"world_size": size, "mesh": mesh.sizes}
-        return mesh
-
-    def _placed(self, ranks: Sequence[Rank]) -> Placement:
-        self._runs.progress("Finding each shard in the reference's weights")
-        rules = Rules(self._script.layout, self._opening.mesh)
-        try:
-            placement = place(self._wholes, ranks, rules)
-        except CaseError:
-            self._refuse_if_unseeded()
-            raise
-        if not (followers := Wholes(self._wholes.survey, followers=True)).names.is_empty:
-            placement.followers = place(followers, ranks, rules)
-        return placement
-
-    def _judged(self, placement: Placement, ranks: list[Rank]) -> Judged:
-        opening, stated = self._opening, self._script.dtype
-        judge_placement(opening, placement, ranks)
-        if opening.failed(besides=["replicas"]):
-            if placement.lacking:
-                self._refuse_if_unseeded()
-            return Judged(opening)
-        purpose = "with other random numbers, to see which weights are drawn"
-        orders = {"steps": 1, "counts_skipped": True, "redrawn": True}
-        redrawn = functools.cache(lambda: self._runs.reference(purpose, **orders))
-        start = StartJudge(opening, placement, redrawn, eps_of(stated) if stated else 0.0)
-        start.judge([Layers(each, placement) for each in ranks])
-        if opening.failed():
-            return Judged(opening)
-        if redrawn.cache_info().currsize:
-            self._runs.forget(lambda line: True, redrawn())
-        on_data = OnTheSameData(self._script, self._runs, opening, self._wholes.survey, ranks)
-        judged = on_data.judged(placement, start.drawn, self._questions)
-        self.facts["sides"]["reference"].fed_from = on_data.feeding.level
-        self.notes[:0] = on_data.notes
-        return judged
-
-    def _refuse_if_unseeded(self, weights: bool = True) -> None:
-        """Ranks that set no seed can't be expected to draw what one process does."""
-        is_one_process = self._wholes.survey.steps[1].traced  # and so has the reference's seed
-        seed = self._script.seed if is_one_process else self._script.seed + 1
-        other = self._runs.reference("to see if it is seeded", seed=seed, steps=self.facts["steps"])
-        survey, apart = self._wholes.survey, repeats.weights_apart(self._wholes, other)
-        if weights:
-            repeats.refuse(apart)
-        repeats.refuse(repeats.data_apart(survey, other))
-        if not apart and not survey.steps[1].random:
-            repeats.refuse(repeats.loss_apart(survey, [other], self._opening.tolerance.eps))

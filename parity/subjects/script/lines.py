@@ -36,11 +36,12 @@ Kind = Literal[
     "loss",
     "cache",
     "sources",
+    "border",
 ]
 """A variable has a `value` as a step begins, and a `start` once it has been given another. A
 `gradient` is what the optimizer gets, and is `reduced` if the optimizer leaves it changed. A
 `cache` is a layer's buffer that no checkpoint holds, as the first step begins. `sources` are bytes
-that tell where the data came from."""
+that tell where the data came from, and `border` is bytes that tell where a run stood."""
 
 
 @dataclass(kw_only=True)
@@ -152,6 +153,7 @@ class Dropout:
 class Step:
     line: Literal["step"] = "step"
     step: int
+    """The passes without gradients that follow the update of step n are a step of their own, -n."""
     skipped: bool = False
     """Loss scaling found an overflow."""
     batches: list[int] = field(default_factory=list)
@@ -219,6 +221,14 @@ class Step:
     """Its dropout has had masks that keep every entry."""
     held_back: int = 0
     """How many gradients `optax.MultiSteps` has added up since it last moved the weights."""
+    infers: bool = False
+    """It has forward passes and nothing else."""
+    is_cut_short: bool = False
+    """Of an evaluation: not all of its inputs were recorded."""
+    drops_repeats: bool = False
+    """Of an evaluation: its results went through accelerate's `gather_for_metrics`."""
+    has_next_weights: bool = False
+    """Of an evaluation: it began with the weights that the next step does."""
 
 
 @dataclass(kw_only=True)
@@ -228,6 +238,8 @@ class End:
     problem: str = ""
     run: str = ""
     """A token that all ranks of one run have, if they could agree on one."""
+    packages: dict[str, str] = field(default_factory=dict)
+    """The versions of Python and of what the script has imported."""
 
 
 Line = Header | Model | Layer | Variable | Tensor | Step | End

@@ -69,8 +69,26 @@ class Orders:
     """Layers' outputs are recorded as sums of neighbours."""
     threads: int = 0
     """If not 0, the forward and backward passes have so many."""
+    infers: bool = False
+    """The script has no optimizer. All its passes, up to its end, are one step."""
+    goes_on: bool = False
+    """After its last step, it runs until the next begins, to evaluate and to print."""
+    saves: bool = False
+    """It runs to its end unrecorded, for another command to resume."""
+    moment: str = ""
+    """Of a run that `saves`: when its weights and slots are recorded after all."""
+    resumes: bool = False
+    """What it has loaded is recorded too."""
+    after: int = 0
+    """So many steps come before the first that is recorded."""
+    border: str = ""
+    """A recording of the weights and slots that it is to have after those."""
     inherited: str = field(default_factory=lambda: " ".join(launchers()))
     """What has launched `parity` itself, and so says nothing of the reference's ranks."""
+
+    @property
+    def runs_to_its_end(self) -> bool:
+        return self.saves or self.infers
 
     def encoded(self) -> str:
         return json.dumps(asdict(self))

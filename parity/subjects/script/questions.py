@@ -39,13 +39,15 @@ class Questions:
         self._script, self._opening, self._facts, self._notes = script, opening, facts, notes
         self.dtypes = {"reference": "float64", "candidate": "float64"}
         """The narrowest that each side has been seen to compute in."""
+        self.is_bit_for_bit = False
+        """All that was compared as it is written, with no weight given for being drawn."""
 
     def learn_from(self, reference: Rank, ranks: Sequence[Rank] = ()) -> None:
         """Runs without a compiler show the types that compiled code hides."""
         for side, runs in (("reference", [reference]), ("candidate", ranks)):
             self.dtypes[side] = max([self.dtypes[side], *map(dtype_of_run, runs)], key=eps_of)
         script = self._script
-        dtype = max(self.dtypes["reference"], script.dtype or "float64", key=eps_of)
+        dtype = max(self.dtypes["reference"], script.stated_dtype or "float64", key=eps_of)
         self._opening.tolerance = Tolerance(eps_of(dtype), script.atol, script.rtol)
         self._facts["dtype"] = f"mixed_{dtype}" if "16" in dtype else dtype
 
@@ -55,12 +57,18 @@ class Questions:
         judged = self._two_questions(written, twin, steady) if wide else None
         judged = judged or self._as_written(written, twin)
         self._notes += written.notes
+        rows = [each.row for each in judged.verdict.compared]
+        is_all_seen = not (judged.verdict.waived or written.drawn)
+        self.is_bit_for_bit = is_all_seen and {row.max_abs for row in rows} == {0.0}
         return judged
 
     def _in_float64(self, written: Comparison) -> Rank | None:
         """The reference, from the weights that the candidate has as it is written."""
         tolerance = self._opening.tolerance
         if tolerance.fixed or tolerance.eps == eps_of("float64"):
+            return None
+        if self._script.dtype == "int8":
+            self._not_widened("Quantised weights are meant to give other maths.")
             return None
         if written.base.steps[1].uncompiled:
             self._not_widened("Keras scripts have no such mode.")

@@ -4,6 +4,7 @@ A script's probe uses this too, so NumPy is imported only where an array is aske
 """
 
 import contextlib
+import copy
 import json
 import math
 import re
@@ -90,8 +91,10 @@ class Writer:
     def add_bytes(self, line: Tensor, data: bytes) -> None:
         self.add_values(replace(line, dtype="uint8", shape=(len(data),)), data)
 
-    def close(self, problem: str = "", run: str = "") -> None:
-        self.add(End(finished=time.time(), problem=problem, run=run))
+    def close(
+        self, problem: str = "", run: str = "", packages: dict[str, str] | None = None
+    ) -> None:
+        self.add(End(finished=time.time(), problem=problem, run=run, packages=packages or {}))
         self._arrays.close()
         self._index.close()
         self._done.write_text(str(self.world_size))
@@ -106,6 +109,9 @@ class Rank:
         self.layers: dict[int, list[lines.Name]] = {}
         self.variables: dict[int, Variable] = {}
         self.steps: dict[int, Step] = {}
+        self.evaluations: dict[int, Step] = {}
+        self.printed = ""
+        """What the run's command has printed since training began, if that was asked for."""
         self.end: End | None = None
         self._tensors: dict[tuple[Kind, int], dict[lines.Place, Tensor]]
         self._tensors = defaultdict(dict)
@@ -126,9 +132,15 @@ class Rank:
                 case Variable():
                     self.variables[line.id] = line
                 case Step():
-                    self.steps[line.step] = line
+                    (self.steps if line.step > 0 else self.evaluations)[line.step] = line
                 case End():
                     self.end = line
+
+    def evaluating(self) -> "Rank":
+        """The same recording, with its evaluations among its steps."""
+        view = copy.copy(self)
+        view.steps = self.steps | self.evaluations
+        return view
 
     def tensors(self, kind: Kind, step: int) -> list[Tensor]:
         return list(self._tensors[kind, step].values())

@@ -38,6 +38,10 @@ class Script:
     """The reference is the candidate's command on one rank."""
     world_size: int | None = None
     """How many CPU devices jax has in the candidate."""
+    then: str | None = None
+    """A command that resumes the candidate, once that has run to its end."""
+    metrics: Mapping[str, str] = field(default_factory=dict)
+    """By name: a regex whose group is a number that both commands print."""
 
     def jax_devices(self, is_reference: bool) -> int:
         """0 leaves it to the command."""
@@ -52,6 +56,11 @@ class Script:
         return Path(files[0].strip("'\"")).name if files else "script"
 
     @property
+    def stated_dtype(self) -> str | None:
+        """The float type whose rounding `dtype` allows. int8 has as many digits as bfloat16."""
+        return "bfloat16" if self.dtype == "int8" else self.dtype
+
+    @property
     def is_fixed(self) -> bool:
         """Its tolerances are given."""
         return self.atol is not None or self.rtol is not None
@@ -63,6 +72,10 @@ class Script:
         for name in ("steps", "timeout", "seed", "mesh", "layout_file", "atol", "rtol", "dtype"):
             if (value := getattr(self, name)) != getattr(plain, name):
                 words += [f"--{name.removesuffix('_file')}", str(value)]
+        if self.then:
+            words += ["--then", self.then]
+        for name, pattern in self.metrics.items():
+            words += ["--metric", f"{name}={pattern}"]
         if self.world_size:
             words += ["--world-size", str(self.world_size)]
         if self.device != plain.device:

@@ -9,7 +9,7 @@ from parity.subjects.script import sparing
 from parity.subjects.script.comparison import Comparison
 from parity.subjects.script.feeding.feeding import CannotFeed, Feeding
 from parity.subjects.script.judging import data, repeats
-from parity.subjects.script.judging.passes import ROWS
+from parity.subjects.script.judging.outputs import ROWS
 from parity.subjects.script.judging.steps import Judged
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.readers import Side

@@ -20,7 +20,7 @@ from parity.subjects.script.feeding.plan import Plan, RowOrders, doubled
 from parity.subjects.script.judging import repeats
 from parity.subjects.script.judging.expected import loss_of
 from parity.subjects.script.judging.losses import Losses
-from parity.subjects.script.judging.passes import ROWS
+from parity.subjects.script.judging.outputs import ROWS
 from parity.subjects.script.matching.readers import NEARLY_ALL, Reader, Side, shared_rows
 from parity.subjects.script.matching.rows import Rows, match_rows
 from parity.subjects.script.recording import Rank

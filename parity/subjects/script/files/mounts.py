@@ -103,7 +103,8 @@ class _Tree:
             except OSError:  # it has just gone, or is another user's mount
                 continue
             if stat.S_ISLNK(found.st_mode):
-                os.symlink(os.readlink(path), self._root + path)
+                with contextlib.suppress(FileExistsError):  # the tree is an earlier run's
+                    os.symlink(os.readlink(path), self._root + path)
             elif stat.S_ISDIR(found.st_mode):
                 self._cover_folder(path)
             else:
@@ -125,7 +126,8 @@ class _Tree:
         private = self._root + path
         if stat.S_ISREG(found.st_mode) and found.st_size <= _MOST_COPIED:
             with contextlib.suppress(OSError):
-                shutil.copy2(path, private)
+                if not os.path.lexists(private):
+                    shutil.copy2(path, private)
                 return
         os.close(os.open(private, os.O_CREAT | os.O_RDONLY))
         self._show_read_only(path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from parity.core.errors import CaseError
+from parity.core.wording import one_line
 from parity.processes.scratch import remove_trees
 from parity.subjects.script.files import inside
 from parity.subjects.script.files.caches import compiler_caches
@@ -58,6 +61,15 @@ class View(ABC):
     def private(self, real: Path) -> Path:
         return self.tree / real.relative_to("/")
 
+    def copy_to(self, folder: Path) -> None:
+        """The tree as a run has left it, with what marks the files that the run removed."""
+        _copy(self.tree, folder)
+
+    def lay_out_from(self, folder: Path) -> None:
+        """In place of `lay_out`. The copy is of this view, since a clone has its own path in it."""
+        _copy(folder, self.tree)
+        self._begun.touch()
+
     def discard(self) -> None:
         remove_trees(list(self.tree.iterdir()))
 
@@ -92,6 +104,14 @@ class View(ABC):
                 "PYTHONDONTWRITEBYTECODE": "1",  # it would be thrown away
             }
         )
+
+
+def _copy(source: Path, target: Path) -> None:
+    """No link is followed. An overlay's marks are devices and attributes, which `cp` keeps."""
+    done = subprocess.run(["cp", "-a", f"{source}/.", target], capture_output=True, check=False)
+    if done.returncode:
+        said = one_line(done.stderr.decode(errors="replace").strip(), 200)
+        raise CaseError(f"The files that the candidate has written could not be copied: {said}.")
 
 
 def helper(name: str, **plan: Any) -> list[str]:

@@ -64,7 +64,8 @@ class Joiner:
                 for r in ranks
             ]
             for step in range(1, steps + 1):
-                for line in (*given.tensors("start", step), *given.tensors("gradient", step)):
+                kinds: tuple[Kind, ...] = "start", "gradient", "slot"
+                for line in (each for kind in kinds for each in given.tensors(kind, step)):
                     spread, whole = self.layout.spreads[line.of], given.read(line)
                     for holder, array in variables.shards_of(spread, ranks, line.kind, whole):
                         own = replace(line, of=holder.variable.id)

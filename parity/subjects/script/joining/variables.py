@@ -51,6 +51,9 @@ def shards_of(
     spread: Spread, ranks: Sequence[Rank], kind: Kind, whole: np.ndarray
 ) -> Iterator[tuple[Holder, np.ndarray]]:
     for number, holder in spread.holders():
+        if kind == "slot" and not whole.ndim:
+            yield holder, whole
+            continue
         array = holder.take(spread.block(whole, number))
         if kind == "gradient" and (term := _terms(holder, ranks, 1)):
             array = array if not any(term) else np.zeros_like(array)

@@ -10,7 +10,7 @@ from parity.core.keys import Key
 from parity.core.wording import count
 from parity.judge import ranks as wording
 from parity.judge.verdict import Verdict
-from parity.subjects.script.judging.passes import ROWS
+from parity.subjects.script.judging.outputs import ROWS
 from parity.subjects.script.lines import Kind
 from parity.subjects.script.matching.names import Names, is_under
 from parity.subjects.script.matching.placement import Placement

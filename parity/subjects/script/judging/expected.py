@@ -19,7 +19,7 @@ from parity.core.spill import OnDemand, without
 from parity.judge.constants import DRAWS_BESIDE_TWIN, NARROW_EPS, SUM_IN_TURN, K
 from parity.judge.floors import Floor, distance
 from parity.judge.step import Expected
-from parity.subjects.script.lines import Kind, Place, Tensor
+from parity.subjects.script.lines import Kind, Place, Step, Tensor
 from parity.subjects.script.matching.names import is_under
 from parity.subjects.script.matching.wholes import Whole, Wholes
 from parity.subjects.script.recording import Rank
@@ -65,6 +65,20 @@ def loss_of(run: Rank, step: int) -> np.ndarray | None:
     return np.asarray(total, lines[0].dtype) if lines else None
 
 
+def floors_without_draws(
+    trace: Trace, question: Question, eps: float, facts: Step
+) -> dict[Key, Floor]:
+    """For passes that no run nudges. Outside float64, half of their digits must agree."""
+    if question == "maths":
+        return floors_of_same_maths(trace)
+    floors = {}
+    for key, value in trace.items():
+        if value is not None and is_float(value):
+            coarsest = max(eps, eps_of(value.dtype), eps_of(facts.autocast or "float64"))
+            floors[key] = distance(value) * (coarsest**0.5 / K)
+    return floors
+
+
 class ReferenceStep:
     def __init__(self, wholes: Wholes, runs: References, step: int, eps: float) -> None:
         self._wholes, self._runs, self._step, self._eps = wholes, runs, step, eps
@@ -101,6 +115,12 @@ class ReferenceStep:
             if self._eps > NARROW_EPS and not runs.stated_eps:
                 share = DRAWS_BESIDE_TWIN
         return self._expected(trace_of, self._floors(calibration, trace_of, share))
+
+    def of_evaluation(self) -> Expected:
+        base = self._runs.base
+        trace = OnDemand({key: partial(base.read, line) for key, line in self.outputs.items()})
+        facts = base.steps[self._step]
+        return Expected(trace, floors_without_draws(trace, self._runs.question, self._eps, facts))
 
     def is_steered(self, line: Tensor) -> bool:
         return (line.step, line.place) in self._runs.steered_outputs
@@ -173,12 +193,15 @@ class ReferenceStep:
 
     def _outputs(self) -> Iterator[tuple[Key, Tensor]]:
         run, names = self._runs.base, self._wholes.names.layers
-        passes = run.steps[self._step].batches
+        facts = run.steps[self._step]
+        passes, after = facts.batches, [f"after step {-self._step}"] * (self._step < 0)
         for line in run.tensors("output", self._step):
             if line.batch in passes and (name := names.get(line.of)) is not None:
                 key = Key.of_layer(name, line.call, line.part) if name else Key.of_output(line.part)
-                number = passes.index(line.batch) + 1
-                yield key.under("forward", f"pass {number}" * (len(passes) > 1)), line
+                if facts.infers and line.of in facts.roots:
+                    key = replace(key, role="output")
+                number = [f"pass {passes.index(line.batch) + 1}"] * (len(passes) > 1)
+                yield key.under("forward", ", ".join(number + after)), line
 
     def _in_backward_order(self) -> list[Whole]:
         first = {key.layer: at for at, key in reversed(list(enumerate(self.outputs)))}

@@ -100,3 +100,10 @@ def batch_statistics(wholes: Wholes, first: TensorResult) -> list[str]:
         "is split gives other values. Synchronise it over the ranks, as SyncBatchNorm does, or "
         "freeze it."
     ]
+
+
+def other_versions(reference: Rank, candidate: Rank) -> list[str]:
+    ours, theirs = (each.end.packages if each.end else {} for each in (reference, candidate))
+    names = sorted(name for name in ours if theirs.get(name, ours[name]) != ours[name])
+    each = ", ".join(f"{name} {ours[name]} and {theirs[name]}" for name in names)
+    return [f"The reference and the candidate have other versions: {each}."] if names else []

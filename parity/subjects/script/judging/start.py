@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from parity.core.arrays import checksum, eps_of, is_float, widened
+from parity.core.arrays import checksum, eps_of, identical, is_float, widened
 from parity.core.keys import Key
 from parity.core.pieces import Joined, join, selection
 from parity.judge import waivers
@@ -57,6 +57,15 @@ def judge_placement(verdict: Verdict, placement: Placement, ranks: Sequence[Rank
             verdict.fact(Key.named("placement", "the layout map"), 0, problem)
         else:
             verdict.note(f"In the layout map, {problem}.")
+
+
+def leave_out_quantised(verdict: Verdict, placement: Placement) -> None:
+    """The reference keeps its own, so that `forward` shows what quantising them has done."""
+    for whole in list(placement.placed):
+        ours, found = placement.wholes.first_value(whole), placement.joined(whole, "value", 1).first
+        if is_float(ours) and (found is None or not identical(ours, found)):
+            placement.placed.remove(whole)
+            verdict.waive(waivers.QUANTISED, 0, _key(whole.name))
 
 
 @dataclass

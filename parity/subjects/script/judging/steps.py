@@ -1,6 +1,6 @@
 """The verdict on all steps, from recordings that are already there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,9 +13,13 @@ from parity.judge import waivers
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.causes import causes
 from parity.subjects.script.judging.dropout import judge_dropout
+from parity.subjects.script.judging.evaluation import judge_evaluation
 from parity.subjects.script.judging.expected import References, ReferenceStep
 from parity.subjects.script.judging.idle import Training
+from parity.subjects.script.judging.inference import InferenceJudge
+from parity.subjects.script.judging.metrics import judge_metrics
 from parity.subjects.script.judging.passes import PassJudge
+from parity.subjects.script.judging.rollouts import judge_rollouts
 from parity.subjects.script.judging.updates import UpdateJudge, compare_skips
 from parity.subjects.script.lines import Tensor
 from parity.subjects.script.matching.outputs import Layers
@@ -39,6 +43,7 @@ def judge_steps(
     ranks: Sequence[Rank],
     runs: References,
     maths: Verdict | None = None,
+    metrics: Mapping[str, str] | None = None,
 ) -> Judged:
     """`verdict` has what came before the first step, and `maths` is the one in float64.
 
@@ -48,6 +53,7 @@ def judge_steps(
     layers, plan = [Layers(each, placement) for each in ranks], placement.plan()
     steps, splits_batch, of_precision = sorted(base.steps), False, runs.question == "precision"
     is_split = any(each.state == "split" for each in plan)
+    infers, unjudged = base.steps[1].infers, list[str]()
     for step in steps:
         if verdict.failed() or not compare_skips(verdict, base, ranks, step):
             break
@@ -57,7 +63,9 @@ def judge_steps(
         verdict.biases = {name: each for name, each in starts if each is not None}
         verdict.micro_batches = max(len(each.steps[step].batches) for each in ranks)
         first = len(verdict.rows)
-        passes = PassJudge(verdict, placement, layers, base, expectation, step)
+        passes = (InferenceJudge if infers else PassJudge)(
+            verdict, placement, layers, base, expectation, step
+        )
         same = (
             {c.key for c in maths.compared if c.row.step == step} if maths else expectation.outputs
         )
@@ -72,6 +80,10 @@ def judge_steps(
             judge_dropout(verdict, wholes.names.layers, base, layers, step, is_split)
         judged.outputs, splits_batch = passes.outputs, splits_batch or passes.splits_batch
         judged.clipping_hides |= passes.clipping_hides
+        if infers:
+            break
+        if not of_precision:
+            judge_rollouts(verdict, ranks, step, runs.question)
         compared = {row.check for row in verdict.rows[first:]}
         if not (base.steps[step].skipped or "gradient" in compared or verdict.failed()):
             raise CaseError(f"no weight has a gradient at step {step}, so nothing was compared")
@@ -82,12 +94,17 @@ def judge_steps(
         if (followers := placement.followers) and step != steps[-1]:
             theirs = ReferenceStep(followers.wholes, runs, step, verdict.tolerance.eps)
             UpdateJudge(verdict, followers, base, step).judge(theirs, is_last=False)
+        if not (verdict.failed() or of_precision):
+            unjudged += judge_evaluation(verdict, placement, layers, runs, step)
+    if metrics and not (verdict.failed() or of_precision):
+        judge_metrics(verdict, metrics, (base, ranks[0]), runs.question)
     verdict.rows.sort(key=lambda row: (row.step, CHECKS.index(row.check)))
     verdict.diagnosis += causes(verdict.rows, base, layers, wholes.names.layers)
-    if not (verdict.failed() or of_precision):
+    if not (verdict.failed() or of_precision or infers):
         judged.unexercised = [
             *Training(wholes, base).judge(verdict),
             *_unexercised(placement, base),
+            *dict.fromkeys(unjudged),
         ]
         whole = not is_split and all(len(each.local_shapes) == len(ranks) for each in plan)
         splits_batch |= ranks[0].steps[1].splits_batch

@@ -100,7 +100,10 @@ class UpdateJudge:
         same, such an update has nothing left to hide.
         """
         verdict, trained = self._verdict, [each for each in wholes if each.trained]
-        apart = {each.name: next(self._settings_apart(each), "") for each in trained}
+        apart = {
+            each.name: next(settings_apart(self._placement, each, self._reference, self._step), "")
+            for each in trained
+        }
         updates = {row.name: row for row in rows if row.check == "update"}
         for whole in (each for each in trained if apart[each.name]):
             row = updates.get(whole.name)
@@ -122,20 +125,6 @@ class UpdateJudge:
             row.status, row.sensitivity, row.note = "pass", None, "judged by its settings"
             verdict.waive(waivers.ROUNDED_AWAY, self._step, whole.key)
 
-    def _settings_apart(self, whole: Whole) -> Iterator[str]:
-        ours = self._reference.steps[self._step].settings.get(whole.variables[0], {})
-        for shard, _ in self._placement.parts[whole.name]:
-            theirs = shard.run.steps[self._step].settings.get(shard.variable.id, {})
-            for name in (each for each in ours if each in theirs):
-                # A setting may have been through float32 on one side.
-                if not math.isclose(
-                    ours[name], theirs[name], rel_tol=SAME_SETTING * eps_of("float32")
-                ):
-                    yield (
-                        f"its {name} is {theirs[name]:.6g} on rank {shard.run.rank}, and "
-                        f"{ours[name]:.6g} in the reference"
-                    )
-
     def _to_the_last_bits(self, whole: Whole, row: TensorResult) -> bool:
         """Muon's floor is wide for its own 16 bits, and a gap within that may be a fault."""
         start = whole.start(self._reference, self._step)
@@ -145,6 +134,19 @@ class UpdateJudge:
         if start is None or unproven is None or eps_of(start.dtype) > NARROW_EPS:
             return row.max_abs == 0
         return unproven[1] <= SAME_WEIGHTS * eps_of(start.dtype) * distance(start).two
+
+
+def settings_apart(placement: Placement, whole: Whole, reference: Rank, step: int) -> Iterator[str]:
+    ours = reference.steps[step].settings.get(whole.variables[0], {})
+    for shard, _ in placement.parts[whole.name]:
+        theirs = shard.run.steps[step].settings.get(shard.variable.id, {})
+        for name in (each for each in ours if each in theirs):
+            # A setting may have been through float32 on one side.
+            if not math.isclose(ours[name], theirs[name], rel_tol=SAME_SETTING * eps_of("float32")):
+                yield (
+                    f"its {name} is {theirs[name]:.6g} on rank {shard.run.rank}, and "
+                    f"{ours[name]:.6g} in the reference"
+                )
 
 
 def own_rounding(found: Joined) -> Floor:

@@ -1,5 +1,6 @@
 """Puts the ranks' layer outputs together, over micro-batches and shards, as the reference's."""
 
+import copy
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -17,6 +18,7 @@ from parity.subjects.script.matching.names import Names, Renaming, is_under, par
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.rows import Block, Rows
 from parity.subjects.script.matching.search import Cut
+from parity.subjects.script.matching.tokens import Tokens
 from parity.subjects.script.pool import OnlySummed
 from parity.subjects.script.recording import Rank
 
@@ -70,6 +72,11 @@ class Layers:
                 for layer in (None, *(ids.get(parent(each), -1) for each in whole.aliases)):
                     self.cuts[layer][along] = size
 
+    def evaluating(self) -> "Layers":
+        view = copy.copy(self)
+        view.run = self.run.evaluating()
+        return view
+
 
 def _cut_axes(
     local: tuple[int, ...], whole: tuple[int, ...], cut: Cut
@@ -109,6 +116,8 @@ class Outputs:
         """None if the ranks' tensors can't be made into all of it."""
         pieces, guessed, met = [], False, Counter[int]()
         lines = self._lines[wanted.of, wanted.part, wanted.call]
+        if self._rows.tokens:
+            return self._by_tokens(self._rows.tokens, wanted, expected)
         for rank, line, sure in lines:
             if line.summed != wanted.summed and not (wanted.summed and _is_whole_sums(line)):
                 raise OnlySummed("the sides have summed other entries")
@@ -124,6 +133,16 @@ class Outputs:
                 raise OnlySummed("single entries may show where a shard lies")
             return None
         return Output(joined, guessed)
+
+    def _by_tokens(self, tokens: Tokens, wanted: Tensor, expected: np.ndarray) -> Output | None:
+        """A side that decodes may return its cache after what the other returns alone."""
+        alike = {"": ":0", ":0": ""}.get(wanted.part, wanted.part)
+        parts = (self._lines[wanted.of, part, wanted.call] for part in (wanted.part, alike))
+        lines = next(filter(None, parts), [])
+        if any(line.summed != wanted.summed for _, line, _ in lines):
+            raise OnlySummed("the sides have summed other entries")
+        found = tokens.joined(wanted, expected, [(rank.run, line) for rank, line, _ in lines])
+        return Output(found, guessed=False) if found else None
 
     def _blocks_of(
         self, rank: int, batch: int, number: int, wanted: Tensor

@@ -131,15 +131,14 @@ class Placement:
 def place(wholes: Wholes, ranks: Sequence[Rank], rules: Rules) -> Placement:
     by_rank = [shards_of(Names(each, wholes.are_followers)) for each in ranks]
     shards, tried = [each for rank in by_rank for each in rank], []
+    is_untrained = wholes.are_followers or wholes.survey.steps[1].infers
     if not wholes.are_followers and (unused := rules.unused(list(wholes))):
         raise CaseError(f"--layout's pattern {unused[0]!r} matches no weight of the reference")
     for cuts in Attempts(wholes, by_rank, rules):
         tried.append(placement := Placement(wholes, shards, cuts))
-        if not (
-            placement.unplaced or placement.lacking or (wholes.are_followers and placement.left_out)
-        ):
+        if not (placement.unplaced or placement.lacking or (is_untrained and placement.left_out)):
             return placement
-    if wholes.are_followers:
+    if is_untrained:
         return max(tried, key=lambda each: len(each.placed))
     best = min(tried, key=lambda p: (any(p.objections()), len(p.unplaced) + len(p.lacking)))
     if not (objection := next(best.objections(), None)):

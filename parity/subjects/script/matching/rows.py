@@ -14,7 +14,9 @@ from parity.core.wording import count
 from parity.judge import ranks as wording
 from parity.judge.constants import UNSTEADY
 from parity.subjects.script.lines import Tensor
+from parity.subjects.script.matching.documents import Text, texts_of
 from parity.subjects.script.matching.search import comparable
+from parity.subjects.script.matching.tokens import Tokens, match_tokens
 from parity.subjects.script.recording import Rank
 
 Row = tuple[int, int]
@@ -58,6 +60,12 @@ class Rows:
     problem: str = ""
     excusable: bool = False
     """Right gradients would show that the problem is only padding, or another encoding."""
+    seen: dict[Row, float] = field(default_factory=dict)
+    """How often the ranks get each of the reference's rows."""
+    foreign: int = 0
+    """How many of theirs are not the reference's."""
+    tokens: Tokens | None = None
+    """If the sides are lined up by their tokens, and not by their rows."""
 
 
 def inputs_by_pass(run: Rank, step: int) -> dict[int, list[Tensor]]:
@@ -68,7 +76,38 @@ def inputs_by_pass(run: Rank, step: int) -> dict[int, list[Tensor]]:
     return found
 
 
+def texts_in(run: Rank, step: int) -> dict[int, Text]:
+    return texts_of(run, inputs_by_pass(run, step))
+
+
 def match_rows(reference: Rank, candidate: Sequence[Rank], step: int, mesh: Mesh) -> Rows:
+    rows, infers = _by_rows(reference, candidate, step, mesh), reference.steps[step].infers
+    is_padded = any(each.width for each in rows.blocks.values())
+    if not (rows.problem or is_padded or infers):
+        return rows
+    theirs = {each.rank: texts_in(each, step) for each in candidate}
+    if not (tokens := match_tokens(texts_in(reference, step), theirs, has_cache=infers)):
+        return rows
+    if infers and tokens.decodes:
+        # A lone token says nothing of its row, unless all ranks take the reference's passes.
+        is_better = bool(rows.problem) or not _are_all_whole(rows)
+    elif rows.problem:
+        is_better = tokens.are_the_same or (infers and not any(rows.seen.values()))
+    else:
+        is_better = is_padded and tokens.are_the_same and tokens.has_left_padding
+    if is_better:
+        rows.tokens, rows.problem, rows.excusable = tokens, "", False
+    elif rows.problem and not any(rows.seen.values()):
+        rows.problem = tokens.problem
+    return rows
+
+
+def _are_all_whole(rows: Rows) -> bool:
+    wholes = {tuple((b, at) for at in range(shape[0])) for b, shape in rows.shapes.items()}
+    return all(each.rows in wholes and not each.width for each in rows.blocks.values())
+
+
+def _by_rows(reference: Rank, candidate: Sequence[Rank], step: int, mesh: Mesh) -> Rows:
     lines = {batch: each for batch, each in inputs_by_pass(reference, step).items() if each}
     firsts = {batch: reference.read(each[0]) for batch, each in lines.items()}
     rows = Rows({batch: each.shape for batch, each in firsts.items()})
@@ -93,7 +132,7 @@ def match_rows(reference: Rank, candidate: Sequence[Rank], step: int, mesh: Mesh
             rows.blocks[run.rank, batch] = given[content, met[content]]
     if matches:
         rows.compared = True
-        rows.problem, rows.excusable = _problem(matches, firsts, mesh)
+        rows.problem, rows.excusable = _problem(rows, matches, firsts, mesh)
     return rows
 
 
@@ -240,8 +279,9 @@ def _equal_rows(local: np.ndarray, wholes: dict[int, np.ndarray]) -> list[tuple[
 
 
 def _problem(
-    matches: dict[tuple[int, int], _Match], firsts: dict[int, np.ndarray], mesh: Mesh
+    rows: Rows, matches: dict[tuple[int, int], _Match], firsts: dict[int, np.ndarray], mesh: Mesh
 ) -> tuple[str, bool]:
+    """It also fills in how often each row is seen."""
     axis = Counter(each.axis for each in matches.values()).most_common(1)[0][0]
     cut = any(each.columns for each in matches.values())
     seen = {
@@ -257,6 +297,8 @@ def _problem(
             for batch, at in equals if match.axis == axis else ():
                 seen[batch][at, list(match.columns) if match.columns else ...] += 1 / len(equals)
                 holders[batch, at].add(rank)
+    rows.foreign = foreign.total()
+    rows.seen = {(b, at): float(n) for b, each in seen.items() for at, n in enumerate(each.max(1))}
     least, most = (np.concatenate([f(a, axis=1) for a in seen.values()]) for f in (np.min, np.max))
     total, missing, sentences = len(least), int((least == 0).sum()), []
     usual = np.median(most[most > 0]) if most.any() else 0

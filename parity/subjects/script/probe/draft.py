@@ -25,7 +25,7 @@ class Draft:
         with self._values as values:
             values.seek(0)
             for line, size in self._lines:
-                if isinstance(line, Tensor):
+                if isinstance(line, Tensor) and not line.parts:
                     writer.add_values(line, values.read(size))
                 else:
                     writer.add(line)

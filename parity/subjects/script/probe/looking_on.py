@@ -1,4 +1,4 @@
-"""Bounds the steps that a script takes after those that are recorded, to see if it undoes them."""
+"""Bounds what a script does after its recorded steps, as it evaluates or may undo them."""
 
 import sys
 import threading
@@ -12,8 +12,9 @@ _LEAVES_THE_PROCESS = ("subprocess.Popen", "os.system", "os.exec")
 
 
 class LookingOn:
-    def __init__(self, folder: Path, give_up: Callable[[], None]) -> None:
-        """`give_up` ends the run. It may be called from another thread."""
+    def __init__(self, folder: Path | None, give_up: Callable[[], None]) -> None:
+        """`give_up` ends the run. It may be called from another thread, and is once a rank has
+        finished its recording in `folder`."""
         self._folder, self._give_up, self._is_on = folder, give_up, True
         self._deadline = time.monotonic() + MOST_SECONDS
         threading.Thread(target=self._wait, daemon=True).start()
@@ -25,7 +26,8 @@ class LookingOn:
     def _wait(self) -> None:
         """A rank that has finished answers no collective."""
         while self._is_on:
-            if time.monotonic() > self._deadline or any(self._folder.glob("rank*.done")):
+            is_alone = self._folder and any(self._folder.glob("rank*.done"))
+            if time.monotonic() > self._deadline or is_alone:
                 self._give_up()
             time.sleep(0.5)
 

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import fcntl
 import os
+import platform
 import signal
 import sys
 import threading
@@ -20,6 +21,8 @@ from parity.subjects.script.recording import Rank, Writer, all_done, index_path
 from parity.subjects.script.site.sitecustomize import launched_as
 
 STACK_SIGNAL = signal.SIGUSR2
+PRINTED_BEFORE = "before"
+"""Ends the name of a file that has the size of a log as training began."""
 _WAIT_FOR_OTHERS = 60.0
 """In seconds, for ranks with no `Meeting`, which may never see each other finish."""
 
@@ -76,6 +79,10 @@ class Process:
     def unnudged(self) -> Rank | None:
         return self._own_part_of(self.orders.unnudged)
 
+    @cached_property
+    def border(self) -> Rank | None:
+        return self._own_part_of(self.orders.border)
+
     def _own_part_of(self, recording: str) -> Rank | None:
         """Once this process has begun to record, and so knows its rank if it can."""
         rank = min(self._writers, default=(launched_as() or (0,))[0])
@@ -87,6 +94,9 @@ class Process:
 
     def begin_training(self) -> None:
         self.mark("training")
+        if self.orders.goes_on:
+            log = os.fstat(1)
+            (self.folder / f"{log.st_ino}.{PRINTED_BEFORE}").write_text(str(log.st_size))
         for tell in reversed(self.as_training_begins):
             tell()
 
@@ -125,7 +135,7 @@ class Process:
         for writer in self._writers.values():
             for add_to in () if problem else self.as_recording_ends:
                 add_to(writer)
-            writer.close(problem, self.meeting.run if self.meeting else "")
+            writer.close(problem, self.meeting.run if self.meeting else "", _packages())
         if self.meeting:
             self.meeting.finish()
         if problem:
@@ -183,3 +193,13 @@ class Process:
                     os.kill(self.orders.supervisor, 0)
                 time.sleep(1)
         os._exit(1)
+
+
+def _packages() -> dict[str, str]:
+    """A lazy module would import something if it were asked for an attribute."""
+    found = {"Python": platform.python_version()}
+    for name, module in list(sys.modules.items()):
+        if "." not in name and name[:1] != "_" and name not in sys.stdlib_module_names:
+            version = getattr(module, "__dict__", {}).get("__version__")
+            found |= {name: str(version)} if isinstance(version, str) else {}
+    return found

@@ -58,10 +58,13 @@ class Command:
         self._templates = Templates(folder())
 
     @contextlib.contextmanager
-    def new_files(self) -> Iterator[View]:
-        """For one run."""
+    def new_files(self, inherited: Path | None = None) -> Iterator[View]:
+        """For one run: the user's, or those that an earlier run has left."""
         try:
-            self.view.lay_out()
+            if inherited:
+                self.view.lay_out_from(inherited)
+            else:
+                self.view.lay_out()
             yield self.view
         finally:
             self.view.discard()
@@ -145,7 +148,8 @@ class Command:
         while (code := self._exit_status(folder)) is None:
             self._templates.answer(self.view)
             stopped = any((folder / f"{name}.mark").exists() for name in ("problem", "twice"))
-            if stopped or self.view.refused() or all_done(folder, since=started):
+            is_done = not orders.runs_to_its_end and all_done(folder, since=started)
+            if stopped or self.view.refused() or is_done:
                 break
             if time.monotonic() > deadline:
                 return Ending(None, timed_out=True)
@@ -186,7 +190,7 @@ class Commands:
     def __init__(self, files: Files | None = None, shared: Sequence[Path] = ()) -> None:
         """`shared` are further folders that the probe has to write to."""
         self._files, self._shared = files or Files(), shared
-        self._started: dict[tuple[str, bool, int, str, int, int], Command] = {}
+        self._started: dict[tuple[str, bool, int, str, int, int, View | None], Command] = {}
         self._janitor, self._numbers = Janitor(), itertools.count()
         (runs := self._janitor.folder / "runs").mkdir()
         self.folder = runs.resolve()
@@ -196,11 +200,16 @@ class Commands:
     def views(self) -> Views:
         return Views(self._files, self._janitor.folder, [self.folder, *self._shared])
 
-    def get(self, text: str, orders: Orders) -> Command:
-        """Jobs that share a command need not start it again, unless they need other devices."""
-        key = text, orders.reference, orders.seed, orders.device, orders.gpus, orders.jax_devices
+    def get(self, text: str, orders: Orders, view: View | None = None) -> Command:
+        """Jobs that share a command need not start it again, unless they need other devices.
+
+        One that resumes another has that one's `view`.
+        """
+        devices = orders.device, orders.gpus, orders.jax_devices
+        key = text, orders.reference, orders.seed, *devices, view
         if key not in self._started:
-            self._started[key] = Command(text, self.views.new(), self._janitor, self.new_folder)
+            view = view or self.views.new()
+            self._started[key] = Command(text, view, self._janitor, self.new_folder)
         return self._started[key]
 
     def release(self, candidate: str) -> None:

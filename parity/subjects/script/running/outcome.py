@@ -10,6 +10,8 @@ from parity.core.frames import own_frame
 from parity.core.records import Status
 from parity.core.wording import count, one_line, printable
 from parity.subjects.script.files.view import View
+from parity.subjects.script.orders import Orders
+from parity.subjects.script.probe.process import PRINTED_BEFORE
 from parity.subjects.script.probe.template import LOG
 from parity.subjects.script.recording import Rank, all_done, ranks_in
 from parity.subjects.script.running import gpu_only
@@ -34,6 +36,8 @@ _RECORD = (
 class Unfinished(Exception):
     counted_gpus = False
     """The script asked how many GPUs there are, and then ended with no step."""
+    only_infers = False
+    """The script called a module, and ended with no optimizer and no backward pass."""
 
     def __init__(self, status: Status, message: str, details: str = "", taken: int = 0) -> None:
         """`taken` is the number of steps that it got through."""
@@ -45,10 +49,9 @@ class NeedsGPUs(Unfinished):
     """It asked for what only a real GPU can do."""
 
 
-def recorded(
-    side: str, folder: Path, ending: Ending, steps: int, timeout: float, view: View
-) -> list[Rank]:
+def recorded(side: str, orders: Orders, ending: Ending, timeout: float, view: View) -> list[Rank]:
     """Every rank's recording, or else `Unfinished`. `side` is the subject of its sentence."""
+    folder, steps = Path(orders.folder), orders.steps
     ranks = ranks_in(folder)
     problems = [each.end.problem for each in ranks if each.end and each.end.problem]
     twice = (folder / "twice.mark").exists()
@@ -56,12 +59,15 @@ def recorded(
     # A forked rank that ends right after its last step has no chance to say that it is done.
     ended_there = ending.code == 0 and taken == steps and len(ranks) == ranks[0].header.world_size
     ended_there = ended_there and not any(s.skipped for each in ranks for s in each.steps.values())
-    if (all_done(folder) or ended_there) and not (problems or twice or ending.refused):
+    is_done = all_done(folder) and (ending.code == 0 or not orders.runs_to_its_end)
+    if (is_done or ended_there) and not (problems or twice or ending.refused):
+        ranks[0].printed = _printed(folder) if orders.goes_on else ""
         return ranks
     status: Status = "error"
     if ending.code and not ending.timed_out:  # a launcher ends the other ranks wherever they are
         taken = max((len(each.steps) for each in ranks), default=0)
     after = f"after {taken} of {count(steps, 'step')}" if taken else "before its first step"
+    after = "before its end" if orders.runs_to_its_end else after
     logs, remark = _logs(folder, view), ""
     if ending.refused:
         cause = refusal(ending.refused)
@@ -88,7 +94,17 @@ def recorded(
     error = Unfinished(status, f"{side} {cause}. {remark}".rstrip(), details, taken)
     has_ended = ending.code is not None and not taken
     error.counted_gpus = has_ended and (folder / "counted.mark").exists()
+    error.only_infers = ending.code == 0 and not taken and (folder / "infers.mark").exists()
     raise error
+
+
+def _printed(folder: Path) -> str:
+    """By the first rank, once training had begun."""
+    log = next(filter(Path.exists, (folder / "rank0.log", folder / LOG)))
+    before = folder / f"{log.stat().st_ino}.{PRINTED_BEFORE}"
+    return log.read_bytes()[int(before.read_text()) if before.exists() else 0 :].decode(
+        errors="replace"
+    )
 
 
 def refusal(reason: str) -> str:

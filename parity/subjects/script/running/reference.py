@@ -65,4 +65,6 @@ class Reference:
 
     def _joined(self, joiner: Joiner, ranks: list[Rank], is_strict: bool) -> Rank:
         self._ranks[folder := self._new_folder()] = ranks
-        return joiner.join(ranks, folder, is_strict)
+        whole = joiner.join(ranks, folder, is_strict)
+        whole.printed = ranks[0].printed
+        return whole

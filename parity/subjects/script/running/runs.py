@@ -11,6 +11,7 @@ from parity.processes.capacity import cpu_limit
 from parity.processes.scratch import remove_trees
 from parity.subjects.script import loops, sparing
 from parity.subjects.script.files.prepared import Prepared
+from parity.subjects.script.files.view import View
 from parity.subjects.script.judging.repeats import begin_alike
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.pool import NotKept, OnlySummed
@@ -24,6 +25,8 @@ from parity.subjects.script.running.outcome import Unfinished, recorded
 from parity.subjects.script.running.progress import Clock, Progress
 from parity.subjects.script.running.reference import Reference
 from parity.subjects.script.running.room import Room
+
+_RESUMED, _RESUMES = "The resumed run", {"resumes": True, "undone": 0}
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Runs:
     ) -> None:
         """`others` are the further jobs that share the reference."""
         candidates = [each.candidate for each in (script, *others)]
+        candidates += [script.then] if script.then else []
         self.allotment = Allotment(script.device, script.reference, candidates)
         self._script, self._commands, self._tell = script, commands, progress
         self.room, self._keeper = (
@@ -53,8 +57,14 @@ class Runs:
         """Whether this job leaves off the disk what it does not expect to need."""
         self.sums = False
         """Whether further runs record their layers' outputs as sums."""
-        self._sides: dict[tuple[str, str, int], _Side] = {}
-        self._surveys: dict[tuple[int, bool, bool], list[Rank] | Unfinished] = {}
+        self.metrics = script.metrics
+        self._sides: dict[tuple[str, str, int, str], _Side] = {}
+        self._surveys: dict[tuple[int, bool, bool, str], list[Rank] | Unfinished] = {}
+        self._infers = False
+        self._lead_in: dict[str, Any] = {}
+        """The reference's orders, once the candidate is the run that resumes."""
+        self._saved: tuple[View, Path] | None = None
+        """The view of the run that has saved, and a copy of its files."""
         self._joined = Reference(self.folder)
         self._sizes: dict[str, int] = {}
         """By side, its number of ranks."""
@@ -73,7 +83,7 @@ class Runs:
 
     def survey(self, steps: int, counts_skipped: bool = False) -> Rank:
         """The reference's run as it is written, which all candidates share."""
-        key = steps, counts_skipped, self.compiles
+        key = 1 if self._infers else steps, counts_skipped, self.compiles, self._border
         orders = {"steps": steps, "counts_skipped": counts_skipped, "sums": False}
         orders |= sparing.AFTER_THE_START
         if key not in self._surveys:
@@ -83,6 +93,10 @@ class Runs:
                     lambda: self._reference(purpose, orders, for_all_jobs=True), self.progress
                 )
             except Unfinished as error:
+                if error.only_infers and not self._infers:
+                    self._infers = True
+                    self.progress("The reference has no optimizer, so its model's calls are judged")
+                    return self.survey(steps, counts_skipped)
                 self._surveys[key] = self._explained(error, orders)
         if isinstance(found := self._surveys[key], Unfinished):
             raise found
@@ -102,9 +116,40 @@ class Runs:
         return self._joined.ranks_of(reference)
 
     def candidate(self, text: str, purpose: str = "", **orders: Any) -> list[Rank]:
+        if self._lead_in:
+            return self._run(_RESUMED, text, purpose, orders | _RESUMES)
         ranks = self._run("The candidate", text, purpose, orders)
         self._count("candidate", len(ranks))
         return ranks
+
+    def to_its_end(self, text: str, moment: str = "") -> list[Rank]:
+        """The candidate, whose files are then those of the run that resumes it."""
+        purpose = "to its end" + ", and recorded where it saves" * bool(moment)
+        self.progress(f"Running the candidate {purpose}")
+        fields = self._common_orders(text, is_reference=False)
+        orders = Orders(str(self.folder()), 1, saves=True, moment=moment, **fields)
+        return self._run_once("The candidate", text, orders, Prepared(self.folder()), False)
+
+    def resumed(self, text: str) -> list[Rank]:
+        """Only to see where it takes up."""
+        self.progress("Running the resumed run, to see where it takes up")
+        fields = self._common_orders(text, is_reference=False)
+        fields |= _RESUMES | sparing.AFTER_THE_START | {"goes_on": False}
+        orders = Orders(str(self.folder()), 1, counts_skipped=True, **fields)
+        return self._run_once(_RESUMED, text, orders, Prepared(self.folder()), False)
+
+    def resume(self, after: int, border: Path) -> None:
+        """From now on the reference goes on from `border`, and the candidate is the resumed run."""
+        cut = self._joined.orders_for_ranks({"given": str(border), "steps": 1})["given"]
+        if self.spares:
+            earlier = [each for each in self._of_job if each not in (border, Path(cut))]
+            self._keeper.forget(lambda line: line.kind != "input", earlier)
+        self._lead_in = {"after": after, "border": cut, "undone": 0}
+        self._joined, self.sums = Reference(self.folder), False
+
+    @property
+    def _border(self) -> str:
+        return str(self._lead_in.get("border", ""))
 
     def end_job(self) -> None:
         """Free what only this job needed."""
@@ -114,6 +159,7 @@ class Runs:
         remove_trees(self._of_job)
         self._keeper.sweep()
         self._of_job, self._joined = [], Reference(self.folder)
+        self._lead_in, self._saved = {}, None
         self._clock, self.sums = Clock(self._tell), False
         self.spares = self.may_sum = True
 
@@ -136,7 +182,7 @@ class Runs:
         self._keeper.sweep()
 
     def _reference(self, purpose: str, orders: dict[str, Any], for_all_jobs: bool) -> list[Rank]:
-        text, orders = self._script.reference, orders | {"reference": True}
+        text, orders = self._script.reference, orders | {"reference": True} | self._lead_in
         ranks = self._run("The reference", text, purpose, orders, for_all_jobs)
         self._count("reference", len(ranks))
         return ranks
@@ -164,15 +210,12 @@ class Runs:
         self, name: str, text: str, purpose: str, given: dict[str, Any], for_all_jobs: bool = False
     ) -> list[Rank]:
         """A run that the prepared files have misled is made again with fewer of them."""
-        fields: dict[str, Any] = {"seed": self._script.seed, "supervisor": os.getpid()}
-        fields |= {"sums": self.sums} | given
+        fields = self._common_orders(text, bool(given.get("reference")))
+        fields |= {"sums": self.sums} | given | ({"steps": 1} if self._infers else {})
         if not (self.spares or for_all_jobs):
             fields["left_out"] = ()
-        fields |= self.allotment.orders_for(text, bool(given.get("reference")))
-        fields["jax_devices"] = self._script.jax_devices(bool(given.get("reference")))
-        key, said = (name, text, fields["seed"]), f"Running {name.lower()}"
+        key, said = (name, text, fields["seed"], self._border), f"Running {name.lower()}"
         self.progress(f"{said}, {purpose}" if purpose else said)
-        fields["eager"] = not self.compiles
         if side := self._sides.get(key):
             fields |= loops.orders_from(side.first)
             if fields.get("float64"):
@@ -199,28 +242,44 @@ class Runs:
             side.prepared.give_up_some()
             self.progress(f"{said} again, without some files that its first run made")
 
+    def _common_orders(self, text: str, is_reference: bool) -> dict[str, Any]:
+        script = self._script
+        return self.allotment.orders_for(text, is_reference) | {
+            "seed": script.seed,
+            "supervisor": os.getpid(),
+            "jax_devices": script.jax_devices(is_reference),
+            "eager": not self.compiles,
+            "infers": self._infers,
+            "goes_on": bool(script.metrics),
+        }
+
     def _run_once(
         self, name: str, text: str, orders: Orders, prepared: Prepared, is_first: bool
     ) -> list[Rank]:
-        command, timeout = self._commands.get(text, orders), self._script.timeout
+        shared, inherited = self._saved if orders.resumes and self._saved else (None, None)
+        command, timeout = self._commands.get(text, orders, shared), self._script.timeout
         folder = Path(orders.folder)
 
         def tick() -> None:
             self.room.stop_if_full()
             self._clock.tick(folder, orders.steps)
 
-        with command.new_files() as view:
+        with command.new_files(inherited) as view:
             prepared.lend(view)
             ending = command.run(orders, timeout, tick)
             self._clock.has_run(name, ending.seconds)
             self.room.stop_if_full()
+            if orders.saves:
+                remove_trees([self._saved[1]] if self._saved else [])
+                self._saved = view, self.folder() / "files"
+                view.copy_to(self._saved[1])
             if not is_first:
                 prepared.take_back(view)
             elif (training := folder / "training.mark").exists():
                 prepared.collect(view, until=training.stat().st_ctime_ns)
         if (folder / "not-kept.mark").exists():
             raise NotKept("the reference is to be given it")
-        return recorded(name, folder, ending, orders.steps, timeout, view)
+        return recorded(name, orders, ending, timeout, view)
 
 
 def _threads_for(ranks: Sequence[Rank]) -> int:

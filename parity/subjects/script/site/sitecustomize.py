@@ -21,7 +21,7 @@ _LEFT_EMPTY = ("subjects", "subjects.torch")
 """Packages whose `__init__` imports the rest of the harness, and all that it depends on."""
 _OLDEST_PYTHON, _OLDEST_TORCH = (3, 10), (2, 4)
 _SEEDED = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
-_PROBED = ("torch", "keras", "torch.distributed.fsdp", "jax", "optax", "equinox")
+_PROBED = ("torch", "keras", "torch.distributed.fsdp", "accelerate", "jax", "optax", "equinox")
 _for_files: "dict[str, Any]" = {}
 """By module: what the run's private view of the files does once that is imported."""
 _LAUNCHERS = (

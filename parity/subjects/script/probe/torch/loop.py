@@ -10,6 +10,7 @@ import contextlib
 import multiprocessing.util
 import os
 import socket
+import sys
 import threading
 import traceback
 import weakref
@@ -24,13 +25,16 @@ from torch.optim import Optimizer
 
 from parity.core.errors import summary_of
 from parity.frameworks.torch import ranks, rounding
+from parity.subjects.script.border import Moment
 from parity.subjects.script.lines import Dropout, Step, Tensor
 from parity.subjects.script.orders import Orders
 from parity.subjects.script.probe.looking_on import MOST_STEPS, LookingOn
 from parity.subjects.script.probe.process import Process
+from parity.subjects.script.probe.torch.border import Border
 from parity.subjects.script.probe.torch.by_hand import ByHand, Write
 from parity.subjects.script.probe.torch.census import Census
 from parity.subjects.script.probe.torch.compiled import Compiled
+from parity.subjects.script.probe.torch.evaluation import Evaluation
 from parity.subjects.script.probe.torch.gradients import Gradients, dry_run
 from parity.subjects.script.probe.torch.passes import Passes
 from parity.subjects.script.probe.torch.tape import Tape
@@ -55,6 +59,9 @@ class Loop:
         self._rounding, self._is_rounding = contextlib.ExitStack(), False
         self.by_hand = ByHand(self._before_write)
         self._undone = 0
+        self.has_called = self._has_had_optimizer = self._has_started_over = False
+        self._is_past_border = False
+        self._going_on: LookingOn | None = None
         self.saved: set[int] = set()
         """Checksums of what the script has put in files before its first update."""
         self._ending = threading.Lock()
@@ -65,6 +72,9 @@ class Loop:
     def _begin_anew(self) -> None:
         """All that belongs to one recording."""
         self.tape = Tape(self._process)
+        self.border = Border(self.tape)
+        self.evaluation: Evaluation | None = None
+        """None until the first update, since the reference has its own weights before step 1."""
         self._first_weights: FirstWeights | None = None
         """None until the census is taken."""
         self._began_without_optimizer = self.has_optimizer_since = False
@@ -99,6 +109,7 @@ class Loop:
             elif self._began_without_optimizer and not self._first[1].backwards and not self.stack:
                 self._start_over()
         self.census.add_optimizer(optimizer)
+        self._has_had_optimizer = True
         if self._orders.bare and not self.step.step:
             with self.guarded():
                 self.ahead(optimizer)
@@ -106,7 +117,8 @@ class Loop:
     def begin(self, first: nn.Module | None) -> None:
         """A new step, unless one is under way."""
         if max(self.passes.count, self.gradients.backwards) > MOST_PASSES:
-            self._stop(f"it took {MOST_PASSES:,} passes without updating its weights")
+            advice = ". Give it fewer inputs, or fewer tokens to generate" * self._orders.infers
+            self._stop(f"it took {MOST_PASSES:,} passes without updating its weights{advice}")
         if self.step.step and self._was_set_up(first):
             self._start_over()
         if self.step.step and not self.calls and not self._skipped_by_hand():
@@ -114,8 +126,15 @@ class Loop:
         if self._is_undone():
             self._undone += self.step.step
             self._start_over()
+        if self._leads_in and self.step.step == self._orders.after:
+            self._is_past_border = True
+            self._start_over()
         if self.step.step:
+            self._reach(is_over=True)
+            if self.evaluation:
+                self.evaluation.before_a_step()
             if self.is_last:
+                self._close_evaluation()
                 self.end()
             self._taken += self._counts
         if self.step.step - self._taken > MOST_SKIPPED:
@@ -134,6 +153,8 @@ class Loop:
         """Whether the passes so far, which began with no optimizer, came before training."""
         if not self._began_without_optimizer:
             return False
+        if self._orders.infers:
+            return bool(first and self.census.is_outdated(first))
         if self.has_optimizer_since:
             return bool(first or not self.passes.count)
         if not first or self.calls or self.step.step > 1:
@@ -158,6 +179,7 @@ class Loop:
         self._process.start_over()
         self.census.forget()
         self._begin_anew()
+        self._has_started_over = True
 
     def _skipped_by_hand(self) -> bool:
         """Ends the step, if its gradients overflowed and the script has thrown them away."""
@@ -170,6 +192,7 @@ class Loop:
         self._began_without_optimizer = not self.census.has_optimizer
         self.has_optimizer_since = False
         self.tape.is_muted = self._undone < (self._orders.undone or 0) and not self._orders.redrawn
+        self.tape.is_muted |= self._leads_in or self._orders.saves
         has_a_rank = self._process.is_recording or (self._orders.given and ranks.process())
         if self._began_without_optimizer and not has_a_rank:
             self.tape.begin_draft()
@@ -179,6 +202,8 @@ class Loop:
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
         self.casts.clear()  # `start` shows what those of the set-up did
         self.census.take(self.tape, first)
+        self.border.give_weights(self.census.variables)
+        self._reach(is_over=True)
         self._first_weights = FirstWeights(self.census.variables)
         layers = (self.census.layers.get(id(each)) for each in self.early)
         self.called.update(each for each in layers if each is not None)
@@ -216,9 +241,23 @@ class Loop:
         if not self.tape.is_muted:
             self._process.steps_done = self.step.step
 
+    def _reach(self, is_over: bool) -> None:
+        taken = self._taken + bool(self.step.step and not self.step.skipped)
+        self.border.reach(Moment(self.step.step, taken, is_over, []), self.census.variables)
+
+    def _close_evaluation(self) -> None:
+        if self.evaluation:
+            self.evaluation.close()
+        self.evaluation = None
+
     def stepped(self) -> None:
         step = self.step
         self.calls += 1
+        if self.calls == 1:
+            self._close_evaluation()
+            if not self.tape.is_muted:
+                self.evaluation = Evaluation(self.tape, self.census, step.step, self.guarded)
+        self._reach(is_over=False)
         if self._orders.redrawn:
             self._stop()
         step.batches, step.roots = self.passes.trained_on, list(self.passes.roots)
@@ -237,9 +276,11 @@ class Loop:
             self._leave_out_dry_run()
         if self._first_weights:
             self._first_weights.look()
-        if self.is_last:
+        if self.is_last and not step.infers:
             self.tape.values(step.step + 1, self.census.variables)
-            if self.calls == self._calls_before:  # or only the next pass shows that it is over
+            if self._orders.goes_on:
+                self._going_on = self._going_on or LookingOn(None, self._stop)
+            elif self.calls == self._calls_before:  # or only the next pass shows that it is over
                 self.end()
 
     def _leave_out_dry_run(self) -> None:
@@ -292,7 +333,12 @@ class Loop:
 
     @property
     def is_last(self) -> bool:
-        return self._counts and self._taken + 1 >= self._orders.steps
+        is_unrecorded = self._leads_in or self._orders.saves
+        return self._counts and self._taken + 1 >= self._orders.steps and not is_unrecorded
+
+    @property
+    def _leads_in(self) -> bool:
+        return bool(self._orders.after) and not self._is_past_border
 
     def round(self, on: bool) -> None:
         """Round each result at random, but not while the script loads its data."""
@@ -331,6 +377,7 @@ class Loop:
                 self.by_hand.pause()
                 if last_line:
                     writer.add(last_line)
+                self.border.close()
                 self._process.finish(problem)
 
     def _forked(self) -> None:
@@ -339,16 +386,29 @@ class Loop:
         if self.looking_on:
             self.looking_on.end()
             self.looking_on = None
+        if self._going_on:
+            self._going_on.end()
         if self.tape.is_a_draft:
             self._start_over()
         self.over = self.over or bool(self._first_weights)
 
     def _at_exit(self) -> None:
-        if self.is_the_loop():
-            with self.guarded():
-                self.settle()
-            if self.looking_on or (self.calls and self.is_last and not self.tape.is_muted):
-                self._finish()
+        if not self.is_the_loop():
+            return
+        with self.guarded():
+            self.settle()
+            if self._orders.infers and self.step.step:
+                self.tape.keep_draft()
+                self.step.infers, self.step.dry = True, self._has_started_over
+                self.stepped()
+            elif self.calls and not hasattr(sys, "last_value"):  # which an exception leaves
+                self._reach(is_over=True)
+                self._close_evaluation()
+        has_ended = self.calls and self.is_last and not self.tape.is_muted
+        if self.looking_on or has_ended or (self._orders.saves and self.step.step):
+            self._finish()
+        elif self.has_called and not (self._has_had_optimizer or self._first[1].backwards):
+            self._process.mark("infers")
 
     @property
     def _orders(self) -> Orders:

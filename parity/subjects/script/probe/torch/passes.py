@@ -107,6 +107,14 @@ class Passes:
         return Tensor(kind=kind, step=self._step, of=layer, part=part, batch=self.count, call=call)
 
 
+def autocast_dtype() -> str:
+    """Empty if autocast is off."""
+    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
+    return next(
+        (str(torch.get_autocast_dtype(each)).removeprefix("torch.") for each in devices), ""
+    )
+
+
 def _tensors(nest: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for part, each in tensors_in(nest, "").items():
         if isinstance(each, torch.Tensor) and each.layout == torch.strided and is_real(each):

@@ -29,6 +29,10 @@ def _watcher(process: Process) -> Watcher:
 
 def imported(module: ModuleType, process: Process) -> None:
     watcher = _watcher(process)
+    if module.__name__ == "accelerate":
+        if accelerator := vars(module).get("Accelerator"):  # or it is a module of the script's
+            _after(accelerator, "gather_for_metrics", watcher.gathered_for_metrics)
+        return
     if module is not torch:
         _around(module.FullyShardedDataParallel, "clip_grad_norm_", watcher.clip)
         policies = (vars(module).get(name) for name in ("MixedPrecision", "MixedPrecisionPolicy"))

@@ -1,6 +1,7 @@
 """Writes torch's tensors to the recording, and puts given ones in their place."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -49,6 +50,14 @@ class Tape:
         if self._draft:
             self._draft.copy_to(self.writer)
             self._draft = None
+
+    @contextlib.contextmanager
+    def unmuted(self) -> Iterator[None]:
+        was_muted, self.is_muted = self.is_muted, False
+        try:
+            yield
+        finally:
+            self.is_muted = was_muted
 
     def add(self, line: Line) -> None:
         if not self.is_muted:

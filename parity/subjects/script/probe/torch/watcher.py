@@ -15,12 +15,14 @@ from parity.subjects.script.probe.process import Process
 from parity.subjects.script.probe.sites import calling_line
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch import masks
+from parity.subjects.script.probe.torch.border import slots_of
 from parity.subjects.script.probe.torch.by_hand import Followed
 from parity.subjects.script.probe.torch.census import has_parameters
 from parity.subjects.script.probe.torch.feeding import Feeder
 from parity.subjects.script.probe.torch.gradients import clipping_factor
 from parity.subjects.script.probe.torch.held import LocalVariable
 from parity.subjects.script.probe.torch.loop import Loop
+from parity.subjects.script.probe.torch.passes import autocast_dtype
 from parity.subjects.script.probe.torch.warm_up import marks_of
 from parity.subjects.torch.nesting import tensors_in
 
@@ -35,9 +37,16 @@ class Watcher:
         self._tracking, self._scale = False, 1.0
 
     def call(self, plain: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        def run() -> Any:
+        def unwatched() -> Any:
             with dropout.off_in(module, args, self.saw_dropout):
                 return plain(module, *args, **kwargs)
+
+        def run() -> Any:
+            loop = self.loop
+            is_untracked = loop.stack and not (self._tracking or loop.in_backward)
+            if is_untracked and loop.evaluation and loop.is_the_loop():
+                return loop.evaluation.call(module, args, kwargs, unwatched)
+            return unwatched()
 
         if self.loop.over and self.loop.looking_on:  # another thread has ended the recording
             self._process.stop()
@@ -69,6 +78,8 @@ class Watcher:
                     self.loop.step.random.append(layer)
             elif is_root:
                 self.loop.passes.made(output)
+            if is_root and self._process.orders.infers:
+                self.loop.round(False)
         return output
 
     def backward(self, plain: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +133,11 @@ class Watcher:
 
     def loss_scaled(self, scaler: Any) -> None:
         self._scale = scaler.get_scale()
+        self.loop.border.scaled_by(scaler)
+
+    def gathered_for_metrics(self, accelerator: Any) -> None:
+        if self.loop.evaluation:
+            self.loop.evaluation.step.drops_repeats = True
 
     def scaler_step(self, plain: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         calls = self.loop.calls
@@ -189,11 +205,10 @@ class Watcher:
             for held, _ in self.loop.census.of(optimizer, self.loop.tape):
                 if not self._process.orders.reference:
                     self.loop.tape.gradient_if_changed(self._line("reduced", held), held)
-                for name, slot in optimizer.state.get(held.tensor, {}).items():
-                    if isinstance(slot, torch.Tensor | int | float):
-                        slot = torch.as_tensor(slot)
-                        slot = slot if is_dtensor(slot) else held.part_of(slot)
-                        self.loop.tape.write(self._line("slot", held, str(name)), slot)
+                for name, slot in slots_of(optimizer, held):
+                    slot = slot if is_dtensor(slot) else held.part_of(slot)
+                    self.loop.tape.write(self._line("slot", held, name), slot)
+                self.loop.border.after_optimizer(held, optimizer)
             if not self._in_optimizer:
                 self.loop.stepped()
                 if self._process.orders.bare:
@@ -210,11 +225,13 @@ class Watcher:
                 self.loop.census.has_optimizer
                 or (self._may_train and any(each.requires_grad for each in module.parameters()))
             )
+            self._tracking |= self._process.orders.infers
+            self.loop.has_called = True
             if not (self._process.steps_done or self.loop.gradients.backwards):
                 self.loop.early.add(module)
             if self._tracking:
                 self.loop.begin(module)
-            elif self.loop.calls and self.loop.is_last:
+            elif self.loop.calls and self.loop.is_last and not self._process.orders.goes_on:
                 self.loop.end()
         layer = self.loop.census.layers.get(id(module))
         if layer is not None:
@@ -224,8 +241,7 @@ class Watcher:
         if layer is None or wrapped or not self._tracking:
             return None, is_root
         self._note_site(str(layer))
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            self.loop.step.autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+        self.loop.step.autocast = autocast_dtype() or self.loop.step.autocast
         return layer, is_root
 
     def _losses(self, tensors: Any, given: Any) -> Any:
@@ -294,6 +310,7 @@ class Watcher:
             step.skipped |= bool(getattr(optimizer, "found_inf", False))
             for held, group in self.loop.census.of(optimizer, self.loop.tape):
                 self.loop.tape.prepare(step.step, [held])
+                self.loop.border.before_optimizer(step.step, held, optimizer)
                 step.optimizers[held.id] = type(optimizer).__name__
                 step.settings[held.id] = _settings(group)
                 if self.loop.gradients.to_an_optimizer(held, scale):

@@ -1,0 +1,147 @@
+"""Judges the passes without gradients that follow an update, and says what was not reached."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from parity.core.arrays import is_float
+from parity.core.wording import count, listed
+from parity.judge import waivers
+from parity.judge.step import Step
+from parity.judge.verdict import Verdict
+from parity.subjects.script.judging.expected import References, ReferenceStep
+from parity.subjects.script.judging.outputs import ROWS, OutputJudge
+from parity.subjects.script.matching.outputs import Layers
+from parity.subjects.script.matching.placement import Placement
+from parity.subjects.script.matching.readers import Reader
+from parity.subjects.script.matching.rows import Row, inputs_by_pass
+from parity.subjects.script.recording import Rank
+
+_EVALUATED = replace(ROWS, name="the rows that are evaluated")
+
+
+def judge_evaluation(
+    verdict: Verdict, placement: Placement, layers: Sequence[Layers], runs: References, step: int
+) -> Iterator[str]:
+    """Of those after this step. Yields what was left unjudged."""
+    ours, theirs = (
+        runs.base.evaluations.get(-step),
+        [each.run.evaluations.get(-step) for each in layers],
+    )
+    seen = [each for each in theirs if each]
+    if runs.base.header.world_size > 1:
+        why = "the reference has several ranks" if seen else ""
+    elif not (ours and seen):
+        why = f"only the {'reference' if ours else 'candidate'} shows any" if ours or seen else ""
+    elif any(each.is_cut_short for each in (ours, *seen)):
+        why = "they are too many"
+    elif ours.random:
+        why = "the model draws random numbers in them"
+    else:
+        base = runs.base.evaluating()
+        own = [rank.evaluating() for rank, each in zip(layers, theirs, strict=True) if each]
+        eps = verdict.tolerance.eps
+        expectation = ReferenceStep(placement.wholes, References(base, runs.question), -step, eps)
+        why = _EvaluationJudge(verdict, placement, own, base, expectation, -step).judge()
+    if why:
+        yield f"Some passes without gradients were not judged, since {why}."
+
+
+class _EvaluationJudge(OutputJudge):
+    def judge(self) -> str:
+        """Returns why some were not judged."""
+        rows, lines = self._rows, self._expectation.outputs
+        if rows.tokens:
+            self._verdict.fact(_EVALUATED, -self._step)
+        elif not rows.compared or rows.foreign or not self._other_inputs_agree():
+            return "the sides give them other rows"
+        elif not self._judge_rows():
+            return ""
+        expected = self._expectation.of_evaluation()
+        self._gather_outputs(expected, None)
+        # What the training pass has shown to be a partial sum, or a shard, is one here too.
+        waived = {
+            (e.key.layer, e.key.part) for e in self._verdict.waived if e.key.check == "forward"
+        }
+        for key in list(self._theirs):
+            is_whole_numbers = not is_float(np.asarray(self._trace[key]))
+            if (key.layer, key.part) in waived or (is_whole_numbers and key not in self._floors):
+                del self._theirs[key], self._ours[key]
+        self._compare(Step(self._found))
+        passes = {lines[key].batch for key in self._theirs}
+        if len(passes) < len(self._reference.steps[self._step].batches):
+            return "their outputs are too large, are for other tokens, or have an unknown layout"
+        return ""
+
+    def _judge_rows(self) -> bool:
+        """Returns whether they pass."""
+        verdict, step, seen = self._verdict, -self._step, self._rows.seen
+        total, lost = count(len(seen), "row"), [row for row, times in seen.items() if not times]
+        if lost:
+            problem = f"of the reference's {total}, no rank gets {self._named(lost)}"
+            verdict.fact(_EVALUATED, step, problem)
+            return False
+        least = min(seen.values())
+        more = [row for row, times in seen.items() if not np.isclose(times, least)]
+        # Whole passes that come more often are ones that all ranks take, beside some that one does.
+        usual = {batch for (batch, _), times in seen.items() if np.isclose(times, least)}
+        if len(more) >= len(self._ranks):
+            more = [row for row in more if row[0] in usual]
+        said = f"of the reference's {total}, the ranks repeat {self._named(more)}"
+        if more and verdict.expects("metric"):
+            verdict.waive(waivers.REPEATED_ROWS, step, _EVALUATED, said)
+        elif more and any(each.steps[self._step].drops_repeats for each in self._ranks):
+            verdict.note(f"In evaluation, {said}. Its `gather_for_metrics` drops such repeats.")
+        elif more:
+            verdict.fact(_EVALUATED, step, said)
+            verdict.diagnosis.append(
+                "A metric then counts those twice. Deal the rows out with no padding; or, if the "
+                "script drops repeats before it counts, show that with --metric."
+            )
+            return False
+        verdict.fact(_EVALUATED, step)
+        return True
+
+    def _named(self, rows: Sequence[Row]) -> str:
+        numbers = {row: number for number, row in enumerate(self._rows.seen)}
+        return f"row{'s' * (len(rows) > 1)} {listed([str(numbers[each]) for each in rows], 8)}"
+
+    def _other_inputs_agree(self) -> bool:
+        """Rows are matched by one input. Another, such as a class to sample, may still differ."""
+        ours = inputs_by_pass(self._reference, self._step)
+        for run in self._ranks:
+            for batch, lines in inputs_by_pass(run, self._step).items():
+                block = self._rows.blocks.get((run.rank, batch))
+                if not (block and (row := block.rows[0])) or block.axis:
+                    continue
+                for line in (each for each in lines if each.shape[0] == len(block.rows)):
+                    like = (
+                        t
+                        for t in ours[row[0]]
+                        if (t.part, t.shape[1:]) == (line.part, line.shape[1:])
+                    )
+                    if (its := next(like, None)) and row[1] < its.shape[0]:
+                        a, b = self._reference.read(its)[row[1]], run.read(line)[0]
+                        if not np.allclose(np.asarray(a, float), np.asarray(b, float), 1e-2):
+                            return False
+        return True
+
+
+def not_reached(reference: Rank, ranks: Sequence[Rank], has_gone_on: bool) -> Iterator[str]:
+    """Of a torch script."""
+    reader, lacking = Reader(ranks[0]), []
+    if not reader.is_known:
+        return
+    if not any(each.evaluations for each in (reference, *ranks)):
+        lacking.append("no evaluation")
+    advice = "" if has_gone_on else "With --metric, what follows the last step is judged too."
+    epochs = [each for _, each in reader.trained_epochs(0)] if reader.loaders else []
+    if epochs and not any(each.ended for each in epochs):
+        lacking.append("no epoch's end")
+        batches = len({each.step for each in epochs[0].batches})
+        if (length := epochs[0].length) and batches:
+            passes = max(1, len(ranks[0].steps[1].batches))
+            advice = f"--steps {-(-length // passes) + 1} would go past the first epoch."
+    if lacking:
+        yield f"These steps reach {' and '.join(lacking)}. {advice}".rstrip()

@@ -1,0 +1,60 @@
+"""Compares a run with itself: the tokens that it decodes, and its training pass over them.
+
+Both sides may share a fault there, so comparing them with each other would not show it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from parity.core.arrays import is_float
+from parity.core.keys import Key
+from parity.judge.step import Expected, Step, judge_step
+from parity.judge.verdict import Verdict
+from parity.subjects.script.judging.expected import Question, floors_without_draws
+from parity.subjects.script.matching.documents import documents_of
+from parity.subjects.script.matching.rows import texts_in
+from parity.subjects.script.matching.tokens import lined_up
+from parity.subjects.script.recording import Rank
+
+_KEY = Key("forward", "output (the rollout against the training pass)", "output", "output")
+
+
+def judge_rollouts(verdict: Verdict, ranks: Sequence[Rank], step: int, question: Question) -> None:
+    """Of the rollouts between the update before this step and its passes."""
+    for run in (each.evaluating() for each in ranks):
+        if (facts := run.steps.get(1 - step)) and facts.has_next_weights and not verdict.failed():
+            _judge(verdict, run, step, question)
+
+
+def _judge(verdict: Verdict, run: Rank, step: int, question: Question) -> None:
+    trained, decoded = texts_in(run, step), texts_in(run, 1 - step)
+    # A plain pass without gradients may be meant to differ, as one with its adapters off is.
+    rollouts = [d for d in documents_of(decoded, None, False, True) if d.given < len(d.tokens)]
+    if not (rollouts and trained):
+        return
+    passes = {batch for each in rollouts for batch, _, _ in each.spots}
+    documents = documents_of(trained, None, True, False)
+    tokens = lined_up(trained, documents, {run.rank: decoded}, {run.rank: rollouts})
+    eps = verdict.tolerance.eps
+    for line in run.tensors("output", step):
+        if line.of not in run.steps[step].roots or line.batch not in trained:
+            continue
+        theirs = [
+            (run, each)
+            for each in run.tensors("output", 1 - step)
+            if (each.of, each.summed) == (line.of, line.summed) and each.batch in passes
+            if each.part == line.part or {each.part, line.part} == {"", ":0"}
+        ]
+        if not (theirs and is_float(expected := run.read(line))):
+            continue
+        if found := tokens.joined(line, expected, theirs):
+            key = replace(_KEY, name=_KEY.name.replace(" ", f"{line.part} ", 1), part=line.part)
+            floors = floors_without_draws({key: expected}, question, eps, run.steps[1 - step])
+            judge_step(verdict, step, Expected({key: expected}, floors), Step({key: found}))
+            if verdict.failed():
+                verdict.diagnosis += [
+                    f"Rank {run.rank} scores the same tokens twice with the same weights, and gets "
+                    "other outputs. So its gradients are not those of the policy that it sampled.",
+                    *tokens.first_apart(line, expected, found, ("training", "the rollout")),
+                ]
+                return
