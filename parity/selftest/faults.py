@@ -189,6 +189,40 @@ LOADERS = (
     Planted("none", "Uneven batches, two epochs and a resume"),
     Planted("context", "Sequences cut in blocks"),
 )
+OTHER_RUNS = {
+    "packed": (
+        Planted("documents_meet", "Packed documents attend to each other", "forward", "attention*"),
+        Planted("left_unshifted", "Positions count the left padding", "forward", "position"),
+        Planted("none", "Packed against padded"),
+        Planted("left", "Left padding against right"),
+    ),
+    "decoded": (
+        Planted("position_lags", "A decoded token's position is one behind", "forward", "position"),
+        Planted("none", "Decoding from a cache against a full pass"),
+    ),
+    "rollout": (
+        Planted("padding_counted", "Training counts the prompts' padding", "forward", "*rollout*"),
+        Planted("none", "Training scores what was sampled"),
+    ),
+    "evaluated": (
+        Planted("last_row_dropped", "Evaluation loses a row", "data"),
+        Planted("padding_evaluated", "A metric counts the sampler's padding", "metric"),
+        Planted("average_stale", "A stale moving average is evaluated", "forward", "*after step 1*"),
+        Planted("metric_of_one_rank", "A metric is not reduced", "metric"),
+        Planted("none", "Uneven rows, and a reduced metric"),
+    ),
+    "resumed": (
+        Planted("weights_lost", "The weights are not loaded", "checkpoint", "the weights"),
+        Planted("moments_lost", "The optimizer's state is not loaded", "checkpoint", "*:step"),
+        Planted("schedule_lost", "The schedule starts over", "checkpoint", "*settings"),
+        Planted("place_lost", "The data starts over", "data"),
+        Planted("none", "All of it carries on"),
+    ),
+    "ported": (
+        Planted("default_epsilon", "Keras' default epsilon in a norm", "forward", "1"),
+        Planted("none", "Other names, and transposed kernels"),
+    ),
+}
 JAX_SCRIPTS = {
     "pmap": (
         Planted("same_rows", "Devices train on the same rows", "data"),

@@ -1,4 +1,4 @@
-"""Plans and runs the jobs that `parity script` judges: the torch cases, a loader, and jax."""
+"""Plans and runs the jobs that `parity script` judges: torch cases, other runs, and jax."""
 
 import importlib.util
 import json
@@ -12,7 +12,7 @@ from typing import Any
 from parity.core.jobs import Case, Job, Source
 from parity.core.mesh import Mesh
 from parity.core.results import Result
-from parity.selftest.faults import JAX_SCRIPTS, LOADERS, Planted
+from parity.selftest.faults import JAX_SCRIPTS, LOADERS, OTHER_RUNS, Planted
 from parity.session.selection.settings import Settings
 from parity.session.selection.targets import label
 from parity.subjects import TorchModule
@@ -25,6 +25,8 @@ _SCRIPTS = {
     "torch": Path(__file__).with_name("train.py"),
     "jax": Path(__file__).with_name("jax_train.py"),
 }
+_PORT = Path(__file__).with_name("port.py")
+_ON_TWO_RANKS = ("evaluated", "resumed")
 
 # Where a script first shows a fault, if that is not where a case does.
 _SEEN_ELSEWHERE: dict[str, dict[str, Any]] = {
@@ -65,6 +67,11 @@ def plan(cases: Sequence[tuple[Planted, Job]], settings: Settings) -> list[tuple
         case = Case("", "loader", "loader", "A loader", Source("pickle"))
         job = Job(case, "torch", steps=4, seed=settings.seed)
         planned += [(planted, _as_script(planted, job)) for planted in LOADERS]
+        for kind, table in OTHER_RUNS.items():
+            case = Case("", kind, kind, f"A {kind} run", Source("pickle"))
+            mesh = Mesh((2 if kind in _ON_TWO_RANKS else 1,))
+            job = Job(case, "torch", mesh=mesh, steps=2, seed=settings.seed)
+            planned += [(planted, _as_script(planted, job)) for planted in table]
     if has_optax() and any((job.backend, job.dtype) == ("jax", "float32") for _, job in cases):
         for way, table in JAX_SCRIPTS.items():
             case = Case("", way, way, f"A step under {way}", Source("pickle"))
@@ -98,8 +105,13 @@ class Runner:
         wanted = {"case": job.case.name.removesuffix("_script"), "fault": planted.name}
         axes = {"mesh": job.mesh.sizes, "dtype": job.dtype, "seed": job.seed}
         self._file.write_text(json.dumps(wanted | axes))
-        command = shlex.join([sys.executable, str(_SCRIPTS[job.backend]), str(self._file)])
+        file = _PORT if wanted["case"] == "ported" else _SCRIPTS[job.backend]
+        command = shlex.join([sys.executable, str(file), str(self._file)])
         script = Script(command, f"{command} sharded", job.steps, self._timeout, mesh=job.mesh)
+        if wanted["case"] == "resumed":
+            script = replace(script, then=f"{command} sharded resumed")
+        if wanted["case"] == "evaluated":
+            script = replace(script, metrics={"validation": r"validation (\S+)"})
         if job.backend == "jax":
             script = Script(command, command, job.steps, self._timeout, world_size=job.world_size)
         again = ["parity", "selftest", "-k", job.id, "--dtype", job.dtype, "--seed", str(job.seed)]

@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.functional import mse_loss
 
-from parity.selftest import cases, loader
+from parity.selftest import cases, language, loader
+from parity.selftest.faults import OTHER_RUNS
 from parity.subjects.torch.hooks import Hooks, call, read_hooks
 from parity.subjects.torch.stepping import Stepper
 
@@ -26,6 +27,11 @@ def train(job: dict[str, Any], mesh: DeviceMesh | None = None) -> None:
     torch.manual_seed(job["seed"])
     if job["case"] == "loader":
         return loader.train(job["fault"] if mesh else "")
+    if "resumed" in sys.argv[2:]:
+        return language.resumed(job["fault"], Path("saved.pt"))
+    if job["case"] in OTHER_RUNS:
+        is_shared = job["case"] == "rollout"  # both sides have that fault
+        return getattr(language, job["case"])(job["fault"] if mesh or is_shared else "")
     subject = getattr(cases, job["case"])(job["fault"])
     inputs, hooks = [torch.as_tensor(each) for each in subject.inputs], Hooks()
     target = torch.randn_like(inputs[0]) if subject.target is None else subject.target

@@ -115,7 +115,7 @@ class Job:
         if fields["status"] == "pass":
             if not survey.steps[1].infers:
                 judged.unexercised += not_reached(survey, ranks, bool(script.metrics))
-            tested += " They are bit for bit the same." * self._questions.is_bit_for_bit
+            tested += " The sides are bit for bit the same." * self._questions.is_bit_for_bit
             return fields | {"message": f"{tested} {fields['message']}".strip()}
         self.notes.append(tested)
         return fields
