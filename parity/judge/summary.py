@@ -176,7 +176,8 @@ def _notes(waived: Sequence[Waived]) -> list[str]:
 
 
 def _when(row: TensorResult) -> str:
-    return f"step {row.step}" if row.step else "before the first step"
+    before = "on resuming" if row.check == "checkpoint" else "before the first step"
+    return f"step {row.step}" if row.step else before
 
 
 def _failure_message(row: TensorResult, k: float) -> str:

@@ -207,7 +207,9 @@ OTHER_RUNS = {
     "evaluated": (
         Planted("last_row_dropped", "Evaluation loses a row", "data"),
         Planted("padding_evaluated", "A metric counts the sampler's padding", "metric"),
-        Planted("average_stale", "A stale moving average is evaluated", "forward", "*after step 1*"),
+        Planted(
+            "average_stale", "A stale moving average is evaluated", "forward", "*after step 1*"
+        ),
         Planted("metric_of_one_rank", "A metric is not reduced", "metric"),
         Planted("none", "Uneven rows, and a reduced metric"),
     ),

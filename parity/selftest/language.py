@@ -165,7 +165,9 @@ def resumed(fault: str, checkpoint: Path | None = None) -> None:
         if fault != f"{name}_lost":
             parts[name].load_state_dict(state)
     model, mine = _on_ranks(plain, fault)
-    for step, ids in enumerate(data[SAVES_AT:] if checkpoint and fault != "place_lost" else data, 1):
+    for step, ids in enumerate(
+        data[SAVES_AT:] if checkpoint and fault != "place_lost" else data, 1
+    ):
         _step(optimizer, _loss(model, ids[mine]))
         schedule.step()
         if fault and not checkpoint and step == SAVES_AT:

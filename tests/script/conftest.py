@@ -38,6 +38,7 @@ def judge(shared, monkeypatch, spelled):
 
     def judge(reference, candidate, **options):
         candidate = spelled(candidate) if isinstance(candidate, str) else candidate
+        options |= {"then": spelled(options["then"])} if "then" in options else {}
         return run_script(Script(spelled(reference), candidate, **options), commands=commands)
 
     return judge

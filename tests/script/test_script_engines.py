@@ -1,5 +1,7 @@
 """Engines that nobody here wrote, each through its own script."""
 
+from fnmatch import fnmatch
+
 import pytest
 
 
@@ -47,3 +49,30 @@ def test_an_engine(judge, script, flags, fault, check, planted):
         assert result.first_divergence.check == check, result
     else:
         assert result.checks["state"] == "pass"
+
+
+@pytest.mark.needs("transformers")
+@pytest.mark.parametrize(
+    ("flags", "tensor"),
+    [("", None), pytest.param("--only-model", "*:step", marks=pytest.mark.slow)],
+)
+def test_a_trainer_is_resumed_from_a_checkpoint_in_the_middle(judge, flags, tensor):
+    command = "{python} {here}/engines/with_trainer.py"
+    then = f"{command} --resume checkpoints/checkpoint-3"
+    result = judge(command, f"{command} {flags}", then=then)
+    assert result.notes[0].startswith("The second command takes up after step 3"), result
+    if tensor:
+        assert result.first_divergence.check == "checkpoint", result
+        assert fnmatch(result.first_divergence.tensor, tensor)
+    else:
+        assert (result.status, result.checks["checkpoint"]) == ("pass", "pass"), result
+
+
+@pytest.mark.slow
+@pytest.mark.needs("transformers")
+def test_a_trainer_drops_the_rows_that_its_evaluation_repeats(judge):
+    path = "{here}/engines/with_trainer.py --evaluate"
+    result = judge(f"{{python}} {path}", f"{{torchrun}} --nproc-per-node 2 {path}", timeout=900)
+    assert result.status == "pass", result
+    assert any("drops such repeats" in each for each in result.notes)
+    assert any("after step 1" in row.name for row in result.tensors)

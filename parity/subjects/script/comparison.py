@@ -124,8 +124,9 @@ class Comparison:
             number, sign = divmod(len(draws), len(signs))
             purpose = f"nudged ({len(draws) + 1} of {total * len(signs)})"
             nudge = {"nudge": signs[sign] * eps, "draw": number + 1, "rounds": self._rounds}
-            unnudged = "" if narrow else str(self.base.path.parent)
-            if unnudged:
+            infers = self.base.steps[1].infers
+            unnudged = "" if narrow and not infers else str(self.base.path.parent)
+            if unnudged and not infers:
                 self._need_whole_outputs()
             try:
                 draws.append(self.reference(purpose, unnudged=unnudged, **nudge))

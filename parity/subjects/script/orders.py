@@ -38,7 +38,8 @@ class Orders:
     """Seeds the nudges and the random rounding."""
     rounds: bool = False
     unnudged: str = ""
-    """A recording of the same run without nudges, whose signs the layers' outputs are to keep."""
+    """A recording of the same run without nudges, whose signs the layers' outputs are to keep;
+    or, in a run that `infers`, whose tokens it is to go on with."""
     bare: bool = False
     """The script calls no module, so nothing tells when a forward pass begins."""
     by_hand: bool | None = None

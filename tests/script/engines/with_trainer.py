@@ -14,6 +14,9 @@ parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--mean-of-means", action="store_true")
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--attention", default="sdpa")
+parser.add_argument("--resume")
+parser.add_argument("--only-model", action="store_true")
+parser.add_argument("--evaluate", action="store_true")
 args = parser.parse_args()
 
 set_seed(0)
@@ -42,11 +45,15 @@ arguments = TrainingArguments(
     weight_decay=0.1,
     max_steps=6,
     save_steps=1,
+    save_only_model=args.only_model,
+    eval_strategy="steps" if args.evaluate else "no",
+    eval_steps=1,
+    per_device_eval_batch_size=4,
     bf16=args.bf16,
     tf32=args.bf16,
     report_to=[],
     remove_unused_columns=False,
 )
-trainer = Trainer(model, arguments, collate, data)
+trainer = Trainer(model, arguments, collate, data, data[:11])
 trainer.model_accepts_loss_kwargs = not args.mean_of_means
-trainer.train()
+trainer.train(args.resume)

@@ -38,6 +38,12 @@ class Border:
                 for (key, name), slot in self._slots.items():
                     self._tape.write(Tensor(kind="slot", step=0, of=key, part=name), slot)
 
+    def file_is_saved(self, step: int, variables: Sequence[LocalVariable]) -> None:
+        """Buffers and averages may change after the optimizer, and be converted before the end."""
+        if self._process.orders.moment == str(step):
+            with self._tape.unmuted():
+                self._tape.values(1, (each for each in variables if each.role != "weight"))
+
     def scaled_by(self, scaler: Any) -> None:
         """It has its state only once it has scaled something."""
         is_first, self._scaler = self._scaler is None, scaler

@@ -10,7 +10,7 @@ from parity.subjects.script.lines import Step
 from parity.subjects.script.probe.torch import dropout_private as dropout
 from parity.subjects.script.probe.torch.census import Census, has_parameters
 from parity.subjects.script.probe.torch.passes import Passes, autocast_dtype
-from parity.subjects.script.probe.torch.runtimes_private import wrapped
+from parity.subjects.script.probe.torch.runtimes_private import only_passes_on
 from parity.subjects.script.probe.torch.tape import Tape
 from parity.subjects.torch.nesting import tensors_in
 
@@ -32,7 +32,7 @@ class Evaluation:
         layer = self._census.layers.get(id(module))
         if self._is_in_a_call or layer is None or self.step.is_cut_short:
             return run()
-        if wrapped(module) is not None or not has_parameters(module):
+        if only_passes_on(module) or not has_parameters(module):
             return run()
         with self._guarded():
             self._enter(layer, args, kwargs)

@@ -58,6 +58,7 @@ class Passes:
             if not made_here and not isinstance(tensor, torch.nn.Parameter):
                 line = self._line("input", layer, part)
                 line.tracked = tensor.requires_grad
+                self._keep_tokens(line, tensor)
                 self.rows = hash((self.rows, self._tape.write(line, tensor)))
 
     def returned(self, layer: int, output: Any, is_root: bool) -> None:
@@ -90,9 +91,17 @@ class Passes:
             with unobserved():
                 self.tokens.setdefault(batch, int(gradient.any(-1).sum()))
 
+    def _keep_tokens(self, line: Tensor, tensor: torch.Tensor) -> None:
+        """A nudged run that generated other tokens would tell nothing of rounding."""
+        run = self._tape.process.unnudged if self._tape.process.orders.infers else None
+        if run and not tensor.is_floating_point() and (plain := run.like(line)):
+            with unobserved():
+                overwrite(local(tensor), raw.read(run, plain))
+
     def _keep_signs(self, line: Tensor, tensor: torch.Tensor) -> None:
         """A nudge that crossed a ReLU's corner would make a jump, and not rounding, the floor."""
-        if not (run := self._tape.process.unnudged) or not (plain := run.like(line)):
+        run = None if self._tape.process.orders.infers else self._tape.process.unnudged
+        if not run or not (plain := run.like(line)):
             return
         ours, theirs = raw.copy_of(tensor), raw.read(run, plain)
         if ours.is_floating_point() and ours.shape == theirs.shape and ours.numel():

@@ -26,6 +26,12 @@ def wrapped(module: nn.Module) -> nn.Module | None:
     return next(iter(found.values())) if len(found) == 1 and set(found) <= set(_WRAPPED) else None
 
 
+def only_passes_on(module: nn.Module) -> bool:
+    """It is a wrapper; or Lightning has made its `forward` a way to `validation_step`."""
+    forward = getattr(vars(module).get("forward"), "__qualname__", "")
+    return wrapped(module) is not None or "ForwardRedirection" in forward
+
+
 def is_real(tensor: torch.Tensor) -> bool:
     """Not a stand-in of a tracer's or of `vmap`'s."""
     fake = tensor.is_meta or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")

@@ -33,7 +33,7 @@ Function = Callable[..., Any]
 class Watcher:
     def __init__(self, process: Process) -> None:
         self.loop, self.feeder, self._process = Loop(process), Feeder(process), process
-        self._hidden = self._in_optimizer = 0
+        self._hidden = self._in_optimizer = self._has_saved_at = 0
         self._tracking, self._scale = False, 1.0
 
     def call(self, plain: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -122,6 +122,14 @@ class Watcher:
         if args and not (self.loop.calls or self.loop.step.step > 1) and self.loop.is_the_loop():
             with contextlib.suppress(RecursionError):  # what holds itself holds no weights
                 self.loop.saved |= marks_of(tensors_in(args[0], "").values())
+        if (
+            self.loop.calls
+            and self._has_saved_at != self.loop.step.step
+            and self.loop.is_the_loop()
+        ):
+            self._has_saved_at = self.loop.step.step
+            with self.loop.guarded():
+                self.loop.border.file_is_saved(self._has_saved_at, self.loop.census.variables)
         return plain(*args, **kwargs)
 
     def leave_group(self, plain: Function, *args: Any, **kwargs: Any) -> Any:
