@@ -97,7 +97,7 @@ def test_scripts_have_all_torch_faults_but_those_that_they_cannot_show():
     )
     assert {job.engine for _, job in scripts} == {"script"}
     assert "script" not in {job.engine for _, job in cases}
-    assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (75, 55)
+    assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (95, 68)
     texts = {planted.text for planted, _ in scripts}
     left_out = [p.check for p, job in cases if job.engine == "torch-module" and p.text not in texts]
     assert sorted(left_out) == 7 * ["checkpoint"] + ["forward", "placement", "placement", "update"]
@@ -105,7 +105,7 @@ def test_scripts_have_all_torch_faults_but_those_that_they_cannot_show():
 
 def test_each_check_of_a_model_has_a_keras_fault():
     assert [each.check for each in KERAS_FAULTS] == [
-        each for each in CHECKS if each not in ("start", "data", "outputs", "precision")
+        each for each in CHECKS if each not in ("start", "data", "outputs", "metric", "precision")
     ]
 
 
@@ -141,3 +141,21 @@ def test_jax_scripts_have_faults_and_correct_twins(tmp_path, keyword, faults, co
     done = selftest(tmp_path, "-k", keyword)
     assert done.returncode == 0, done.stdout
     assert f"{faults} of {faults} faults caught, {faults} located; {correct} of" in done.stdout
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize(
+    ("kinds", "faults", "correct"),
+    [
+        ("packed decoded rollout evaluated", 8, 5),
+        ("resumed", 4, 1),
+        pytest.param("ported", 1, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_other_runs_have_faults_and_correct_twins(tmp_path, kinds, faults, correct):
+    done = selftest(tmp_path, "-k", " or ".join(f"{each}_script" for each in kinds.split()))
+    assert done.returncode == 0, done.stdout
+    assert f"{faults} of {faults} faults caught, {faults} located; {correct} of" in done.stdout
+    if "packed" in kinds:
+        said = done.results[0]["diagnosis"]
+        assert any("number 1 of document 2: [1, 0] in the reference" in each for each in said)

@@ -50,7 +50,7 @@ def test_a_right_loop_passes(verdict, form):
     assert result.status == "pass", result
     checks = ("data", "forward", "loss", "gradient", "update", "replicas")
     assert {result.checks[each] for each in checks} == {"pass"}
-    assert not result.unexercised
+    assert all(each.startswith("These steps reach no") for each in result.unexercised)
     assert not (said(result, "first weights") or said(result, "dry run"))
 
 

@@ -1,5 +1,6 @@
 """One candidate against the reference: which runs that takes, and what comes of them."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from parity.subjects.script import loops, sparing
 from parity.subjects.script.comparison import Comparison
 from parity.subjects.script.judging import remarks, repeats
 from parity.subjects.script.judging.border import Saved
-from parity.subjects.script.judging.evaluation import not_reached
+from parity.subjects.script.judging.evaluation import ends_an_epoch, not_reached
 from parity.subjects.script.judging.expected import dtype_of_run
 from parity.subjects.script.judging.idle import Training
 from parity.subjects.script.judging.start import (
@@ -65,10 +66,17 @@ class Job:
                 script.candidate, steps=len(survey.steps), counts_skipped=True
             )
             self._runs.room.refuse_unless_it_fits_in_memory(ranks)
+            if script.steps and not self._runs.goes_on and ends_an_epoch(ranks[0]):
+                self._runs.goes_on, steps = True, len(survey.steps)
+                purpose = "and on to what follows its epoch"
+                ranks = self._runs.candidate(
+                    script.candidate, purpose, steps=steps, counts_skipped=True
+                )
         if not loops.compile_alike(survey, ranks):
             survey, ranks = self._compiled(survey, ranks)
         survey, notes = self._runs.beside(survey, ranks)
         self._describe(survey)
+        self.survey, self.ranks = survey, ranks
         loops.refuse_other_accumulation(survey, ranks)
         self.notes += [*notes, *loops.notes(survey, ranks)]
         self.facts |= {"backend": ranks[0].header.backend, "sides": remarks.sides(survey, ranks)}
@@ -81,7 +89,7 @@ class Job:
             opening.fact(key, 0, problem)
         if opening.failed():  # such a shard could not be placed by its values
             return opening.fields()
-        self.ranks, self.placement = ranks, (placement := self._placed(ranks))
+        self.placement = placement = self._placed(ranks)
         plan = placement.plan()
         self.facts |= {"plan": plan, "split_fraction": split_fraction(plan)}
         judged = self._judged(placement, ranks)
@@ -114,7 +122,7 @@ class Job:
         self.notes += remarks.other_versions(self._runs.ranks_of(survey)[0], ranks[0])
         if fields["status"] == "pass":
             if not survey.steps[1].infers:
-                judged.unexercised += not_reached(survey, ranks, bool(script.metrics))
+                judged.unexercised += not_reached(ranks, self._runs.goes_on)
             tested += " The sides are bit for bit the same." * self._questions.is_bit_for_bit
             return fields | {"message": f"{tested} {fields['message']}".strip()}
         self.notes.append(tested)
@@ -149,6 +157,10 @@ class Job:
         survey = self._runs.survey(self.facts["steps"])
         if survey.steps[1].infers:
             return survey
+        if survey.evaluations and not (self._script.steps or self._runs.goes_on):
+            with contextlib.suppress(Unfinished):  # only a second evaluation shows what is stale
+                survey = self._runs.survey(self.facts["steps"] + 1)
+                self.facts["steps"] += 1
         if self._script.steps or not Training(Wholes(survey), survey).wants_more:
             return survey
         try:

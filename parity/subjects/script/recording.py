@@ -111,7 +111,7 @@ class Rank:
         self.steps: dict[int, Step] = {}
         self.evaluations: dict[int, Step] = {}
         self.printed = ""
-        """What the run's command has printed since training began, if that was asked for."""
+        """What it has printed since training began, if that was asked for."""
         self.end: End | None = None
         self._tensors: dict[tuple[Kind, int], dict[lines.Place, Tensor]]
         self._tensors = defaultdict(dict)

@@ -81,14 +81,14 @@ class ResumedJob:
         self.notes[:0] = [
             f"The second command takes up after step {moment.step}, and steps are counted from "
             f"there. Before that, {count(len(earlier[0].steps), 'step')} passed.",
-            *_random_stream(earlier, self._job.placement.wholes.survey, ranks),
+            *_random_stream(earlier, self._job.survey, ranks),
         ]
         check = fields["first_divergence"].check if fields["first_divergence"] else ""
         if check in ("data", "loss") and before.facts["sides"]["reference"].fed_from:
             raise CaseError(_NOT_FED)
         if check == "data":
             mesh = Mesh((len(ranks),))
-            at_first = match_rows(before.placement.wholes.survey, ranks, 1, mesh)
+            at_first = match_rows(before.survey, ranks, 1, mesh)
             fields["diagnosis"].insert(
                 0,
                 "The resumed run begins the data again: skip the batches that were trained on."

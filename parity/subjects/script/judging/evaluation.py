@@ -1,5 +1,6 @@
 """Judges the passes without gradients that follow an update, and says what was not reached."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,8 +18,13 @@ from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.readers import Reader
 from parity.subjects.script.matching.rows import Row, inputs_by_pass
 from parity.subjects.script.recording import Rank
+from parity.subjects.script.sources import Epoch
 
 _EVALUATED = replace(ROWS, name="the rows that are evaluated")
+_ONLY_WITHOUT_GRADIENTS = (
+    "Training agrees up to here, and this pass takes no gradients. Look for a branch on eval(), "
+    "or for weights that are stale: an average, or ones that were gathered before the update."
+)
 
 
 def judge_evaluation(
@@ -69,6 +75,8 @@ class _EvaluationJudge(OutputJudge):
             if (key.layer, key.part) in waived or (is_whole_numbers and key not in self._floors):
                 del self._theirs[key], self._ours[key]
         self._compare(Step(self._found))
+        if self._verdict.failed():
+            self._verdict.diagnosis.append(_ONLY_WITHOUT_GRADIENTS)
         passes = {lines[key].batch for key in self._theirs}
         if len(passes) < len(self._reference.steps[self._step].batches):
             return "their outputs are too large, are for other tokens, or have an unknown layout"
@@ -128,20 +136,23 @@ class _EvaluationJudge(OutputJudge):
         return True
 
 
-def not_reached(reference: Rank, ranks: Sequence[Rank], has_gone_on: bool) -> Iterator[str]:
+def ends_an_epoch(run: Rank) -> bool:
+    """With its last step; or with the next, if it fetches a batch ahead."""
+    return any(len(each.batches) == each.length for each in _epochs(run)[-1:])
+
+
+def not_reached(ranks: Sequence[Rank], has_gone_on: bool) -> Iterator[str]:
     """Of a torch script."""
-    reader, lacking = Reader(ranks[0]), []
-    if not reader.is_known:
+    if not Reader(ranks[0]).is_known:
         return
-    if not any(each.evaluations for each in (reference, *ranks)):
-        lacking.append("no evaluation")
-    advice = "" if has_gone_on else "With --metric, what follows the last step is judged too."
-    epochs = [each for _, each in reader.trained_epochs(0)] if reader.loaders else []
-    if epochs and not any(each.ended for each in epochs):
-        lacking.append("no epoch's end")
-        batches = len({each.step for each in epochs[0].batches})
-        if (length := epochs[0].length) and batches:
-            passes = max(1, len(ranks[0].steps[1].batches))
-            advice = f"--steps {-(-length // passes) + 1} would go past the first epoch."
-    if lacking:
-        yield f"These steps reach {' and '.join(lacking)}. {advice}".rstrip()
+    if not any(each.evaluations for each in ranks):
+        advice = "If there is one after step N, --steps N+1 judges it." * (not has_gone_on)
+        yield f"These steps reach no evaluation. {advice}".rstrip()
+    if (epochs := _epochs(ranks[0])) and not any(each.ended for each in epochs):
+        length, passes = epochs[0].length, max(1, len(ranks[0].steps[1].batches))
+        advice = f"--steps {math.ceil(length / passes)} would." if length else ""
+        yield f"These steps reach no epoch's end. {advice}".rstrip()
+
+
+def _epochs(run: Rank) -> list[Epoch]:
+    return [each for each in Reader(run).sources.epochs if each.trained]

@@ -1,7 +1,7 @@
 """The `metric` check: numbers that both commands print."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 
 import numpy as np
@@ -31,13 +31,18 @@ def check_patterns(metrics: Mapping[str, str]) -> None:
 
 
 def judge_metrics(
-    verdict: Verdict, metrics: Mapping[str, str], sides: tuple[Rank, Rank], question: Question
+    verdict: Verdict,
+    metrics: Mapping[str, str],
+    reference: Rank,
+    ranks: Sequence[Rank],
+    question: Question,
 ) -> None:
-    """`sides` are the reference and the candidate."""
-    step = len(sides[0].steps)
+    """The first rank that prints a metric speaks for the candidate."""
+    step = len(reference.steps)
     share = SAME_BACKWARD if question == "maths" else verdict.tolerance.eps**0.5
     for name, pattern in metrics.items():
-        ours, theirs = (list(_numbers(pattern, each.printed)) for each in sides)
+        ours, *by_rank = (list(_numbers(pattern, each.printed)) for each in (reference, *ranks))
+        theirs = next(filter(None, by_rank), [])
         if len(ours) != len(theirs) or not ours:
             problem = (
                 f"once training has begun, the reference prints {count(len(ours), 'number')} that "

@@ -11,7 +11,7 @@ from parity.core.keys import Key
 from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import Question, floors_without_draws
-from parity.subjects.script.matching.documents import documents_of
+from parity.subjects.script.matching.documents import Document, documents_of
 from parity.subjects.script.matching.rows import texts_in
 from parity.subjects.script.matching.tokens import lined_up
 from parity.subjects.script.recording import Rank
@@ -30,10 +30,10 @@ def _judge(verdict: Verdict, run: Rank, step: int, question: Question) -> None:
     trained, decoded = texts_in(run, step), texts_in(run, 1 - step)
     # A plain pass without gradients may be meant to differ, as one with its adapters off is.
     rollouts = [d for d in documents_of(decoded, None, False, True) if d.given < len(d.tokens)]
-    if not (rollouts and trained):
+    documents = documents_of(trained, None, True, False) if rollouts else []
+    rollouts = [each for each in rollouts if any(_is_trained_as(each, own) for own in documents)]
+    if not (passes := {batch for each in rollouts for batch, _, _ in each.spots}):
         return
-    passes = {batch for each in rollouts for batch, _, _ in each.spots}
-    documents = documents_of(trained, None, True, False)
     tokens = lined_up(trained, documents, {run.rank: decoded}, {run.rank: rollouts})
     eps = verdict.tolerance.eps
     for line in run.tensors("output", step):
@@ -58,3 +58,9 @@ def _judge(verdict: Verdict, run: Rank, step: int, question: Question) -> None:
                     *tokens.first_apart(line, expected, found, ("training", "the rollout")),
                 ]
                 return
+
+
+def _is_trained_as(rollout: Document, document: Document) -> bool:
+    """One may have a last token, or padding after its end, that the other lacks."""
+    length = min(len(rollout.tokens), len(document.tokens))
+    return length > rollout.given and rollout.tokens[:length] == document.tokens[:length]

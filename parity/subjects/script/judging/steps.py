@@ -97,7 +97,7 @@ def judge_steps(
         if not (verdict.failed() or of_precision):
             unjudged += judge_evaluation(verdict, placement, layers, runs, step)
     if metrics and not (verdict.failed() or of_precision):
-        judge_metrics(verdict, metrics, (base, ranks[0]), runs.question)
+        judge_metrics(verdict, metrics, base, ranks, runs.question)
     verdict.rows.sort(key=lambda row: (row.step, CHECKS.index(row.check)))
     verdict.diagnosis += causes(verdict.rows, base, layers, wholes.names.layers)
     if not (verdict.failed() or of_precision or infers):

@@ -123,20 +123,23 @@ def _real_columns(text: Text, row: int, pad: int | None) -> np.ndarray:
 
 
 def _text(run: Rank, lines: list[Tensor]) -> Text | None:
-    whole_numbers = [t for t in lines if "int" in t.dtype and len(t.shape) == 2]
+    whole_numbers = [t for n in (2, 1) for t in lines if "int" in t.dtype and len(t.shape) == n]
     if not (named := [each for each in whole_numbers if not _NO_TOKENS.search(each.part)]):
         return None
-    text = Text(named[0].of, run.read(named[0]))
+    text = Text(named[0].of, np.atleast_2d(run.read(named[0])))
     for line in (each for each in lines if each is not named[0]):
         array, is_mask = run.read(line), "mask" in line.part
         if line.of != text.root and line in named and not np.array_equal(array, text.ids):
             return None
-        is_data = (is_float(array) and not is_mask) or line.part.endswith("input_ids")
+        is_of_rows = len(array) == named[0].shape[0] and text.ids.shape[1] not in array.shape[1:]
+        is_data = line.part.endswith("input_ids") or (
+            is_float(array) and is_of_rows and not is_mask
+        )
         if "pos" in line.part:
             if array.shape in (text.ids.shape, text.ids.shape[1:], (1, text.ids.shape[1])):
                 text.positions = np.broadcast_to(array, text.ids.shape)
         elif (mask := _mask(array, text.ids, is_mask)) is not None:
-            text.mask = mask if text.mask is None else text.mask
+            text.mask = mask if is_mask or not mask.all() else text.mask
         elif is_data and not np.array_equal(array, text.ids):
             return None  # an image, or an encoder's text
     return text

@@ -61,7 +61,8 @@ def recorded(side: str, orders: Orders, ending: Ending, timeout: float, view: Vi
     ended_there = ended_there and not any(s.skipped for each in ranks for s in each.steps.values())
     is_done = all_done(folder) and (ending.code == 0 or not orders.runs_to_its_end)
     if (is_done or ended_there) and not (problems or twice or ending.refused):
-        ranks[0].printed = _printed(folder) if orders.goes_on else ""
+        for each in ranks if orders.goes_on else ():
+            each.printed = _printed(folder, each.rank)
         return ranks
     status: Status = "error"
     if ending.code and not ending.timed_out:  # a launcher ends the other ranks wherever they are
@@ -98,9 +99,9 @@ def recorded(side: str, orders: Orders, ending: Ending, timeout: float, view: Vi
     raise error
 
 
-def _printed(folder: Path) -> str:
-    """By the first rank, once training had begun."""
-    log = next(filter(Path.exists, (folder / "rank0.log", folder / LOG)))
+def _printed(folder: Path, rank: int) -> str:
+    """Once training had begun."""
+    log = next(filter(Path.exists, (folder / f"rank{rank}.log", folder / LOG)))
     before = folder / f"{log.stat().st_ino}.{PRINTED_BEFORE}"
     return log.read_bytes()[int(before.read_text()) if before.exists() else 0 :].decode(
         errors="replace"

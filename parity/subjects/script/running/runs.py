@@ -57,7 +57,8 @@ class Runs:
         """Whether this job leaves off the disk what it does not expect to need."""
         self.sums = False
         """Whether further runs record their layers' outputs as sums."""
-        self.metrics = script.metrics
+        self.metrics, self.goes_on = script.metrics, bool(script.metrics)
+        """Whether further runs go on after their last step, until the next begins."""
         self._sides: dict[tuple[str, str, int, str], _Side] = {}
         self._surveys: dict[tuple[int, bool, bool, str], list[Rank] | Unfinished] = {}
         self._infers = False
@@ -145,7 +146,7 @@ class Runs:
             earlier = [each for each in self._of_job if each not in (border, Path(cut))]
             self._keeper.forget(lambda line: line.kind != "input", earlier)
         self._lead_in = {"after": after, "border": cut, "undone": 0}
-        self._joined, self.sums = Reference(self.folder), False
+        self._joined, self.sums, self.goes_on = Reference(self.folder), False, bool(self.metrics)
 
     @property
     def _border(self) -> str:
@@ -159,7 +160,7 @@ class Runs:
         remove_trees(self._of_job)
         self._keeper.sweep()
         self._of_job, self._joined = [], Reference(self.folder)
-        self._lead_in, self._saved = {}, None
+        self._lead_in, self._saved, self.goes_on = {}, None, bool(self.metrics)
         self._clock, self.sums = Clock(self._tell), False
         self.spares = self.may_sum = True
 
@@ -250,7 +251,7 @@ class Runs:
             "jax_devices": script.jax_devices(is_reference),
             "eager": not self.compiles,
             "infers": self._infers,
-            "goes_on": bool(script.metrics),
+            "goes_on": self.goes_on,
         }
 
     def _run_once(
