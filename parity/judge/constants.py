@@ -133,6 +133,8 @@ that is known, such a run counts at this share."""
 
 SCRIPT_STEPS, MOST_SCRIPT_STEPS = 2, 8
 """By default: at least, and while some weight has yet to get a gradient and move."""
+MOST_INFERENCES = 64
+"""Passes of a script with no optimizer. Each layer's output in each of them is kept and judged."""
 SAME_DISTRIBUTION = 6.5
 """In standard errors. Two samples of one distribution are further apart about once in 1e9."""
 BY_CHANCE = 1e-9

@@ -61,6 +61,9 @@ with torch.inference_mode():
         torch.manual_seed(int("reseeded" in form))
         options = {"use_cache": "no-cache" not in form, "do_sample": "sample" in form}
         model.generate(ids, attention_mask=mask, max_new_tokens=4, pad_token_id=0, **options)
+    elif "many" in form:
+        for batch in torch.randint(2100, (160, 2, 3)).split(1 if "halves" in form else 2):
+            model.lm_head(model.model.embed_tokens(batch.flatten(0, 1)))
     elif "one-by-one" in form:
         for row, real in zip(ids, mask, strict=True):
             model(row[real > 0][None])

@@ -22,11 +22,11 @@ def served(judge):
     ("form", "dtype"),
     [
         ("generate columns!", None),
-        ("generate rows!", None),
+        pytest.param("generate rows!", None, marks=pytest.mark.slow),
         ("generate no-cache!", None),
         ("one-by-one!", None),
         pytest.param("compiled!", None, marks=pytest.mark.slow),
-        ("bfloat16!", "bfloat16"),
+        pytest.param("bfloat16!", "bfloat16", marks=pytest.mark.slow),
         ("int8!", "int8"),
         pytest.param("generate int8!", "int8", marks=pytest.mark.slow),
     ],
@@ -42,7 +42,7 @@ def test_another_form_of_the_same_model_passes(served, form, dtype):
     ("form", "dtype", "check", "tensor"),
     [
         ("generate columns! max!", None, "forward", "layers.0.mlp"),
-        ("generate rows! same!", None, "data", "the rows"),
+        pytest.param("generate rows! same!", None, "data", "the rows", marks=pytest.mark.slow),
         ("no-mask!", None, "forward", "layers.0.self_attn"),
         ("training!", None, "forward", "dropout"),
         ("int8! flipped!", "int8", "forward", "layers.0.mlp"),
@@ -59,6 +59,13 @@ def test_other_samples_are_neither_a_fault_nor_a_pass(served):
     result = served("generate sample reseeded!")
     assert (result.status, result.checks["forward"]) == ("inconclusive", "pass"), result
     assert "Decode greedily" in result.message
+
+
+def test_of_many_passes_the_first_are_judged(served):
+    result = served("many halves!")
+    assert result.status == "pass", result
+    assert result.compared["forward"] == (64, 64)
+    assert "Only the first 64 passes of a run are judged." in result.notes
 
 
 def test_a_crash_after_the_last_pass_is_a_crash(served):

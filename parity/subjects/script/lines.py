@@ -224,7 +224,7 @@ class Step:
     infers: bool = False
     """It has forward passes and nothing else."""
     is_cut_short: bool = False
-    """Of an evaluation: not all of its inputs were recorded."""
+    """Of one that `infers`: not all of its passes were recorded."""
     drops_repeats: bool = False
     """Of an evaluation: its results went through accelerate's `gather_for_metrics`."""
     has_next_weights: bool = False

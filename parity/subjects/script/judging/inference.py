@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from parity.core.keys import Key
 from parity.core.wording import count
-from parity.judge.constants import NARROW_EPS
+from parity.judge.constants import MOST_INFERENCES, NARROW_EPS
 from parity.judge.step import Step
 from parity.subjects.script.judging.outputs import ROWS, OutputJudge
 from parity.subjects.script.matching.tokens import Tokens
@@ -19,9 +19,12 @@ class InferenceJudge(OutputJudge):
         """`same_maths` are the outputs that have passed in float64, if that has been judged."""
         verdict, lines, tokens = self._verdict, self._expectation.outputs, self._rows.tokens
         guessed = self._gather_outputs(self._expectation.of_pass("gradient"), same_maths)
+        self._is_cut_short = any(each.steps[1].is_cut_short for each in self._ranks)
+        if self._is_cut_short or self._reference.steps[1].is_cut_short:
+            verdict.note(f"Only the first {MOST_INFERENCES} passes of a run are judged.")
         if tokens:
             self._leave_out_other_tokens(tokens)
-            verdict.fact(ROWS, 1, tokens.problem if tokens.lost else "")
+            verdict.fact(ROWS, 1, tokens.problem if tokens.lost and not self._is_cut_short else "")
         elif self._rows.compared:
             self._judge_rows()
         else:
@@ -45,7 +48,10 @@ class InferenceJudge(OutputJudge):
     def _judge_rows(self) -> None:
         """A warm-up adds rows, and each rank may take all of them."""
         rows = self._rows
-        is_lacking = not all(rows.seen.values())
+        is_lacking = not (any if self._is_cut_short else all)(rows.seen.values())
+        lacking = {batch for (batch, _), times in rows.seen.items() if not times}
+        for key in [k for k in self._unseen if self._expectation.outputs[k].batch in lacking]:
+            del self._unseen[key]
         self._verdict.fact(ROWS, 1, rows.problem if is_lacking else "")
         if rows.problem and not is_lacking:
             self._verdict.note(f"Of the model's inputs, {rows.problem}.")

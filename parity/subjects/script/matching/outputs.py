@@ -123,7 +123,9 @@ class Outputs:
                 raise OnlySummed("the sides have summed other entries")
             met[rank.run.rank] += 1
             blocks = self._blocks_of(rank.run.rank, line.batch, met[rank.run.rank], wanted)
-            found = self._piece(rank, line, blocks, wanted, expected, sure)
+            if wanted.batch in self._rows.shapes:
+                blocks = [each for each in blocks if not each[0] or wanted.batch in each[0].passes]
+            found = blocks and self._piece(rank, line, blocks, wanted, expected, sure)
             if found:
                 pieces.append(found[0])
                 guessed |= found[1]

@@ -4,7 +4,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -33,6 +33,11 @@ class Block:
     """If it got only these positions of each row, as under context parallelism."""
     width: int | None = None
     """If its rows are padded to another length than the reference's."""
+
+    @cached_property
+    def passes(self) -> set[int]:
+        """Those of the reference that it has rows of."""
+        return {row[0] for row in self.rows if row}
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,11 @@ class Ending:
     """Without the imports that later runs are spared."""
 
 
+def must_exit(orders: Orders) -> bool:
+    """Its recording is written as it ends, which a crash does too."""
+    return orders.runs_to_its_end and not (Path(orders.folder) / "cut.mark").exists()
+
+
 class Command:
     """Text for the shell. If it is only Python or a launcher, one start serves for every run."""
 
@@ -148,7 +153,7 @@ class Command:
         while (code := self._exit_status(folder)) is None:
             self._templates.answer(self.view)
             stopped = any((folder / f"{name}.mark").exists() for name in ("problem", "twice"))
-            is_done = not orders.runs_to_its_end and all_done(folder, since=started)
+            is_done = not must_exit(orders) and all_done(folder, since=started)
             if stopped or self.view.refused() or is_done:
                 break
             if time.monotonic() > deadline:

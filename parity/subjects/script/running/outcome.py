@@ -15,7 +15,7 @@ from parity.subjects.script.probe.process import PRINTED_BEFORE
 from parity.subjects.script.probe.template import LOG
 from parity.subjects.script.recording import Rank, all_done, ranks_in
 from parity.subjects.script.running import gpu_only
-from parity.subjects.script.running.command import Ending
+from parity.subjects.script.running.command import Ending, must_exit
 
 _LINES, _FRAMES = 30, 12
 _PROBE = str(Path(__file__).parent.parent / "probe")
@@ -59,7 +59,7 @@ def recorded(side: str, orders: Orders, ending: Ending, timeout: float, view: Vi
     # A forked rank that ends right after its last step has no chance to say that it is done.
     ended_there = ending.code == 0 and taken == steps and len(ranks) == ranks[0].header.world_size
     ended_there = ended_there and not any(s.skipped for each in ranks for s in each.steps.values())
-    is_done = all_done(folder) and (ending.code == 0 or not orders.runs_to_its_end)
+    is_done = all_done(folder) and (ending.code == 0 or not must_exit(orders))
     if (is_done or ended_there) and not (problems or twice or ending.refused):
         for each in ranks if orders.goes_on else ():
             each.printed = _printed(folder, each.rank)

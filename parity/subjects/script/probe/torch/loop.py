@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 
 from parity.core.errors import summary_of
 from parity.frameworks.torch import ranks, rounding
+from parity.judge.constants import MOST_INFERENCES
 from parity.subjects.script.border import Moment
 from parity.subjects.script.lines import Dropout, Step, Tensor
 from parity.subjects.script.orders import Orders
@@ -117,8 +118,12 @@ class Loop:
     def begin(self, first: nn.Module | None) -> None:
         """A new step, unless one is under way."""
         if max(self.passes.count, self.gradients.backwards) > MOST_PASSES:
-            advice = ". Give it fewer inputs, or fewer tokens to generate" * self._orders.infers
-            self._stop(f"it took {MOST_PASSES:,} passes without updating its weights{advice}")
+            self._stop(f"it took {MOST_PASSES:,} passes without updating its weights")
+        if self._orders.infers and self.passes.count > MOST_INFERENCES:
+            self.step.is_cut_short, self.passes.count = True, MOST_INFERENCES  # the last is partial
+            self._end_inference()
+            self._process.mark("cut")
+            self._stop()
         if self.step.step and self._was_set_up(first):
             self._start_over()
         if self.step.step and not self.calls and not self._skipped_by_hand():
@@ -244,6 +249,11 @@ class Loop:
     def _reach(self, is_over: bool) -> None:
         taken = self._taken + bool(self.step.step and not self.step.skipped)
         self.border.reach(Moment(self.step.step, taken, is_over, []), self.census.variables)
+
+    def _end_inference(self) -> None:
+        self.tape.keep_draft()
+        self.step.infers, self.step.dry = True, self._has_started_over
+        self.stepped()
 
     def _close_evaluation(self) -> None:
         if self.evaluation:
@@ -398,9 +408,7 @@ class Loop:
         with self.guarded():
             self.settle()
             if self._orders.infers and self.step.step:
-                self.tape.keep_draft()
-                self.step.infers, self.step.dry = True, self._has_started_over
-                self.stepped()
+                self._end_inference()
             elif self.calls and not hasattr(sys, "last_value"):  # which an exception leaves
                 self._reach(is_over=True)
                 self._close_evaluation()
