@@ -97,7 +97,7 @@ def test_scripts_have_all_torch_faults_but_those_that_they_cannot_show():
     )
     assert {job.engine for _, job in scripts} == {"script"}
     assert "script" not in {job.engine for _, job in cases}
-    assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (95, 68)
+    assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (96, 69)
     texts = {planted.text for planted, _ in scripts}
     left_out = [p.check for p, job in cases if job.engine == "torch-module" and p.text not in texts]
     assert sorted(left_out) == 7 * ["checkpoint"] + ["forward", "placement", "placement", "update"]
@@ -147,7 +147,7 @@ def test_jax_scripts_have_faults_and_correct_twins(tmp_path, keyword, faults, co
 @pytest.mark.parametrize(
     ("kinds", "faults", "correct"),
     [
-        ("packed decoded rollout evaluated", 8, 5),
+        ("packed decoded rollout evaluated", 9, 5),
         ("resumed", 4, 1),
         pytest.param("ported", 1, 1, marks=pytest.mark.slow),
     ],

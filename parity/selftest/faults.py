@@ -202,6 +202,7 @@ OTHER_RUNS = {
     ),
     "rollout": (
         Planted("padding_counted", "Training counts the prompts' padding", "forward", "*rollout*"),
+        Planted("padding_seen", "Training attends to the padding", "forward", "*rollout*"),
         Planted("none", "Training scores what was sampled"),
     ),
     "evaluated": (

@@ -117,6 +117,7 @@ def rollout(fault: str) -> None:
         ids = _decode(model, _left_padded(_documents()), "")
         mask = (ids != 0).long()
         positions = _positions(torch.ones_like(mask) if fault == "padding_counted" else mask)
+        mask = torch.ones_like(mask) if fault == "padding_seen" else mask
         logits = model(ids, mask=mask, positions=positions)[:, -NEW - 1 : -1]
         _step(optimizer, cross_entropy(logits.flatten(0, 1), ids[:, -NEW:].flatten()))
 

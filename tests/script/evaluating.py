@@ -22,9 +22,9 @@ def on(word):
 
 def train(rank, size, store=None):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 2))
+    model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 2))
     average, data, valid = copy.deepcopy(model), torch.randn(16, 6), torch.randn(7, 6)
-    average.requires_grad_(False)
+    average.requires_grad_(False).train(on("no-eval"))
     if store:
         dist.init_process_group("gloo", f"file://{store}/store", rank=rank, world_size=size)
         for each in (model, average):

@@ -16,13 +16,15 @@ rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(10, 18), nn.GELU(), nn.Dropout(0.1), nn.Linear(18, 3))
 model.register_buffer("seen", torch.zeros(()))
+if "idle-table" in form:
+    model[1].table = nn.Parameter(torch.randn(400_000))
 data = torch.randn(8, 8, 10)
 if size > 1:
     dist.init_process_group("gloo")
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (size,)))
 optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=3, enabled="scaler" in form)
-start = 0
+schedule, start = torch.optim.lr_scheduler.StepLR(optimizer, 7), 0
 
 if role == "second" and size > 1:
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -30,7 +32,7 @@ if role == "second" and size > 1:
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
-    start = 3
+    start = schedule.last_epoch = 3
 elif role == "second":
     assert not Path("out/stale").exists()
     state = torch.load(Path("out/latest").read_text())
@@ -42,6 +44,8 @@ elif role == "second":
     optimizer.load_state_dict(state["optimizer"])
     if "no-scaler!" not in form:
         scaler.load_state_dict(state["scaler"])
+    if "no-schedule!" not in form:
+        schedule.load_state_dict(state["schedule"])
     if "no-stream" not in form:
         torch.set_rng_state(state["stream"])
     start = state["step"]
@@ -51,6 +55,7 @@ for step, x in enumerate(data[start:, rank::size], start + 1):
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
+    schedule.step()
     optimizer.zero_grad()
     model.seen += 1
     if role == "first" and step == 3:
@@ -58,7 +63,7 @@ for step, x in enumerate(data[start:, rank::size], start + 1):
             state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
             dcp.save(state, checkpoint_id="out")
             break
-        parts = {"model": model, "optimizer": optimizer, "scaler": scaler}
+        parts = {"model": model, "optimizer": optimizer, "scaler": scaler, "schedule": schedule}
         state = {name: each.state_dict() for name, each in parts.items()}
         Path("out").mkdir(exist_ok=True)
         torch.save(state | {"step": step, "stream": torch.get_rng_state()}, "out/state.pt")

@@ -42,6 +42,10 @@ def test_the_steps_that_are_named_reach_what_follows_the_epoch(evaluated):
     assert evaluated("at-the-end padded", steps=4).first_divergence.check == "data"
 
 
+def test_an_evaluation_with_dropout_left_on_fails(evaluated):
+    assert evaluated("one-rank no-eval!").first_divergence.tensor == "dropout in evaluation"
+
+
 def test_what_is_not_judged_is_said(evaluated):
     result = evaluated("one-rank own-rows!", steps=2)
     assert result.status == "pass", result

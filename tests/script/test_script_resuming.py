@@ -35,10 +35,10 @@ def resumed(judge):
 
 
 def test_a_run_that_goes_on_past_its_checkpoint_is_resumed_from_there(resumed):
-    result = resumed("goes-on scaler")
+    result = resumed("goes-on scaler idle-table")
     assert result.status == "pass", result
     assert result.notes[0].startswith("The second command takes up after step 3")
-    assert result.compared["checkpoint"] == (22, 22)
+    assert result.compared["checkpoint"] == (24, 24)
     assert "bit for bit the same" in result.message
     assert not any("random stream" in each for each in result.notes)
     assert "--then" in result.reproduce
@@ -54,7 +54,8 @@ def test_a_random_stream_that_restarts_is_a_remark(resumed):
     ("form", "tensor"),
     [
         ("one-weight!", "3.bias"),
-        ("goes-on no-buffer!", "seen"),
+        pytest.param("goes-on no-buffer!", "seen", marks=pytest.mark.slow),
+        ("no-schedule!", "the StepLR"),
         ("scaler no-scaler!", "the loss scaler's scale"),
     ],
 )

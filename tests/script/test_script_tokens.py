@@ -55,6 +55,15 @@ def test_tokens_do_not_tell_rows_that_have_an_image_too(lined_up):
     assert lined_up(PADDED, {"0": [END_TO_END], "image": np.ones((1, 3, 2))}) is None
 
 
+def test_timesteps_are_no_tokens(lined_up):
+    assert lined_up({"0": np.ones((2, 2)), "1": [7, 7]}, {"0": np.eye(2), "1": [7, 7]}) is None
+
+
+def test_prompts_that_are_lost_or_repeated_are_counted(lined_up):
+    passes = {"0": [[5, 6], [5, 6]]}, {"0": [[1], [1]]}
+    assert lined_up({"0": [[5, 6], [8, 9]]}, *passes).prompts_seen() == {(1, 0): 2, (1, 1): 0}
+
+
 def test_decoding_may_choose_other_tokens_but_not_another_prompt(lined_up):
     found = lined_up({"0": [[5, 6, 7], [8, 9, 4]]}, {"0": [[5, 6], [8, 2]]}, {"0": [[1], [4]]})
     assert (found.parted, found.lost) == ([1], [2])

@@ -17,6 +17,10 @@ class Moment:
     """The next step begins, or the script ends. If not, its optimizer has just returned."""
     sketch: list[int]
     """The smallest hashes of the weights' entries, which are the same in any layout."""
+    totals: list[int] = field(default_factory=list)
+    """For each rank, the sum of all those hashes. It shows a step that moves few entries."""
+    schedules: list[tuple[str, int]] = field(default_factory=list)
+    """Each scheduler's class, and how far it has come."""
     scaler: dict[str, float] = field(default_factory=dict)
 
     @property

@@ -225,6 +225,8 @@ class Step:
     """It has forward passes and nothing else."""
     is_cut_short: bool = False
     """Of one that `infers`: not all of its passes were recorded."""
+    has_unmatched: bool = False
+    """Of one that `infers`: a decoder's later passes are left out of its `batches`."""
     drops_repeats: bool = False
     """Of an evaluation: its results went through accelerate's `gather_for_metrics`."""
     has_next_weights: bool = False

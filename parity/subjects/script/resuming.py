@@ -66,7 +66,7 @@ class ResumedJob:
             return fields | {"message": f"Before the checkpoint: {fields['message']}"}
         placement = before.placement.on(runs.to_its_end(first, moment.name))
         ended = next((e for e in moments if e.step == moment.step and e.is_over), moment)
-        saved = Saved.written(runs.folder(), placement, replace(moment, scaler=ended.scaler))
+        saved = Saved.written(runs.folder(), placement, ended)
         runs.resume(moment.step, saved.tensors.path.parent)
         self._job = Job(replace(script, candidate=script.then, mesh=None), runs, saved)
         try:

@@ -33,6 +33,7 @@ def moments_of(ranks: Sequence[Rank]) -> list[Moment]:
         for own in decoded(list[Moment], json.loads(run.read_bytes(line))) if line else ():
             moment = found.setdefault(own.name, own)
             moment.sketch = sorted({*moment.sketch, *own.sketch})[:SKETCHED]
+            moment.totals += own.totals if moment is not own else []
     return list(found.values())
 
 
@@ -42,7 +43,11 @@ def nearest(moments: Sequence[Moment], start: Moment) -> Moment | None:
     def shared(moment: Moment) -> int:
         return len(set(moment.sketch) & set(start.sketch))
 
-    best = max(reversed(moments), key=shared)
+    def totals(moment: Moment) -> set[int]:
+        """If the ranks hold replicas, and if they hold shards."""
+        return {moment.totals[0], sum(moment.totals)}
+
+    best = max(reversed(moments), key=lambda m: (shared(m), bool(totals(m) & totals(start))))
     return best if shared(best) > _BY_CHANCE * len(start.sketch) else None
 
 
@@ -54,11 +59,12 @@ class Saved:
     tensors: Rank
     """Its weights and slots, whole, under the reference's numbers."""
     numbers: dict[str, list[int]]
-    scaler: dict[str, float]
+    ended: Moment
+    """That step's end, by when the scaler and the schedulers have followed the optimizer."""
 
     @classmethod
-    def written(cls, folder: Path, placement: Placement, moment: Moment) -> "Saved":
-        """`placement` is of the run that has recorded that moment."""
+    def written(cls, folder: Path, placement: Placement, ended: Moment) -> "Saved":
+        """`placement` is of the run that has recorded where it saves."""
         writer = Writer(folder, 0, 1, "given")
         for owner, whole in placement.with_followers():
             value = owner.joined(whole, "value", 1).first
@@ -70,7 +76,7 @@ class Saved:
                 )
         writer.close()
         numbers = {name: each.variables for name, each in placement.wholes.items()}
-        return cls(moment.step, Rank(index_path(folder, 0)), numbers, moment.scaler)
+        return cls(ended.step, Rank(index_path(folder, 0)), numbers, ended)
 
     def judge(self, verdict: Verdict, placement: Placement, ranks: Sequence[Rank]) -> None:
         """`ranks` have resumed, and the `placement`'s survey has gone on from the same step."""
@@ -85,11 +91,22 @@ class Saved:
                 _compare(verdict, key, value, Joined(found.copies[:1]) if is_own else found)
             if any(number in each.optimizers for each in wholes.survey.steps.values()):
                 self._judge_optimizer(verdict, owner, whole)
-        scaler = moments_of(ranks)[0].scaler
-        for name, was in self.scaler.items():
+        start = moments_of(ranks)[0]
+        self._judge_schedules(verdict, start)
+        scaler = start.scaler
+        for name, was in self.ended.scaler.items():
             problem = f"it is {scaler.get(name, math.nan):g}, and was {was:g}"
             key = Key.named("checkpoint", f"the loss scaler's {name}")
             verdict.fact(key, 0, problem * (scaler.get(name) != was))
+
+    def _judge_schedules(self, verdict: Verdict, start: Moment) -> None:
+        """One that is behind may give the right rate for now, and drop it too late."""
+        for (kind, was), (its, now) in zip(self.ended.schedules, start.schedules, strict=False):
+            said = f"has come to {now}, and had come to {was}" * (kind == its and now < was)
+            if said and kind == "LambdaLR":  # its function may add the steps that came before
+                verdict.note(f"The resumed run's {kind} {said}.")
+            else:
+                verdict.fact(Key.named("checkpoint", f"the {kind}"), 0, said and f"it {said}")
 
     def _judge_optimizer(self, verdict: Verdict, placement: Placement, whole: Whole) -> None:
         survey, number = placement.wholes.survey, whole.variables[0]

@@ -1,12 +1,13 @@
 """Judges the passes without gradients that follow an update, and says what was not reached."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from parity.core.arrays import is_float
+from parity.core.keys import Key
 from parity.core.wording import count, listed
 from parity.judge import waivers
 from parity.judge.step import Step
@@ -21,6 +22,7 @@ from parity.subjects.script.recording import Rank
 from parity.subjects.script.sources import Epoch
 
 _EVALUATED = replace(ROWS, name="the rows that are evaluated")
+_FROM_AN_ENCODER = "their tokens don't tell which of another module's results they are given"
 _ONLY_WITHOUT_GRADIENTS = (
     "Training agrees up to here, and this pass takes no gradients. Look for a branch on eval(), "
     "or for weights that are stale: an average, or ones that were gathered before the update."
@@ -58,11 +60,11 @@ class _EvaluationJudge(OutputJudge):
     def judge(self) -> str:
         """Returns why some were not judged."""
         rows, lines = self._rows, self._expectation.outputs
-        if rows.tokens:
-            self._verdict.fact(_EVALUATED, -self._step)
-        elif not rows.compared or rows.foreign or not self._other_inputs_agree():
+        seen = rows.tokens.prompts_seen() if rows.tokens else rows.seen
+        is_alike = rows.compared and not rows.foreign and self._other_inputs_agree()
+        if not (seen and (rows.tokens or is_alike)):
             return "the sides give them other rows"
-        elif not self._judge_rows():
+        if not (self._judge_rows(seen) and self._judge_mode()):
             return ""
         expected = self._expectation.of_evaluation()
         self._gather_outputs(expected, None)
@@ -80,14 +82,23 @@ class _EvaluationJudge(OutputJudge):
         passes = {lines[key].batch for key in self._theirs}
         if len(passes) < len(self._reference.steps[self._step].batches):
             return "their outputs are too large, are for other tokens, or have an unknown layout"
-        return ""
+        return _FROM_AN_ENCODER * self._reference.steps[self._step].has_unmatched
 
-    def _judge_rows(self) -> bool:
+    def _judge_mode(self) -> bool:
+        """Dropout is off, so the outputs would not show it."""
+        ours = self._reference.steps[self._step].dropout
+        if ours == any(each.steps[self._step].dropout for each in self._ranks):
+            return True
+        problem = f"only the {'reference' if ours else 'candidate'} has any: look for eval()"
+        self._verdict.fact(Key.named("forward", "dropout in evaluation"), -self._step, problem)
+        return False
+
+    def _judge_rows(self, seen: Mapping[Row, float]) -> bool:
         """Returns whether they pass."""
-        verdict, step, seen = self._verdict, -self._step, self._rows.seen
+        verdict, step = self._verdict, -self._step
         total, lost = count(len(seen), "row"), [row for row, times in seen.items() if not times]
         if lost:
-            problem = f"of the reference's {total}, no rank gets {self._named(lost)}"
+            problem = f"of the reference's {total}, no rank gets {_named(lost, seen)}"
             verdict.fact(_EVALUATED, step, problem)
             return False
         least = min(seen.values())
@@ -96,7 +107,7 @@ class _EvaluationJudge(OutputJudge):
         usual = {batch for (batch, _), times in seen.items() if np.isclose(times, least)}
         if len(more) >= len(self._ranks):
             more = [row for row in more if row[0] in usual]
-        said = f"of the reference's {total}, the ranks repeat {self._named(more)}"
+        said = f"of the reference's {total}, the ranks repeat {_named(more, seen)}"
         if more and verdict.expects("metric"):
             verdict.waive(waivers.REPEATED_ROWS, step, _EVALUATED, said)
         elif more and any(each.steps[self._step].drops_repeats for each in self._ranks):
@@ -110,10 +121,6 @@ class _EvaluationJudge(OutputJudge):
             return False
         verdict.fact(_EVALUATED, step)
         return True
-
-    def _named(self, rows: Sequence[Row]) -> str:
-        numbers = {row: number for number, row in enumerate(self._rows.seen)}
-        return f"row{'s' * (len(rows) > 1)} {listed([str(numbers[each]) for each in rows], 8)}"
 
     def _other_inputs_agree(self) -> bool:
         """Rows are matched by one input. Another, such as a class to sample, may still differ."""
@@ -134,6 +141,11 @@ class _EvaluationJudge(OutputJudge):
                         if not np.allclose(np.asarray(a, float), np.asarray(b, float), 1e-2):
                             return False
         return True
+
+
+def _named(rows: Sequence[Row], all_rows: Iterable[Row]) -> str:
+    numbers = {row: number for number, row in enumerate(all_rows)}
+    return f"row{'s' * (len(rows) > 1)} {listed([str(numbers[each]) for each in rows], 8)}"
 
 
 def ends_an_epoch(run: Rank) -> bool:

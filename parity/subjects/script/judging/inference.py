@@ -22,6 +22,10 @@ class InferenceJudge(OutputJudge):
         self._is_cut_short = any(each.steps[1].is_cut_short for each in self._ranks)
         if self._is_cut_short or self._reference.steps[1].is_cut_short:
             verdict.note(f"Only the first {MOST_INFERENCES} passes of a run are judged.")
+        if self._reference.steps[1].has_unmatched:
+            verdict.note(
+                "Of a decoder that is given an encoder's result, only its first pass is judged."
+            )
         if tokens:
             self._leave_out_other_tokens(tokens)
             verdict.fact(ROWS, 1, tokens.problem if tokens.lost and not self._is_cut_short else "")

@@ -11,7 +11,7 @@ from parity.core.keys import Key
 from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import Question, floors_without_draws
-from parity.subjects.script.matching.documents import Document, documents_of
+from parity.subjects.script.matching.documents import Document, Text, documents_of
 from parity.subjects.script.matching.rows import texts_in
 from parity.subjects.script.matching.tokens import lined_up
 from parity.subjects.script.recording import Rank
@@ -29,8 +29,11 @@ def judge_rollouts(verdict: Verdict, ranks: Sequence[Rank], step: int, question:
 def _judge(verdict: Verdict, run: Rank, step: int, question: Question) -> None:
     trained, decoded = texts_in(run, step), texts_in(run, 1 - step)
     # A plain pass without gradients may be meant to differ, as one with its adapters off is.
-    rollouts = [d for d in documents_of(decoded, None, False, True) if d.given < len(d.tokens)]
-    documents = documents_of(trained, None, True, False) if rollouts else []
+    pad = _masked_token([*decoded.values(), *trained.values()])
+    for text in (t for t in trained.values() if t.mask is not None and t.mask.all()):
+        text.mask = None  # the fault may be that padding is not masked
+    rollouts = [d for d in documents_of(decoded, pad, False, True) if d.given < len(d.tokens)]
+    documents = documents_of(trained, pad, True, False) if rollouts else []
     rollouts = [each for each in rollouts if any(_is_trained_as(each, own) for own in documents)]
     if not (passes := {batch for each in rollouts for batch, _, _ in each.spots}):
         return
@@ -58,6 +61,11 @@ def _judge(verdict: Verdict, run: Rank, step: int, question: Question) -> None:
                     *tokens.first_apart(line, expected, found, ("training", "the rollout")),
                 ]
                 return
+
+
+def _masked_token(texts: Sequence[Text]) -> int | None:
+    masked = (t.ids[~t.mask[:, -t.ids.shape[1] :]] for t in texts if t.mask is not None)
+    return next((int(each[0]) for each in masked if each.size), None)
 
 
 def _is_trained_as(rollout: Document, document: Document) -> bool:

@@ -23,6 +23,11 @@ class Document:
     given: int
     """So many tokens came at once. The others were added one pass at a time, as in decoding."""
 
+    @property
+    def begins_anew(self) -> bool:
+        """It is not the last pass's once more, with a token added."""
+        return self.given == len(self.tokens) or self.spots[0][0] != self.spots[-1][0]
+
     def part(self, start: int, stop: int) -> "Document":
         return Document(self.tokens[start:stop], self.spots[start:stop], stop - start)
 
@@ -135,6 +140,8 @@ def _text(run: Rank, lines: list[Tensor]) -> Text | None:
         is_data = line.part.endswith("input_ids") or (
             is_float(array) and is_of_rows and not is_mask
         )
+        if is_float(array) and len(named[0].shape) == 1 and not (is_mask or "pos" in line.part):
+            return None  # those numbers are timesteps or classes, and this is the data
         if "pos" in line.part:
             if array.shape in (text.ids.shape, text.ids.shape[1:], (1, text.ids.shape[1])):
                 text.positions = np.broadcast_to(array, text.ids.shape)

@@ -90,8 +90,11 @@ def match_rows(reference: Rank, candidate: Sequence[Rank], step: int, mesh: Mesh
     is_padded = any(each.width for each in rows.blocks.values())
     if not (rows.problem or is_padded or infers):
         return rows
-    theirs = {each.rank: texts_in(each, step) for each in candidate}
-    if not (tokens := match_tokens(texts_in(reference, step), theirs, has_cache=infers)):
+    ours, theirs = texts_in(reference, step), {r.rank: texts_in(r, step) for r in candidate}
+    if not (tokens := match_tokens(ours, theirs, has_cache=infers)):
+        widths = {each.ids.shape[1] for each in ours.values()}
+        if infers and 1 in widths and len(widths) > 1 and not _are_all_whole(rows):
+            rows.compared, rows.blocks = False, {}  # it decodes, and lone tokens match by chance
         return rows
     if infers and tokens.decodes:
         # A lone token says nothing of its row, unless all ranks take the reference's passes.

@@ -15,6 +15,8 @@ from parity.subjects.script.matching.documents import Document, Text, documents_
 from parity.subjects.script.recording import Rank
 
 Texts = Mapping[int, Text]
+_MANY = 2**17
+"""More tokens take seconds to line up, so that is tried only if both sides have the same."""
 _WORTH_NAMING = 1e-3
 """Of the largest error. A token with less may have only rounding."""
 
@@ -79,6 +81,16 @@ class Tokens:
         if self.lost:
             return f"{len(self.lost)} of the reference's {total} reach no rank, or not in full"
         return f"the ranks have other documents too, or some of the {total} more often than others"
+
+    def prompts_seen(self) -> dict[tuple[int, int], float]:
+        """By the pass and row of each of the reference's: how often the ranks get it. Empty if
+        they have others too."""
+        ours = [each for each in self.reference.documents if each.begins_anew]
+        theirs = (d for side in self.ranks.values() for d in side.documents if d.begins_anew)
+        wanted, found = (Counter(d.tokens[: d.given] for d in side) for side in (ours, theirs))
+        prompts = {each.spots[0][:2]: each.tokens[: each.given] for each in ours}
+        seen = {row: found[prompt] / wanted[prompt] for row, prompt in prompts.items()}
+        return seen if found.keys() <= wanted.keys() else {}
 
     def joined(
         self, wanted: Tensor, expected: np.ndarray, lines: Sequence[tuple[Rank, Tensor]]
@@ -189,6 +201,8 @@ def match_tokens(reference: Texts, ranks: Mapping[int, Texts], has_cache: bool) 
     if not (reference and any(ranks.values())):
         return None
     texts = [*reference.values(), *(each for own in ranks.values() for each in own.values())]
+    if sum(each.ids.size for each in texts) > _MANY and not _have_the_same(reference, ranks):
+        return None
     edges = Counter(int(token) for each in texts for token in each.ids[:, [0, -1]].ravel())
     pads = [None, *(token for token, _ in edges.most_common(3))]
     tried = []
@@ -204,6 +218,16 @@ def match_tokens(reference: Texts, ranks: Mapping[int, Texts], has_cache: bool) 
                 return found
     best = min(tried, key=lambda each: (len(each.lost), len(each.parted)), default=None)
     return best if best and len(best.lost) < len(best.reference.documents) else None
+
+
+def _have_the_same(reference: Texts, ranks: Mapping[int, Texts]) -> bool:
+    """A quick look: all but padding come equally often, or a whole number of times as often."""
+    ours, theirs = (
+        Counter(np.concatenate([t.ids.ravel() for own in side for t in own.values()]).tolist())
+        for side in ([reference], ranks.values())
+    )
+    ratios = Counter(theirs[each] / (ours[each] or 0.5) for each in ours.keys() | theirs.keys())
+    return ratios.total() - max(ratios.values()) <= 2
 
 
 def lined_up(

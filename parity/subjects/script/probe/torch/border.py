@@ -19,9 +19,10 @@ _MIXER, _CHUNK = 2654435761, 2**22
 
 
 class Border:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, schedulers: Sequence[Any]) -> None:
         self._tape, self._process = tape, tape.process
         self._moments: dict[str, Moment] = {}
+        self._schedulers = schedulers
         self._slots: dict[tuple[int, str], torch.Tensor] = {}
         self._scaler: Any = None
 
@@ -29,9 +30,10 @@ class Border:
         orders = self._process.orders
         if not (orders.saves or (orders.resumes and not moment.step)):
             return
-        self._moments[moment.name] = replace(
-            moment, sketch=_sketch(variables), scaler=self._state()
-        )
+        self._moments[moment.name] = moment
+        moment.sketch, moment.totals = _sketch(variables)
+        moment.schedules = [(type(each).__name__, each.last_epoch) for each in self._schedulers]
+        moment.scaler = self._state()
         if moment.name == orders.moment:
             with self._tape.unmuted():
                 self._tape.values(1, variables)
@@ -90,9 +92,9 @@ def slots_of(optimizer: Optimizer, held: LocalVariable) -> Iterator[tuple[str, t
             yield str(name), torch.as_tensor(slot)
 
 
-def _sketch(variables: Sequence[LocalVariable]) -> list[int]:
+def _sketch(variables: Sequence[LocalVariable]) -> tuple[list[int], list[int]]:
     """Of each 4 bytes, since 16 bits have too few values to tell one step from the next."""
-    found: set[int] = set()
+    found, total = set[int](), 0
     for value in (each.value() for each in variables if each.role == "weight"):
         if has_memory(value) and value.numel() > 1:
             with unobserved():
@@ -100,4 +102,5 @@ def _sketch(variables: Sequence[LocalVariable]) -> list[int]:
                 for words in data[: len(data) // 4 * 4].view(torch.int32).split(_CHUNK):
                     hashes = (words[words != 0].long() * _MIXER) & 0xFFFFFFFF
                     found.update(hashes.topk(min(SKETCHED, len(hashes)), largest=False)[0].tolist())
-    return sorted(found)[:SKETCHED]
+                    total += int(hashes.sum())
+    return sorted(found)[:SKETCHED], [total]

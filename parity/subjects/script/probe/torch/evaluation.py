@@ -55,7 +55,7 @@ class Evaluation:
 
     def close(self) -> None:
         if self._passes.count or self.step.is_cut_short:
-            self.step.batches, self.step.roots = self._passes.trained_on, list(self._passes.roots)
+            self._passes.describe(self.step)
             self._tape.add(self.step)
 
     def _enter(self, layer: int, args: Any, kwargs: Any) -> None:

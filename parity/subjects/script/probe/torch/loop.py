@@ -61,7 +61,7 @@ class Loop:
         self.by_hand = ByHand(self._before_write)
         self._undone = 0
         self.has_called = self._has_had_optimizer = self._has_started_over = False
-        self._is_past_border = False
+        self._is_past_border, self._schedulers = False, list[object]()
         self._going_on: LookingOn | None = None
         self.saved: set[int] = set()
         """Checksums of what the script has put in files before its first update."""
@@ -73,7 +73,7 @@ class Loop:
     def _begin_anew(self) -> None:
         """All that belongs to one recording."""
         self.tape = Tape(self._process)
-        self.border = Border(self.tape)
+        self.border = Border(self.tape, self._schedulers)
         self.evaluation: Evaluation | None = None
         """None until the first update, since the reference has its own weights before step 1."""
         self._first_weights: FirstWeights | None = None
@@ -114,6 +114,10 @@ class Loop:
         if self._orders.bare and not self.step.step:
             with self.guarded():
                 self.ahead(optimizer)
+
+    def scheduler_made(self, scheduler: object) -> None:
+        if self._orders.saves or self._orders.resumes:
+            self._schedulers.append(scheduler)
 
     def begin(self, first: nn.Module | None) -> None:
         """A new step, unless one is under way."""
@@ -270,7 +274,7 @@ class Loop:
         self._reach(is_over=False)
         if self._orders.redrawn:
             self._stop()
-        step.batches, step.roots = self.passes.trained_on, list(self.passes.roots)
+        self.passes.describe(step)
         step.tokens = self.passes.tokens
         step.called, step.reached = sorted(self.called), sorted(self.reached)
         step.dropout, step.unused = self.dropout, sorted(self.passes.unused)

@@ -11,7 +11,7 @@ import torch
 from parity.frameworks.torch.dispatch_private import unobserved
 from parity.frameworks.torch.ranks import local
 from parity.judge.constants import NEAR_ZERO
-from parity.subjects.script.lines import Place, Tensor
+from parity.subjects.script.lines import Place, Step, Tensor
 from parity.subjects.script.probe.torch import raw
 from parity.subjects.script.probe.torch.held import overwrite
 from parity.subjects.script.probe.torch.runtimes_private import is_real
@@ -34,6 +34,11 @@ class Passes:
         """The places of the outputs that no gradient has come back through."""
         self.tokens: dict[int, int] = {}
         """By pass: how many rows of the model's output a gradient has come back through."""
+        self.unmatched: set[int] = set()
+        """The passes that get tokens, and what another module has returned in an earlier one, as a
+        decoder does. Equal tokens there are not equal rows."""
+        self._makers: dict[int, tuple[int, int]] = {}
+        """Of each of the `_results`: the layer and the pass."""
         self._open: list[int] = []
         self._calls: Counter[int] = Counter()
         self._reached: dict[bool, set[int]] = {True: set(), False: set()}
@@ -44,6 +49,12 @@ class Passes:
         """Not those that only measured something, as a pipeline's first pass does its shapes."""
         return sorted(self._reached[True] or self._reached[False] or range(1, self.count + 1))
 
+    def describe(self, step: Step) -> None:
+        step.batches, step.roots = self.trained_on, list(self.roots)
+        if step.infers:
+            step.batches = [each for each in step.batches if each not in self.unmatched]
+            step.has_unmatched = bool(self.unmatched)
+
     def close(self) -> None:
         self._open = []
 
@@ -53,13 +64,20 @@ class Passes:
             self.rows = 0
         self._open.append(layer)
         self.roots[layer] = None
+        is_given_earlier = has_floats = False
         for part, tensor in _tensors({**dict(enumerate(args)), **kwargs}):
-            made_here = tensor.grad_fn or id(local(tensor).untyped_storage()) in self._results
-            if not made_here and not isinstance(tensor, torch.nn.Parameter):
+            can_tell = type(tensor) is torch.Tensor or not tensor.grad_fn
+            if can_tell and (key := id(local(tensor).untyped_storage())) in self._results:
+                maker, batch = self._makers[key]
+                is_given_earlier |= maker != layer and batch < self.count
+            elif not (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
+                has_floats |= tensor.is_floating_point() and "mask" not in part
                 line = self._line("input", layer, part)
                 line.tracked = tensor.requires_grad
                 self._keep_tokens(line, tensor)
                 self.rows = hash((self.rows, self._tape.write(line, tensor)))
+        if is_given_earlier and not has_floats and len(self._open) == 1:
+            self.unmatched.add(self.count)
 
     def returned(self, layer: int, output: Any, is_root: bool) -> None:
         self._calls[layer] += 1
@@ -84,6 +102,7 @@ class Passes:
         for _, tensor in _tensors(output):
             if type(tensor) is torch.Tensor:
                 self._results[id(tensor.untyped_storage())] = tensor.untyped_storage()
+                self._makers[id(tensor.untyped_storage())] = (self._open or [-1])[-1], self.count
 
     def _came_back(self, batch: int, gradient: Any) -> None:
         self._reached[self.accumulating].add(batch)

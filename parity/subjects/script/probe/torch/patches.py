@@ -47,6 +47,7 @@ def imported(module: ModuleType, process: Process) -> None:
     for name in ("__init__", "__setstate__"):  # the second is how a copy is made
         _after(torch.nn.Module, name, watcher.loop.census.add_module)
         _after(torch.optim.Optimizer, name, watcher.loop.optimizer_made)
+    _after(torch.optim.lr_scheduler.LRScheduler, "__init__", watcher.loop.scheduler_made)
     _watch_optimizers(watcher)
     _around(torch.autograd, "backward", watcher.backward, pauses_compiled_code=True)
     _around(torch.autograd, "grad", watcher.grad)

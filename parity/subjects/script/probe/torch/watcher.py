@@ -166,6 +166,12 @@ class Watcher:
         if masks.is_traced(given):
             self.loop.compiled_dropout |= self._may_train
             return
+        if (
+            self.loop.evaluation
+            and self.loop.stack
+            and not (self._tracking or self.loop.in_backward)
+        ):
+            self.loop.evaluation.step.dropout = True
         line = Dropout(
             layers=[],
             kind=kind,
