@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from parity.core.results import Result
     from parity.report.frame import read_results
     from parity.session.api import assert_parity, check
-    from parity.subjects import Derivatives, JaxModel, KerasModel, Pair, TorchModule
+    from parity.subjects import Derivatives, JaxModel, KerasModel, Pair, Script, TorchModule
     from parity.subjects.keras.engine import Engine
     from parity.traces.recorder import record
 
@@ -20,6 +20,7 @@ __all__ = [
     "KerasModel",
     "Pair",
     "Result",
+    "Script",
     "TorchModule",
     "UsageError",
     "assert_parity",
@@ -38,7 +39,7 @@ _HOMES = {
     "traces.recorder": ("record",),
     "report.frame": ("read_results",),
     "core.results": ("Result",),
-    "subjects": ("Derivatives", "JaxModel", "KerasModel", "Pair", "TorchModule"),
+    "subjects": ("Derivatives", "JaxModel", "KerasModel", "Pair", "Script", "TorchModule"),
 }
 
 

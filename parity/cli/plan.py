@@ -35,6 +35,8 @@ def plan(target: str, keyword: str | None, timeout: float, unsafe: bool, **flags
         request = Request([target], settings, keyword, safe_mode=not unsafe)
         planned = False
         for job in choose(request, executor, click.echo).jobs:
+            if job.is_script:
+                continue
             try:
                 text = executor.call(job.backend, hygiene.run, hygiene.context(), _plan, job)
             except (CaseError, WorkerError) as error:

@@ -40,6 +40,7 @@ def search(request: Request, seconds: float, examples: int, timeout: float, out:
     cases = [each for each in cases if each.source.function and each.source.example is None]
     # A drawn width may leave nothing to split, which is no fault.
     jobs = [replace(job, checkpoint=False, must_split=False) for job in jobs_for(cases, settings)]
+    jobs = [job for job in jobs if not job.is_script]  # each draw would take minutes
     if not (jobs := matching(jobs, request.keyword or "")):
         raise UsageError("there is nothing to search: that takes case functions, and -k must match")
 

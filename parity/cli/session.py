@@ -130,16 +130,15 @@ def _results(selection: Selection, done: Sequence[Finished], partial: bool) -> R
     ids = [*order, *(result.id for result in results)]
     stale = known_failures.stale(selection.known, selection.cases, ids) if selection.whole else []
     # Jobs that differ only in an axis that their subject decides have come to one id.
-    return merge(
-        [Results(partial=partial, environment=environment(), problems=stale, results=results)]
-    )
+    run = Results(partial=partial, environment=environment(), problems=stale, results=results)
+    return merge([run.model_copy(update={"left_out": selection.left_out})])
 
 
 def _executor_count(workers: str, jobs: Sequence[Job]) -> int:
     if workers != "auto":
         return max(1, min(int(workers), len(jobs)))
-    if any(job.case.source.kind == "hub" or job.device != "cpu" for job in jobs):
-        return 1  # a pretrained model may need most of the memory, and ranks need every GPU
+    if any(job.case.source.kind == "hub" or job.device != "cpu" or job.is_script for job in jobs):
+        return 1  # a pretrained model or a script may need most of the memory, or every GPU
     # A second worker of one backend takes about as long to start as a few jobs take to run.
     worth_it = max(len({job.backend for job in jobs}), len(jobs) // 3)
     return 1 if worth_it == 1 else min(affordable_executors(), worth_it)

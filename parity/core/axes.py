@@ -13,6 +13,9 @@ OPTIMIZERS = (
     *("sgd", "adam", "adadelta", "adafactor", "adagrad", "adamax", "adamw", "ftrl", "lamb"),
     *("lion", "muon", "nadam", "rmsprop"),
 )
+SCRIPT_ENGINE = "script"
+NO_FRAMEWORK = "none"
+"""The backend of a script's job and of its worker. The commands import their own."""
 
 MAX_WORLD_SIZE = 8
 MAX_STEPS = 10_000

@@ -97,7 +97,13 @@ class Job(RunOptions):
         return self.mesh.size
 
     @property
+    def is_script(self) -> bool:
+        return self.engine == axes.SCRIPT_ENGINE
+
+    @property
     def id(self) -> str:
+        if self.is_script:  # its commands decide the axes
+            return f"{self.case.id}-{self.engine}"
         engine = self.engine_name or self.engine
         values = (self.backend, engine, self.mesh, self.dtype, self.optimizer, self.mode)
         return "-".join(map(str, (self.case.id, *values)))
@@ -143,6 +149,8 @@ class Job(RunOptions):
             "dtype": self.dtype,
             "optimizer": self.optimizer if self.optimizer in axes.OPTIMIZERS else None,
         }
+        if self.is_script:
+            flags = {"case": flags.get("case")}
         for name, value in {"mode": self.mode, **self.run_options()}.items():
             if name != "tf32" and value != getattr(Job, name):
                 flags[name.replace("_", "-")] = _short(value) if isinstance(value, Path) else value

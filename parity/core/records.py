@@ -148,6 +148,8 @@ class JobRecord(Record):
     """The fields of a `Result`."""
 
     id: str
+    selected_as: str = ""
+    """The id by which `-k` knew the job, if its subject then decided some of the axes."""
     op: str
     case: str
     backend: str

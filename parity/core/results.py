@@ -31,4 +31,6 @@ class Results(Record):
     """`versions` (package to version), `python`, `platform`, `commit` and `date`."""
     problems: list[str] = Field(default_factory=list)
     """What fails the run without belonging to a job, such as a stale known failure."""
+    left_out: list[str] = Field(default_factory=list)
+    """The ids of the jobs that exist, and that a filter such as `-k` kept from running."""
     results: list[Result] = Field(default_factory=list)

@@ -65,14 +65,15 @@ def build_subject(
     dtype = dtype or job.dtype
     lazy.clear()
     with lazy.seeded(job.seed_for("build")), scope(), lazy.building(dtype):
-        built = _load(job.case.source, weights)
+        built = load(job.case.source, weights)
         if not (subject := as_subject(built)):
             found = type(built).__name__
             raise CaseError(f"{job.case.name} gave {found}; a subject is {kinds_in_words()}")
         return subject.completed(job, dtype)
 
 
-def _load(source: Source, weights: bool) -> object:
+def load(source: Source, weights: bool = True) -> object:
+    """Whatever the case gives."""
     if source.kind == "pickle":
         try:
             given = pickle.loads(source.payload)

@@ -41,6 +41,11 @@ def clock_stopped() -> Iterator[None]:
         send("clock", True)
 
 
+def clock_ended() -> None:
+    """The rest of this call has no timeout: it keeps the time itself."""
+    send("clock", None)
+
+
 def send(kind: str, value: object) -> None:
     if _parent and not _parent.closed:
         messages.send(_parent, (kind, value, _spoiled, inputs.news()))

@@ -11,6 +11,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from parity.core.axes import NO_FRAMEWORK
 from parity.core.errors import CaseError, Skip, UsageError, summary_of
 from parity.processes import forking, listening, messages
 from parity.processes.parent import connect, send
@@ -41,6 +42,8 @@ def _answer(message: messages.Message) -> None:
 
 def main(backend: str, descriptor: int, parent: int) -> None:
     connection = _attach(descriptor, parent)
+    if backend == NO_FRAMEWORK:
+        _serve(connection)
     try:
         process = start(backend)
     except Exception as error:

@@ -167,7 +167,9 @@ class Worker:
             kind, value = self._receive()
             if kind == "answer":
                 return value
-            if kind == "clock":
+            if kind == "clock" and value is None:
+                left = timeout = None
+            elif kind == "clock":
                 clock_runs = value
             elif kind == "progress":
                 left = timeout

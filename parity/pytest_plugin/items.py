@@ -41,12 +41,14 @@ class Run:
         self.executor = Executor(option.parity_timeout)
         config.add_cleanup(self.executor.close)
         self.cases: list[Case] = []
+        self.untold: set[str] = set()
+        """The ids of the jobs that were collected, until a report has said which are left out."""
         self._catalogue: list[Job] | None = None
         self._names: set[str] = set()
         self._root = config.rootpath
 
     def jobs_in(self, path: Path) -> list[Job]:
-        backend = self.settings.backends[0]
+        backend = self.settings.first_backend
         if in_catalogue(path):
             # The profile picks among all of its files.
             if self._catalogue is None:
@@ -75,6 +77,7 @@ class CaseFile(pytest.File):
             jobs = self.config.stash[_RUN].jobs_in(self.path)
         except UsageError as error:
             raise self.CollectError(str(error)) from None
+        self.config.stash[_RUN].untold.update(job.id for job in jobs)
         for job in jobs:
             name = job.id.removeprefix(f"{job.case.file}::")
             yield JobItem.from_parent(self, name=name, job=job)
@@ -112,6 +115,8 @@ class JobItem(pytest.Item):
             vars(report)["parity_if_lost"] = lost.model_dump_json()
             ids = [item.parity_job.id for item in self.session.items if isinstance(item, JobItem)]
             vars(report)["parity_stale"] = known_failures.stale(run.known or [], run.cases, ids)
+            vars(report)["parity_left_out"] = sorted(run.untold.difference(ids))
+            run.untold.clear()
         elif call.when == "call" and self._result:
             vars(report)["parity_result"] = self._result.model_dump_json()
             self._result = None

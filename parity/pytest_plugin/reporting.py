@@ -21,6 +21,7 @@ class Reporter:
         self._finished: dict[str, str] = {}
         self._running: dict[str, str] = {}
         self._stale: list[str] = []
+        self._left_out: set[str] = set()
         self._worker_died = False
         self._results: Results | None = None
         self._trouble = ""
@@ -30,6 +31,7 @@ class Reporter:
         if "parity_if_lost" in carried:
             self._running[report.nodeid] = carried.pop("parity_if_lost")
             self._stale = carried.pop("parity_stale")
+            self._left_out.update(carried.pop("parity_left_out"))
             self._report_on_sigterm()
         if "parity_result" in carried:
             self._finished[report.nodeid] = carried.pop("parity_result")
@@ -52,6 +54,7 @@ class Reporter:
             partial=bool(cut_short or exitstatus == pytest.ExitCode.INTERRUPTED),
             environment=environment(),
             problems=[] if filtered else self._stale,
+            left_out=sorted(self._left_out),
             results=[Result.model_validate_json(v) for _, v in sorted(self._finished.items())],
         )
         self._results = merge([results])

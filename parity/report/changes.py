@@ -29,6 +29,8 @@ class Changes:
     otherwise_changed: list[Change] = field(default_factory=list)
     added: list[Change] = field(default_factory=list)
     new_problems: list[str] = field(default_factory=list)
+    left_out: list[Result] = field(default_factory=list)
+    """The baseline's jobs that a filter kept from running. That is no change."""
 
     @property
     def regressed(self) -> bool:
@@ -51,7 +53,8 @@ class Changes:
         parts = [f"{len(changes):,} {title}" for title, changes in self.sections().items()]
         if self.new_problems:
             parts.append(count(len(self.new_problems), "new problem"))
-        return f"Against the baseline: {', '.join(parts) or 'nothing changed'}."
+        left_out = f" The run left out {len(self.left_out):,} of its jobs." * bool(self.left_out)
+        return f"Against the baseline: {', '.join(parts) or 'nothing changed'}.{left_out}"
 
 
 def compare(run: Results, baseline: Results) -> Changes:
@@ -72,10 +75,12 @@ def compare(run: Results, baseline: Results) -> Changes:
             changes.otherwise_changed.append(change)
         elif job.status == "pass" and (note := _shrunk_margin(old, job)):
             changes.shrunk.append(Change(job, note))
-    now = {result.id for result in run.results}
-    changes.vanished.extend(
-        Change(old, f"was {old.status}") for old in before.values() if old.id not in now
-    )
+    now, left_out = {result.id for result in run.results}, set(run.left_out)
+    for old in (each for each in before.values() if each.id not in now):
+        if (old.selected_as or old.id) in left_out:
+            changes.left_out.append(old)
+        else:
+            changes.vanished.append(Change(old, f"was {old.status}"))
     return changes
 
 

@@ -21,6 +21,7 @@ def merge(runs: Sequence[Results]) -> Results:
         partial=any(run.partial for run in runs),
         environment=environment,
         problems=list(dict.fromkeys(problem for run in runs for problem in run.problems)),
+        left_out=sorted({each for run in runs for each in run.left_out} - jobs.keys()),
         results=list(jobs.values()),
     )
     return merged.model_copy(update=_combine([run.model_extra or {} for run in runs]))

@@ -21,7 +21,8 @@ def title(job: Result) -> Title:
     if job.engine in ("script", "recorded") and _AGAINST in job.id:
         reference = _reference(job)
         return Title("", reference, job.id.removesuffix(_AGAINST + reference))
-    case = job.id.rpartition(f"-{job.backend}-{job.engine}-")[0] or job.id
+    case = job.id.rpartition(f"-{job.backend}-{job.engine}-")[0]
+    case = case or job.id.removesuffix(f"-{job.engine}")  # a script's case has no other axes
     file, _, label = case.partition("::")
     return Title(label or file)
 

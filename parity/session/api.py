@@ -17,9 +17,10 @@ from parity.core.results import Result
 from parity.core.subject import as_subject, kinds_in_words
 from parity.processes.packing import pack
 from parity.session.executor import DEFAULT_TIMEOUT, Executor
+from parity.session.selection import script_cases
 from parity.session.selection.expand import jobs_for
 from parity.session.selection.settings import Settings
-from parity.subjects import Subject
+from parity.subjects import Script, Subject
 
 _executors: dict[str, Executor] = {}
 _lock = threading.Lock()
@@ -49,7 +50,8 @@ def check(
 
     It runs in a worker process, which stays warm for the next call. The backend is by default the
     case's own, else the one that Keras uses here, else the first installed. The other defaults are
-    those of `parity run`. `mesh` gives sizes by axis name, in place of `world_size`.
+    those of `parity run`. `mesh` gives sizes by axis name, in place of `world_size`. A `Script`
+    takes only `steps`, `seed`, `device`, `atol`, `rtol` and `timeout` from here.
 
     Raises:
         UsageError: For a bad argument, or a subject that can't travel to a worker. Whatever the
@@ -58,8 +60,21 @@ def check(
     given = as_subject(subject)
     case = _case_for(subject, given)
     options = case.options
+    if is_script := script_cases.is_script(options):
+        _refuse_for_a_script(
+            backend=backend,
+            engine=engine,
+            world_size=world_size,
+            mesh=mesh,
+            dtype=dtype,
+            optimizer=optimizer,
+            mode=mode,
+            accumulate=accumulate,
+            tf32=tf32,
+        )
+    own_backend = backend or next(iter(options.backends), None)
     settings = Settings(
-        backend=(backend or next(iter(options.backends), None) or _backend_for(given),),
+        backend=() if is_script else (own_backend or _backend_for(given),),
         engine=() if engine is None else (engine,),
         mesh=_mesh_for(world_size, mesh),
         dtype=(dtype,),
@@ -97,6 +112,14 @@ def assert_parity(subject: Any, **options: Any) -> Result:
     return result
 
 
+def _refuse_for_a_script(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value != inspect.signature(check).parameters[name].default:
+            raise UsageError(
+                f"check takes no {name}= for a Script: its commands and its own options decide that"
+            )
+
+
 def _mesh_for(world_size: int | None, sizes: Mapping[str, int] | None) -> tuple[Mesh, ...]:
     if sizes is None:
         return () if world_size is None else (Mesh.of_size(world_size),)
@@ -130,7 +153,12 @@ def _case_for(subject: Any, given: Subject | None) -> Case:
     declared = getattr(subject, "parity_case", None) or Declaration(name, Options(), (), {})
     file = os.path.basename(source.location)
     source = replace(source, payload=pack(subject))
-    return Case(file, name, name, declared.op, source, declared.options)
+    options = declared.options
+    if isinstance(given, Script) or (
+        not given and script_cases.credentials_if_script(subject, {}, options)
+    ):
+        options = script_cases.for_a_script(name, options)
+    return Case(file, name, name, declared.op, source, options)
 
 
 def _file_of(function: Any) -> str | None:

@@ -37,7 +37,7 @@ class Executor:
     def run(self, job: Job) -> Result | None:
         """None if the job's axes turn out not to apply to its subject. Raises only `UsageError`."""
         self.inputs = Inputs()
-        if job.backend not in axes.installed_backends():
+        if not job.is_script and job.backend not in axes.installed_backends():
             return job.result("skip", message=axes.not_installed(job.backend))
         if (environment := devices.environment(job.device, job.tf32)) != self._environment:
             self.close()
@@ -49,17 +49,18 @@ class Executor:
         try:
             worker.wait_until_ready()
             self._under_way = job, (started := time.monotonic())
-            result = self.call(job.backend, _run_job, job, hygiene.context())
+            result = self.call(job.backend, _run_job, job, hygiene.context(), self.timeout)
         except (Skip, CaseError) as error:
             status = "skip" if isinstance(error, Skip) else "error"
-            result = (worker.announcement or job).result(status, message=str(error))
+            result = _settled(worker, job).result(status, message=str(error))
         except WorkerError as error:
-            settled = worker.announcement or job
+            settled = _settled(worker, job)
             result = settled.result(error.status, message=error.summary, details=error.details)
         self._under_way = None
         self.inputs.add(worker.inputs)
         if result:
             result.seconds = round(time.monotonic() - started, 3)
+            result.selected_as = job.id if result.id != job.id else ""
             result = Credentials().in_result(result)
         return result
 
@@ -68,7 +69,9 @@ class Executor:
         under_way, worker, now = self._under_way, self._worker, time.monotonic()
         if not (under_way and worker) or now - under_way[1] < after:
             return ""
-        job, begun = worker.announcement or under_way[0], dict(worker.steps_begun)
+        job, begun = _settled(worker, under_way[0]), dict(worker.steps_begun)
+        if job.is_script:
+            return f"{job.id}: {str(worker.announcement or 'starting').strip()}"
         if not (step := max(begun, default=0)):
             return f"{job.id}: still being built"
         text = f"{job.id}: at step {step} of {job.steps}"
@@ -111,7 +114,17 @@ class Executor:
         return self._worker
 
 
-def _run_job(job: Job, caller: hygiene.Context) -> Result | None:
-    from parity.loop.job import run_job  # only the worker needs it
+def _settled(worker: Worker, job: Job) -> Job:
+    """A model's worker announces the job with its own axes, and a script's where it is."""
+    return worker.announcement if isinstance(worker.announcement, Job) else job
+
+
+def _run_job(job: Job, caller: hygiene.Context, timeout: float) -> Result | None:
+    """Only the worker needs these imports."""
+    if job.is_script:
+        from parity.session.script_jobs import as_the_caller, run_script_job
+
+        return as_the_caller(caller, run_script_job, job, timeout)
+    from parity.loop.job import run_job
 
     return run_job(job, caller)

@@ -41,6 +41,8 @@ class Fingerprints:
         self._common = (found["versions"], found["python"], path, _digest(known))
 
     def mark(self, result: Result, job: Job, inputs: Inputs) -> None:
+        if job.is_script:  # what its commands read is not known, so its verdict is never kept
+            return
         files = inputs.named("file") | set(_named_files(job))
         result.files_read = sorted(map(_short, files))
         result.packages = sorted(inputs.named("package"))

@@ -33,6 +33,8 @@ class Selection:
     known: list[KnownFailure]
     whole: bool
     """Whether every known failure should have met its case."""
+    left_out: list[str]
+    """The ids of the jobs that `-k` or `--case` has left out."""
 
 
 def choose(request: Request, executor: Executor, say: Callable[[str], None]) -> Selection:
@@ -40,7 +42,7 @@ def choose(request: Request, executor: Executor, say: Callable[[str], None]) -> 
     targets = request.targets or project.targets
     known_file = request.known_failures or project.known_failures
     known = read_known_failures(known_file) if known_file else []
-    backend = settings.backends[0]
+    backend = settings.first_backend
     if not request.targets:
         say(
             f"No target given: running those in {project.file}."
@@ -51,18 +53,18 @@ def choose(request: Request, executor: Executor, say: Callable[[str], None]) -> 
     if not known_file and any(in_catalogue(Path(case.source.location)) for case in cases):
         known = catalogue_failures()
 
+    jobs = everything = jobs_for(cases, settings) if targets else catalogue_jobs(cases, settings)
     if request.label:
         labels = {name: case for case in cases for name in (case.id, case.label)}
         jobs = jobs_for([labels[one_of("case", request.label, labels)]], settings)
-    else:
-        jobs = jobs_for(cases, settings) if targets else catalogue_jobs(cases, settings)
     if not jobs:
         raise UsageError("there is no job to run: no case can run on these backends and engines")
     if request.keyword and not (jobs := matching(jobs, request.keyword)):
         raise UsageError(f"-k {request.keyword!r} matches no job")
     # A file that came with the project or the catalogue is about all of it.
     whole = bool(request.known_failures or not request.targets)
-    return Selection(cases, jobs, known, whole and not (request.keyword or request.label))
+    left_out = sorted({job.id for job in everything} - {job.id for job in jobs})
+    return Selection(cases, jobs, known, whole and not (request.keyword or request.label), left_out)
 
 
 def in_catalogue(path: Path) -> bool:

@@ -11,7 +11,9 @@ from parity.core.jobs import Case, Job
 from parity.core.mesh import DEFAULT_MESH, Mesh
 from parity.core.subject import kind_with_engine
 from parity.session.selection.keywords import matcher
+from parity.session.selection.script_cases import is_script
 from parity.session.selection.settings import Settings
+from parity.subjects import Script
 from parity.subjects.keras.registry import engine_label, engine_named
 
 _DEFAULTS: dict[str, Any] = {
@@ -76,6 +78,9 @@ def _product(
     options = case.options
     if settings.layers and case.source.kind != "hub":
         raise UsageError(f"--layers is for hf:// targets, and {case.id} is none")
+    if is_script(options):
+        yield Script.with_own_axes(Job(case, axes.NO_FRAMEWORK, **settings.run_options()))
+        return
     if settings.layers:
         label = f"{case.label}[layers={settings.layers}]"
         case = replace(case, label=label, source=replace(case.source, layers=settings.layers))

@@ -71,6 +71,11 @@ class Settings(RunOptions):
             raise UsageError(f"no backend is installed: install one of {extras}")
         return backends
 
+    @property
+    def first_backend(self) -> str | None:
+        """None if none is installed. Scripts need none."""
+        return next(iter(self.backend or axes.installed_backends()), None)
+
     def _check_files(self) -> None:
         from parity.core.files.data import read_data
         from parity.core.files.layout import read_layout

@@ -1,5 +1,6 @@
 """Turns targets into cases. Case files are imported in a worker, never here."""
 
+import contextlib
 import inspect
 import os
 import re
@@ -10,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from parity.core.axes import one_of
+from parity.core.axes import NO_FRAMEWORK, one_of
 from parity.core.cases import Declaration, Options
 from parity.core.errors import Skip, UsageError
 from parity.core.files.text import require_file
@@ -18,6 +19,8 @@ from parity.core.jobs import Case, Source
 from parity.processes import hygiene
 from parity.processes.worker import WorkerError
 from parity.session.executor import Executor
+from parity.session.selection import script_cases
+from parity.session.selection.settings import Settings
 from pytest_parity.discovery import case_files
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -28,7 +31,7 @@ CATALOGUE = next(
 
 
 def cases_of(
-    targets: Sequence[str], executor: Executor, backend: str, safe_mode: bool = True
+    targets: Sequence[str], executor: Executor, backend: str | None, safe_mode: bool = True
 ) -> list[Case]:
     """Every pinned case of the targets, once each."""
     # A mistyped target is reported before any worker has started.
@@ -42,7 +45,12 @@ def cases_of(
     return _told_apart(list(cases.values()))
 
 
-def cases_in(path: Path, function: str | None, executor: Executor, backend: str) -> list[Case]:
+def cases_in(
+    path: Path, function: str | None, executor: Executor, backend: str | None
+) -> list[Case]:
+    if scripts := _only_scripts_in(path, function, executor.timeout, must=backend is None):
+        return scripts
+    backend = backend or Settings().backends[0]
     try:
         return executor.call(backend, hygiene.run, hygiene.context(), _list_cases, path, function)
     except Skip:  # as its job will be, with the reason
@@ -50,6 +58,25 @@ def cases_in(path: Path, function: str | None, executor: Executor, backend: str)
     except WorkerError as error:
         cause = error.details.strip().rpartition("\n")[2]
         raise UsageError(f"{path}: it does not import: {error.summary} ({cause})") from None
+
+
+def _only_scripts_in(path: Path, function: str | None, timeout: float, must: bool) -> list[Case]:
+    """Empty if the file has other cases too, or does not import. Unless it `must` be listed
+    here, a worker with a framework then tries, and tells what is wrong."""
+    if not script_cases.may_need_no_framework(path):
+        return []
+    from parity.session.script_jobs import as_the_caller
+
+    with contextlib.closing(Executor(timeout)) as executor:
+        try:
+            cases = executor.call(
+                NO_FRAMEWORK, as_the_caller, hygiene.context(), _list_cases, path, function
+            )
+        except (Skip, WorkerError, UsageError) as error:
+            if must and isinstance(error, UsageError):
+                raise
+            return []
+    return cases if all(script_cases.is_script(each.options) for each in cases) else []
 
 
 def label(name: str, arguments: Mapping[str, Any]) -> str:
@@ -128,9 +155,11 @@ def _pinned(path: Path, name: str, function: Any) -> Iterator[Case]:
     declared = getattr(function, "parity_case", None) or Declaration(name, Options(), (), {})
     labels: list[str] = []
     for example, arguments in [(None, {}), *enumerate(declared.examples)]:
-        text = label(name, arguments)
+        text, options = label(name, arguments), declared.options
+        if credentials := script_cases.credentials_if_script(function, arguments, options):
+            text, options = credentials.in_text(text), script_cases.for_a_script(name, options)
         labels.append(text)
         if labels.count(text) > 1:
             text += f"~{labels.count(text)}"
         source = Source("function", str(path), name, example)
-        yield Case(path.name, name, text, declared.op, source, declared.options)
+        yield Case(path.name, name, text, declared.op, source, options)
