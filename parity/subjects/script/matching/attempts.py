@@ -8,6 +8,7 @@ import numpy as np
 
 from parity.core.arrays import is_float
 from parity.subjects.script.matching import search
+from parity.subjects.script.matching.alike import place_alike
 from parity.subjects.script.matching.names import Renaming, joined, leaf, parent
 from parity.subjects.script.matching.rules import Rules
 from parity.subjects.script.matching.search import Cut, comparable, flat_cut, is_constant
@@ -70,6 +71,8 @@ class Attempts:
                         and (cut := self._option(shard, whole, cuts, True))
                     ):
                         cuts[shard] = {whole.name: cut}
+            if len(self._ranks) == 1:
+                place_alike(self._wholes, rank, cuts)
             self._in_order([each for each in rank if each.paths], cuts)
             self._in_order([each for each in rank if not each.paths], cuts)
         return cuts
@@ -150,6 +153,8 @@ class Attempts:
                 theirs = self._wholes[name]
                 if not cut.index or cut.flat or (declared and cut == other.declared_in(theirs)):
                     continue
+                if cut.is_rearranged:
+                    continue
                 local = (other.shape[::-1] if cut.transposed else other.shape)[-len(cut.index) :]
                 for axis, size in enumerate(local if len(local) == len(cut.index) else ()):
                     if (size, theirs.shape[axis]) == (*shard.shape, *whole.shape):
@@ -186,6 +191,8 @@ class Attempts:
             parts = {}
             weight = fused[parent(shard.name)]
             for name, cut in cuts[weight].items():
+                if cut.is_rearranged:
+                    continue
                 whole = self._wholes.named(joined(parent(name), leaf(shard.name)))
                 index = cut.index or tuple(map(range, self._wholes[name].shape))
                 if whole and whole.name in self._constants and cut.source and not cut.flat:
@@ -242,7 +249,7 @@ class Attempts:
                 each[0] if each else range(size)
                 for each, size in ((cut.source, local.size), (cut.index, self._wholes[name].size))
             )
-            if not (isinstance(source, range) and isinstance(index, range)):
+            if cut.is_rearranged or not (isinstance(source, range) and isinstance(index, range)):
                 return dict(found)
             parts[name] = flat_cut(source.start, index.start, len(source))
         for name, cut in list(parts.items()):

@@ -78,10 +78,23 @@ def is_under(name: str, layer: str) -> bool:
     return not layer or name.startswith(f"{layer}.")
 
 
+def _by_contents(variables: Iterable[str]) -> dict[tuple[int, ...], list[str]]:
+    """The modules that hold just the variables with these numbers, innermost first."""
+    held: dict[str, list[int]] = {}
+    for number, name in enumerate(variables):
+        while name := parent(name):
+            held.setdefault(name, []).append(number)
+    found: dict[tuple[int, ...], list[str]] = {}
+    for module in sorted(held, key=len, reverse=True):
+        found.setdefault(tuple(held[module]), []).append(module)
+    return found
+
+
 class Renaming:
     """From the names of a rank's modules to the reference's, learnt from its placed variables."""
 
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
+        pairs = list(pairs)
         options: dict[str, set[str]] = {}
         self._renumbered: set[str] = set()
         for ours, theirs in pairs:
@@ -93,6 +106,18 @@ class Renaming:
                 ours, theirs = parent(ours), parent(theirs)
                 options.setdefault(ours, set()).add(theirs)
         self._modules = {name: min(each) for name, each in options.items() if len(each) == 1}
+        self._pair_by_contents(pairs)
+
+    def _pair_by_contents(self, pairs: list[tuple[str, str]]) -> None:
+        """Where the sides nest their layers differently, those with the same variables match."""
+        ours, theirs = (_by_contents(pair[side] for pair in pairs) for side in (0, 1))
+        for contents in (each for each in ours if each in theirs):
+            if not any(self._modules.get(name) in theirs[contents] for name in ours[contents]):
+                match = theirs[contents][0]
+                self._modules = {
+                    name: each for name, each in self._modules.items() if each != match
+                }
+                self._modules[ours[contents][0]] = match
 
     def of_module(self, name: str) -> str | None:
         if name in self._modules or not name:

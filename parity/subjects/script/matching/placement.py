@@ -77,7 +77,7 @@ class Placement:
             array = shard.run.read(line)
             if shape == whole.shape and array.shape == shard.shape:
                 pieces += _pieces(whole, shard, cut, array)
-            elif (line.whole or array.shape) == shape and not cut.transposed:
+            elif (line.whole or array.shape) == shape and not (cut.transposed or cut.is_rearranged):
                 index = index_from(line.index)
                 pieces.append(Piece(shard.run.rank, array, index, None, line.term, line.factor))
             elif array.size == 1 == math.prod(shape):
@@ -91,6 +91,8 @@ class Placement:
         for whole in (each for each in self.placed if each.role != "buffer"):
             cuts = [cut for _, cut in self.parts[whole.name]]
             shapes = [tuple(map(len, c.index)) if c.index else whole.shape for c in cuts]
+            if len({shard.run.rank for shard, _ in self.parts[whole.name]}) == 1:
+                shapes = [whole.shape]  # in several variables, perhaps, but all on one rank
             split = any(math.prod(each) < whole.size for each in shapes)
             found.append(
                 WeightPlacement(

@@ -70,7 +70,7 @@ def _is_plain(line: Tensor) -> bool:
 
 def _start_of(cut: Cut, size: int, shape: tuple[int, ...]) -> int | None:
     """Where a shard begins in the flattened whole, if all of it is one run of that."""
-    if cut.transposed or cut.source not in (None, (range(size),)):
+    if cut.transposed or cut.is_rearranged or cut.source not in (None, (range(size),)):
         return None
     if not cut.index:
         return 0

@@ -9,6 +9,7 @@ import numpy as np
 
 from parity.core.arrays import is_float
 from parity.core.pieces import Index, positions, selection
+from parity.subjects.script.matching.arrangements import Arrangement, mergings, reorderings
 
 _SURE = 4
 """So many entries in a row are not equal by chance."""
@@ -25,11 +26,21 @@ class Cut:
     flat: bool = False
     """Both are positions in the flattened tensors."""
     transposed: bool = False
+    ours: Arrangement | None = None
+    """The rank's tensor has other axes, and is first arranged so."""
+    theirs: Arrangement | None = None
+    """The reference's has other axes, and the entries are all of it when it is arranged so."""
+
+    @property
+    def is_rearranged(self) -> bool:
+        return bool(self.ours or self.theirs)
 
     def take(self, local: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """From the rank's tensor, or its gradient or slot. `shape` is the whole's."""
         local = local.reshape(-1) if self.flat else local.T if self.transposed else local
-        local = local[selection(self.source)]
+        local = (self.ours.of(local) if self.ours else local)[selection(self.source)]
+        if self.theirs:
+            return self.theirs.undone(local, shape)
         return local.reshape(shape if self.index is None else tuple(map(len, self.index)))
 
     def fits(self, local: np.ndarray, whole: np.ndarray) -> bool:
@@ -62,7 +73,26 @@ def find(local: np.ndarray, whole: np.ndarray) -> Cut | None:
             if cut.index == tuple(map(range, whole.shape)):
                 cut = replace(cut, index=None)
             return replace(cut, transposed=transposed)
-    return _as_a_run(local.reshape(-1), whole.reshape(-1))
+    return _as_a_run(local.reshape(-1), whole.reshape(-1)) or _rearranged(local, whole, coarse)
+
+
+def _rearranged(local: np.ndarray, whole: np.ndarray, coarse: bool) -> Cut | None:
+    """The one with more axes may be a part of the other, as queries are of a fused projection."""
+    for way in reorderings(local.shape, whole.shape):
+        if np.array_equal(way.of(local), whole):
+            return Cut(ours=way)
+    for way in mergings(local.shape, whole.shape):
+        if index := _all_of(way.of(local), whole, coarse):
+            return Cut(None if index == tuple(map(range, whole.shape)) else index, ours=way)
+    for way in mergings(whole.shape, local.shape):
+        if source := _all_of(way.of(whole), local, coarse):
+            return Cut(source=source, theirs=way)
+    return None
+
+
+def _all_of(part: np.ndarray, around: np.ndarray, coarse: bool) -> Index | None:
+    cut = _as_a_block(part, around, coarse)
+    return cut.index if cut and not cut.source else None
 
 
 def _as_a_block(local: np.ndarray, whole: np.ndarray, coarse: bool) -> Cut | None:

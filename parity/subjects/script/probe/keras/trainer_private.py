@@ -78,6 +78,12 @@ def is_symbolic() -> bool:
     return bool(in_symbolic_scope())
 
 
+def is_one_product(layer: Any) -> bool:
+    """Whether it is one of Keras' dense layers or convolutions."""
+    homes = ("core.dense", "core.einsum_dense", "convolutional.")
+    return type(layer).__module__.removeprefix("keras.src.layers.").startswith(homes)
+
+
 def completes_a_step(optimizer: Any) -> bool:
     """Whether the gradients that it is being given are the last that it accumulates."""
     every = optimizer.gradient_accumulation_steps or 1

@@ -1,9 +1,11 @@
 """Follows the calls of a Keras model's training function, which runs without a compiler here."""
 
+import contextlib
+import inspect
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import keras
@@ -19,7 +21,7 @@ from parity.frameworks.keras.private import takes_training
 from parity.judge.constants import SHRUNK_GRADIENT
 from parity.judge.floors import distance
 from parity.subjects.script.lines import Dropout, Kind, Step, Tensor
-from parity.subjects.script.probe.keras import trainer_private
+from parity.subjects.script.probe.keras import BEFORE_ACTIVATION, trainer_private
 from parity.subjects.script.probe.keras.tape import Tape, array_of
 from parity.subjects.script.probe.nudging import given_for
 from parity.subjects.script.probe.process import Process
@@ -143,7 +145,8 @@ class Watcher:
             self._guarded(self._inputs, layer, args, kwargs)
         replica.depth += 1
         try:
-            output = call(*args, **kwargs)
+            with self._showing_activation(layer):
+                output = call(*args, **kwargs)
         finally:
             replica.depth -= 1
         replica.calls[layer] += 1
@@ -152,6 +155,30 @@ class Watcher:
             for rate in self._rates.get(layer, ()):
                 self._step.dropouts.append(Dropout(layers=[layer], batch=replica.batch, rate=rate))
         return self._guarded(self._outputs, layer, output)
+
+    @contextlib.contextmanager
+    def _showing_activation(self, layer: int) -> Iterator[None]:
+        """Records what the activation of a dense layer or a convolution is given."""
+        assert self._tape
+        owner = self._tape.layers[layer][1]
+        plain = vars(owner).get("activation")
+        is_applied = inspect.isfunction(plain) and plain is not keras.activations.linear
+        if not (plain and is_applied and trainer_private.is_one_product(owner)):
+            yield
+            return
+
+        def activation(x: Any) -> Any:
+            if self._tape and (array := self._guarded(_concrete, x)) is not None:
+                line = self._line("output", layer, BEFORE_ACTIVATION, self._replica.batch)
+                line.call = self._replica.calls[layer] + 1
+                self._tape.first.add_array(line, array)
+            return plain(x)
+
+        vars(owner)["activation"] = activation
+        try:
+            yield
+        finally:
+            vars(owner)["activation"] = plain
 
     def _inputs(self, layer: int, args: Any, kwargs: Any) -> None:
         assert self._tape
