@@ -14,6 +14,7 @@ from parity.judge.constants import NEAR_LAYOUT
 from parity.judge.floors import distance
 from parity.subjects.script.lines import SUMMED, Tensor, index_from
 from parity.subjects.script.matching.names import Names, Renaming, is_under, parent
+from parity.subjects.script.matching.parts import Parts
 from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.rows import Block, Rows
 from parity.subjects.script.matching.search import Cut
@@ -99,11 +100,15 @@ class Outputs:
             trained_on = rank.run.steps[step].batches
             lines = [each for each in rank.run.tensors("output", step) if each.batch in trained_on]
             calls = Counter((each.batch, each.of, each.part) for each in lines)
+            parts = Parts(reference, rank.run, step)
             for line in (each for each in lines if each.of in rank.layers):
                 layer, sure = rank.layers[line.of]
-                expected = {self._calls[batch, layer, line.part] for batch in self._passes}
-                sure &= calls[line.batch, line.of, line.part] in expected
-                self._lines[layer, line.part, line.call].append((rank, line, sure))
+                part, is_known = parts.as_references(line, layer)
+                if part is None:
+                    continue
+                expected = {self._calls[batch, layer, part] for batch in self._passes}
+                sure &= is_known and calls[line.batch, line.of, line.part] in expected
+                self._lines[layer, part, line.call].append((rank, line, sure))
 
     def like(self, wanted: Tensor, expected: np.ndarray) -> Output | None:
         """None if the ranks' tensors can't be made into all of it."""
