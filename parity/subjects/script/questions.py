@@ -86,6 +86,9 @@ class Questions:
         if isinstance(command, Path):
             self._not_widened("A recording can't be run again.")
             return None
+        if written.ranks[0].steps[1].uncompiled and written.ranks[0].header.backend != "torch":
+            self._not_widened("Keras on jax or TensorFlow has no such mode.")
+            return None
         asked_early = self._of_precision(written, twin, casts=()), opening.tolerance
         early = self._to_make_room(written, asked_early[0])
         try:
