@@ -165,6 +165,12 @@ def _matches(local: np.ndarray, firsts: dict[int, np.ndarray]) -> Iterator[_Matc
         yield _Match(_equal_rows(local, fitting), 0, None)
     if local.ndim < 2:
         return
+    for moved in (np.moveaxis(local, 1, -1), np.moveaxis(local, -1, 1)) if local.ndim > 2 else ():
+        # A port may have its channels last, or first.
+        if fitting := {
+            b: a for b, a in firsts.items() if a.shape[1:] == moved.shape[1:] != local.shape[1:]
+        }:
+            yield _Match(_equal_rows(moved, fitting), 0, None)
     alike = {
         b: a for b, a in firsts.items() if a.ndim == local.ndim and a.shape[2:] == local.shape[2:]
     }
