@@ -142,6 +142,7 @@ class ReferenceStep:
         )
         calibration = calibration_of_step(trace, before, max(eps, coarse), _layers(shapes))
         in_float32 = any(each.steps[step].float32_correction for each in (base, *ranks))
+        in_float32 |= base.steps[step].uncompiled != ranks[0].steps[step].uncompiled  # one is Keras
         for whole in moving if coarse or in_float32 else ():
             if (moved := trace[whole.key]) is not None and is_float(moved):
                 settings = base.steps[step].settings.get(whole.variables[0], {})
@@ -208,9 +209,11 @@ def _of_correction(settings: Mapping[str, float], eps: float) -> float:
     """The floor that Adam's bias correction adds to an update, as a share of it.
 
     Torch computes 1 - beta**step in float64, but in float32 if the step is compiled or capturable.
+    Keras always does so in float32.
     That is off by eps / 2 at most, which is much beside 1 - beta. The second one is under a root.
     """
-    betas = ((settings.get(f"betas[{at}]", 0.0), power) for at, power in enumerate((1.0, 0.5)))
+    powers = {"betas[0]": 1.0, "betas[1]": 0.5, "beta_1": 1.0, "beta_2": 0.5}
+    betas = ((settings.get(name, 0.0), power) for name, power in powers.items())
     return sum(power * eps / 2 / (1 - beta) for beta, power in betas if 0 < beta < 1) / K
 
 
