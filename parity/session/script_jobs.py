@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from parity.core.errors import CaseError, Skip
+from parity.core.credentials.hiding import Credentials
+from parity.core.errors import CaseError, Skip, UsageError
 from parity.core.jobs import Job
 from parity.core.results import Result
 from parity.loop.loading import load
@@ -34,7 +35,10 @@ def run_script_job(job: Job, timeout: float) -> Result:
         raise CaseError(f"{job.case.name} gave {type(script).__name__}, and not a parity.Script")
     request = script.request_in(job, timeout)
     clock_ended()  # each run of a command has its own timeout
-    (result,) = run_scripts([request], progress=announce)
+    try:
+        (result,) = run_scripts([request], progress=announce)
+    except UsageError as error:  # it may quote a command, and here it goes into the reports
+        raise UsageError(Credentials(script.texts).in_text(str(error))) from None
     if not job.case.source.location:
         return result
     names = {"id": job.id, "op": job.case.op, "case": job.case.name}

@@ -127,3 +127,9 @@ def test_the_least_file_renders_without_numpy_or_a_framework(tmp_path):
     assert done.returncode == 0, done.stderr.decode()
     assert b"1 of 1 job failed" in done.stdout
     assert len(json.loads((tmp_path / "reports/results.json").read_bytes())["results"]) == 1
+
+
+def test_a_job_that_was_left_out_is_known_by_the_id_under_which_it_was_selected(job):
+    old = job(status="pass").model_copy(update={"selected_as": "before its subject was built"})
+    changes = compare(Results(left_out=[old.selected_as]), Results(results=[old]))
+    assert (changes.left_out, changes.regressed) == ([old], False)

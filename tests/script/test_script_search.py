@@ -33,6 +33,30 @@ def test_a_cut_also_places_another_tensor_that_is_cut_so(cutter, dtype):
     assert taken.size == (cutter(numbers) >= 1000).sum()
 
 
+PORTS = {
+    "heads of a third": ((24, 8), lambda a: a[8:16].T.reshape(8, 2, 4)),
+    "heads of some columns": ((8, 24), lambda a: a[:, 16:].reshape(8, 2, 4)),
+    "heads first": ((8, 6), lambda a: a.reshape(2, 4, 6).transpose(0, 2, 1)),
+    "a bias by heads": ((24,), lambda a: a[8:16].reshape(4, 2).T),
+    "a convolution": ((5, 3, 3, 3), lambda a: a.transpose(2, 3, 1, 0)),
+}
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("shape", "port"), PORTS.values(), ids=PORTS)
+def test_a_tensor_with_other_axes_is_found(shape, port, reverse):
+    values = np.random.default_rng(0).standard_normal(shape, np.float32)
+    others = np.arange(values.size).reshape(shape)
+    (local, whole), (ours, theirs) = (
+        (each, port(each)) if reverse else (port(each), each) for each in (values, others)
+    )
+    cut = find(local, whole)
+    taken = cut.take(ours, theirs.shape)
+    assert np.array_equal(taken, theirs[selection(cut.index)])
+    assert taken.size == port(values).size
+    assert find(local + 1, whole) is None
+
+
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_other_values_are_not_found(dtype):
     assert find(OTHER[:6].astype(dtype), WHOLE) is None

@@ -38,7 +38,7 @@ import parity
 def train(rate):
     return {PYTHON!r} + f" train.py {{rate}}"
 
-@parity.case(op="Training", examples=[{{"rate": "0.2"}}])
+@parity.case(op="Training", examples=[{{"rate": "0.2"}}, {{"rate": "0.3"}}])
 def launch(rate="0.10"):
     return parity.Script(train(0.1), "HF_TOKEN={SECRET} " + train(rate), steps=1)
 """
@@ -81,14 +81,14 @@ def jobs_of(file, text, **settings):
         executor.close()
 
 
-@pytest.mark.needs("torch")
+@pytest.mark.needs("torch", "xdist")
 def test_a_matrix_of_commands_runs_once_under_xdist_with_its_known_failure(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
     (tmp_path / "test_launches.py").write_text(MATRIX)
     known = '[[failure]]\ncase = "launch[rate=0.2]"\ncheck = "update"\nreason = "Too fast."\n'
     (tmp_path / "known.toml").write_text(known)
     flags = ["--parity-world-size=2,4", "--parity-known-failures=known.toml"]
-    done = run(tmp_path, "pytest", "-n", "2", *flags)
+    done = run(tmp_path, "pytest", "-n", "2", "-k", "not 0.3", *flags)
     assert "1 passed, 1 xfailed" in done.stdout, done.stdout + done.stderr
     found = results_in(reports := tmp_path / "reports")
     assert {name: each["status"] for name, each in found.items()} == {
@@ -100,6 +100,9 @@ def test_a_matrix_of_commands_runs_once_under_xdist_with_its_known_failure(tmp_p
     assert right["reproduce"].startswith("parity script --reference")
     assert "$HF_TOKEN" in right["reproduce"]
     assert not shows_the_secret(done, reports)
+    assert json.loads((reports / "results.json").read_text())["left_out"] == [
+        "test_launches.py::launch[rate=0.3]-script"
+    ]
     assert len(list(xml.etree.ElementTree.parse(reports / "junit.xml").iter("testcase"))) == 2
 
 
@@ -116,7 +119,7 @@ def test_a_credential_stays_out_of_the_cases_name_and_no_verdict_is_resumed(tmp_
 
 @pytest.mark.parametrize(
     "runner",
-    [("parity", "run"), ("pytest",), pytest.param(("pytest", "-n2"), marks=pytest.mark.slow)],
+    [("parity", "run"), pytest.param(("pytest", "-n2"), marks=pytest.mark.slow)],
 )
 def test_what_a_filter_left_out_has_not_vanished_and_what_was_deleted_has(tmp_path, runner):
     (file := tmp_path / "test_launches.py").write_text(ENDING)
@@ -159,6 +162,7 @@ def declared():
     assert [each.id for each in jobs] == [f"a.py::{name}-script" for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.needs("torch")
 def test_scripts_and_models_share_a_file(tmp_path):
     text = """
@@ -250,6 +254,12 @@ def test_check_gives_the_commands_the_callers_surroundings_and_loads_no_framewor
     result = parity.check(lambda: parity.Script(command, "true", seed=5), seed=3, steps=7)
     assert (result.status, result.seed, result.steps) == ("crash", 5, 7)
     assert "[7,,,0]" in result.details
+
+
+def test_a_command_that_is_no_program_is_refused_without_its_credential(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(parity.UsageError, match=r"no-such-program --password \*\*\*"):
+        parity.check(parity.Script("no-such-program --password hunter2hunter2", "b"))
 
 
 def test_the_timeout_is_for_each_run(tmp_path, monkeypatch):

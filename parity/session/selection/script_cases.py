@@ -49,7 +49,7 @@ def credentials_if_script(
     except BaseException:  # its job will raise it again, and report it; pytest's skip is one
         return Credentials(texts)
     if isinstance(built, Script):
-        texts += [each for each in vars(built.request).values() if isinstance(each, str)]
+        texts += built.texts
     return Credentials(texts) if isinstance(built, Script) or is_script(options) else None
 
 

@@ -49,7 +49,13 @@ class Script(Subject):
     def request_in(self, job: Job, timeout: float) -> request.Script:
         """What the run was asked for fills in what this leaves open."""
         asked = {n: getattr(job, n) for n in _FROM_THE_RUN if getattr(job, n) != getattr(Job, n)}
-        return replace(self.request, **asked | {"timeout": timeout} | self._given)
+        asked["timeout"] = timeout
+        return replace(self.request, **asked | self._given)
+
+    @property
+    def texts(self) -> list[str]:
+        """Its commands, and whatever else may hold a credential."""
+        return [each for each in vars(self.request).values() if isinstance(each, str)]
 
     def settle(self, job: Job) -> NoReturn:
         """Only a job that was planned for a model gets here, one for each backend."""

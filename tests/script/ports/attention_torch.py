@@ -1,7 +1,9 @@
 """A block with torch's own attention layer."""
 
-from checkpoint import HEADS, INNER, VOCABULARY, WIDTH, train_in_torch
 from torch import nn
+
+# isort: split
+from checkpoint import HEADS, INNER, VOCABULARY, WIDTH, train_in_torch
 
 
 class Block(nn.Module):

@@ -1,4 +1,7 @@
-"""What both sides of a port share: the words that choose their form, the weights and the data."""
+"""What both sides of a port share: the words that choose their form, the weights and the data.
+
+Import it after the framework: later runs are copies of the first as it was then.
+"""
 
 import zlib
 from pathlib import Path
@@ -8,6 +11,7 @@ import numpy as np
 FORM = set(Path("form.txt").read_text().split())
 VOCABULARY, LENGTH, WIDTH, HEADS, INNER, RATE = 40, 6, 16, 4, 24, 0.05
 HEAD = WIDTH // HEADS
+EPSILON = 1e-8 if "usual-epsilon" in FORM else 1e-30
 _rng = np.random.default_rng(0)
 TOKENS, TARGETS = _rng.integers(1, VOCABULARY, (2, 8, 5, LENGTH))
 
@@ -28,7 +32,7 @@ def train_in_torch(model, logits_of):
         for name, weight in model.named_parameters():
             weight.copy_(torch.from_numpy(stored(name, *weight.shape)))
     if "adam" in FORM:
-        optimizer = torch.optim.Adam(model.parameters(), RATE)
+        optimizer = torch.optim.Adam(model.parameters(), RATE, eps=EPSILON)
     else:
         optimizer = torch.optim.SGD(model.parameters(), RATE)
     for tokens, targets in zip(torch.from_numpy(TOKENS), torch.from_numpy(TARGETS), strict=True):
@@ -43,7 +47,7 @@ def train_in_keras(model):
 
     rate = RATE * (1.1 if "fast" in FORM else 1)
     if "adam" in FORM:
-        optimizer = keras.optimizers.Adam(rate, epsilon=1e-8)
+        optimizer = keras.optimizers.Adam(rate, epsilon=EPSILON)
     else:
         optimizer = keras.optimizers.SGD(rate)
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))

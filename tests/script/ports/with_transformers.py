@@ -1,5 +1,6 @@
 """A tiny GPT-2 or Llama from transformers."""
 
+import torch  # noqa: F401
 import transformers
 from checkpoint import FORM, HEADS, INNER, LENGTH, VOCABULARY, WIDTH, train_in_torch
 

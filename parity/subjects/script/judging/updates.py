@@ -1,7 +1,7 @@
 """Judges the optimizer's part of a step: `update`, `state` and `replicas`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -22,6 +22,13 @@ from parity.subjects.script.matching.placement import Placement
 from parity.subjects.script.matching.same_bits import as_one_line, has_same_optimizer, same_steps
 from parity.subjects.script.matching.wholes import Whole
 from parity.subjects.script.recording import Rank
+
+_IN_TORCH = {"learning_rate": "lr", "beta_1": "betas[0]", "beta_2": "betas[1]", "epsilon": "eps"}
+"""Keras' settings, under torch's names."""
+_OTHER_ADAM = (
+    "Keras' Adam adds its epsilon before the bias correction, and torch's after it, so they part "
+    "where a gradient is small. To rule that out, give both an epsilon of 1e-30."
+)
 
 
 class UpdateJudge:
@@ -59,6 +66,14 @@ class UpdateJudge:
             if key.role == "weight" and not is_last:
                 self._compare_copies(whole)
         self._compare_settings(wholes, verdict.rows[first:])
+        failed = (row for row in verdict.rows[first:] if row.status == "fail")
+        if any(row.check == "update" for row in failed) and self._has_both_adams(ranks[0]):
+            verdict.diagnosis.append(_OTHER_ADAM)
+
+    def _has_both_adams(self, run: Rank) -> bool:
+        steps = [each.steps[self._step] for each in (self._reference, run)]
+        are_adams = all({"Adam", "AdamW"} & set(each.optimizers.values()) for each in steps)
+        return are_adams and steps[0].uncompiled != steps[1].uncompiled
 
     def _pass_by_name(self, wholes: Sequence[Whole]) -> Iterator[Key]:
         for whole in wholes:
@@ -126,6 +141,7 @@ class UpdateJudge:
         ours = self._reference.steps[self._step].settings.get(whole.variables[0], {})
         for shard, _ in self._placement.parts[whole.name]:
             theirs = shard.run.steps[self._step].settings.get(shard.variable.id, {})
+            theirs = _under_both_names(theirs)
             for name in (each for each in ours if each in theirs):
                 # A setting may have been through float32 on one side.
                 if not math.isclose(
@@ -145,6 +161,11 @@ class UpdateJudge:
         if start is None or unproven is None or eps_of(start.dtype) > NARROW_EPS:
             return row.max_abs == 0
         return unproven[1] <= SAME_WEIGHTS * eps_of(start.dtype) * distance(start).two
+
+
+def _under_both_names(settings: Mapping[str, float]) -> dict[str, float]:
+    others = _IN_TORCH | {torch: keras for keras, torch in _IN_TORCH.items()}
+    return {others[name]: settings[name] for name in others if name in settings} | dict(settings)
 
 
 def own_rounding(found: Joined) -> Floor:
