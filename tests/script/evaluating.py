@@ -29,6 +29,8 @@ def train(rank, size, store=None):
         dist.init_process_group("gloo", f"file://{store}/store", rank=rank, world_size=size)
         for each in (model, average):
             fully_shard(each, mesh=dist.init_device_mesh("cpu", (size,)))
+    decoder = nn.Embedding(3, 2).requires_grad_(False)
+    decoder.forward = lambda ids, memory: decoder.weight[ids].sum(1) + memory
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
     weights = list(zip(average.parameters(), model.parameters(), strict=True))
 
@@ -36,6 +38,10 @@ def train(rank, size, store=None):
     def validate():
         rows = valid[list(DistributedSampler(valid, size, rank, False))] if on("padded") else valid
         value = average(torch.randn(3, 6) if on("own-rows") else rows).square().mean()
+        if on("decoder"):
+            memory = average(valid[:6].chunk(size)[rank])
+            for length in (1, 2):
+                decoder(torch.ones(len(memory), length, dtype=torch.long), memory)
         if store and not on("stale"):
             average.reshard()
         print(f"val {value * (1.001 if on('scaled') else 1):.6f}")

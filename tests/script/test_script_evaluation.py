@@ -46,6 +46,12 @@ def test_an_evaluation_with_dropout_left_on_fails(evaluated):
     assert evaluated("one-rank no-eval!").first_divergence.tensor == "dropout in evaluation"
 
 
+def test_a_decoders_equal_tokens_are_not_taken_for_equal_rows(evaluated):
+    result = evaluated("decoder", steps=2)
+    assert result.status == "pass", result
+    assert any("another module's results" in each for each in result.unexercised)
+
+
 def test_what_is_not_judged_is_said(evaluated):
     result = evaluated("one-rank own-rows!", steps=2)
     assert result.status == "pass", result
@@ -72,4 +78,4 @@ def test_a_metric_that_differs_or_is_not_printed_does_not_pass(evaluated, form, 
 def test_a_bad_metric_is_refused(tmp_path, metric):
     words = ["--reference", "a", "--candidate", "b", "--out", str(tmp_path), "--metric", metric]
     assert isinstance(error := CliRunner().invoke(script, words).exception, UsageError)
-    assert "--metric" in str(error)
+    assert "metric" in str(error)

@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 from parity.core.credentials.hiding import Credentials
 from parity.core.errors import CaseError, UsageError
 from parity.core.results import Result
-from parity.subjects.script.judging.metrics import check_patterns
+from parity.subjects.script.arguments import check_patterns
 from parity.subjects.script.one_job import Job
 from parity.subjects.script.pool import NotKept
 from parity.subjects.script.request import Script

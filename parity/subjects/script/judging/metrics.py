@@ -6,7 +6,6 @@ from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
-from parity.core.errors import UsageError
 from parity.core.keys import Key
 from parity.core.wording import count
 from parity.judge.constants import SAME_BACKWARD, K
@@ -15,19 +14,6 @@ from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import Question
 from parity.subjects.script.recording import Rank
-
-
-def check_patterns(metrics: Mapping[str, str]) -> None:
-    for name, pattern in metrics.items():
-        try:
-            groups = re.compile(pattern).groups
-        except (re.error, OverflowError, RecursionError) as error:
-            raise UsageError(f"--metric {name}: {pattern!r} is no regex ({error})") from None
-        if groups != 1:
-            raise UsageError(
-                f"--metric {name}: its regex needs one group, around the number, as in "
-                r"'val=val (\S+)'"
-            )
 
 
 def judge_metrics(
