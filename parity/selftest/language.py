@@ -28,7 +28,8 @@ class Attention(nn.Module):
         if cache is not None:
             cache.append(kv)
             kv = torch.cat(cache, 1)
-        return self.out(scaled_dot_product_attention(q, *kv.chunk(2, -1), allowed))
+        k, v = kv.chunk(2, -1)
+        return self.out(scaled_dot_product_attention(q, k, v, allowed))
 
 
 class Model(nn.Module):

@@ -39,7 +39,7 @@ def train(rank, size, store=None):
         rows = valid[list(DistributedSampler(valid, size, rank, False))] if on("padded") else valid
         value = average(torch.randn(3, 6) if on("own-rows") else rows).square().mean()
         if on("decoder"):
-            memory = average(valid[:6].chunk(size)[rank])
+            memory = average(data[:6].chunk(size)[rank])
             for length in (1, 2):
                 decoder(torch.ones(len(memory), length, dtype=torch.long), memory)
         if store and not on("stale"):

@@ -42,11 +42,11 @@ def check_patterns(metrics: Mapping[str, str]) -> None:
             groups = re.compile(pattern).groups
         except (re.error, OverflowError, RecursionError) as error:
             raise UsageError(
-                f"The metric {name}: {pattern!r} is not a regular expression: {error}"
+                f"metric {name}: {pattern!r} is not a regular expression: {error}"
             ) from None
         if groups != 1:
             raise UsageError(
-                f"The metric {name}: its regex needs one group, around the number, as in "
+                f"metric {name}: its regex needs one group, around the number, as in "
                 r"'val=val (\S+)'"
             )
 
