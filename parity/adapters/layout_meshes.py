@@ -9,7 +9,8 @@ from keras.distribution import DeviceMesh
 from parity.adapters.distributed import device_mesh
 from parity.core.errors import CaseError
 from parity.core.jobs import Job
-from parity.subjects.keras.meshes import BATCH_AXES, batch_axis, refusal
+from parity.core.mesh import BATCH_AXES
+from parity.subjects.keras.meshes import batch_axis, refusal
 
 
 @dataclass(frozen=True)

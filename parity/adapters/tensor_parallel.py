@@ -10,6 +10,7 @@ import keras
 from parity.core.errors import Skip
 from parity.core.holdings import CollectiveLog
 from parity.core.keys import Key
+from parity.core.mesh import BATCH_AXES
 from parity.core.sides import Batch, Candidate, Remarks
 from parity.core.wording import listed
 from parity.frameworks.keras import backends, private
@@ -23,7 +24,7 @@ from tensor_parallel_keras import Plan, TensorParallelKeras, plan_model
 
 def candidate(recipe: Recipe) -> AbstractContextManager[Candidate]:
     mesh = recipe.job.mesh
-    if len([name for name in mesh.names if name not in meshes.BATCH_AXES]) > 1:
+    if len([name for name in mesh.names if name not in BATCH_AXES]) > 1:
         message = f"tensor-parallel has a data axis and one model axis, and not the mesh {mesh}"
         raise meshes.refusal(recipe.job, message)
     return on_each_rank(wrapped, recipe)
@@ -36,7 +37,7 @@ def plan_of(subject: KerasModel, world_size: int) -> Plan:
 def wrapped(recipe: Recipe) -> ShardedSide:
     """The candidate in this process: all of its ranks, or one of several."""
     subject, sizes = recipe.build(), recipe.job.mesh.sizes
-    mesh = {"data" if name in meshes.BATCH_AXES else "model": n for name, n in sizes.items()}
+    mesh = {"data" if name in BATCH_AXES else "model": n for name, n in sizes.items()}
     exact = engine_named(recipe.job.engine).exact
     model = TensorParallelKeras(subject.model, mesh=mesh, layout=subject.layout, exact=exact)
     recipe.compile(model, subject)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from parity.core.axes import MAX_WORLD_SIZE, within
 from parity.core.errors import UsageError
 
+BATCH_AXES = ("data", "batch")
+"""Either name is the axis that splits the batch. The second is Keras' own."""
 _EXAMPLE = "such as data=2,model=2"
 
 

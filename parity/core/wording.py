@@ -99,3 +99,7 @@ def distinct(values: Iterable[object]) -> str:
 def listed(names: Sequence[str], most: int = 4) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def to_narrow_down(what: str, command: str) -> str:
+    return f"To see whether the fault needs {what}, run: {command}"

@@ -194,3 +194,10 @@ MOST_SLICES_MATCHED = 512
 PURE_FACTOR = 1e-2
 """A gradient is the reference times a factor if it leaves this share of the gap unexplained."""
 HEAT_MAPS, HEAT_MAP_BLOCKS = 3, 48
+
+SAME_FACTOR = 0.05
+"""Two factors are one if they differ by this share of their distance from 1."""
+NEARLY_ALL_TENSORS = 0.85
+"""A fault in every gradient or update may stay under the limit in the smallest of them."""
+SLIGHTLY_OFF = 1e-3
+"""One less the cosine, so an error of about 4%. A wrong cut, offset or mask leaves far more."""

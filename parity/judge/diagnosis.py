@@ -14,6 +14,10 @@ from parity.judge.floors import Floor, distance
 from parity.judge.scales import Scales
 
 
+class Cause(str):
+    """A sentence of a diagnosis that says why, so that no vaguer cause is added to it."""
+
+
 class Difference:
     """Between a reference and a candidate whose copies all have its shape."""
 
@@ -24,10 +28,12 @@ class Difference:
         floor: Floor,
         mesh: Mesh,
         micro_batches: int = 1,
+        is_reduced: bool = True,
     ) -> None:
-        """`micro_batches` are each rank's, if they can be a factor in this tensor."""
+        """`micro_batches` are each rank's, if they can be a factor in this tensor. Unless it
+        `is_reduced` over the ranks, as an update is not, a factor says nothing of a collective."""
         self._joined, self._floor, self._mesh = joined, floor, mesh
-        self._micro_batches = micro_batches
+        self._micro_batches, self._is_reduced = micro_batches, is_reduced
         right, copies = widened(reference), [widened(each) for each in joined.copies]
         scales = Scales.of(reference, by_entry=bool(floor.by_entry or floor.by_slice))
         shares = [each for each in (floor.by_entry, floor.by_slice) if each]
@@ -58,11 +64,11 @@ class Difference:
         if not self._gap or self._right.dtype.kind == "c" or not np.isfinite(self._right).all():
             return
         if missing := self._missing_reduction():
-            yield missing
+            yield Cause(missing)
             return
         form = self._zeros() or self._factor() or self._offset(biases) or self._shift()
         form = form or self._order() or self._few() or self._one_row() or self._one_slice()
-        matches = (text for text, each in lookalikes if self._looks_like(each, native))
+        matches = (Cause(text) for text, each in lookalikes if self._looks_like(each, native))
         where = "" if self._joined.summed else self._wrong_ranks()
         yield from filter(None, [form or next(matches, ""), where])
 
@@ -136,11 +142,13 @@ class Difference:
         for opening, found, right in pairs:
             factor = _projection(found, right)
             if self._same(found, factor * right, max(1.0, abs(factor))):
-                cause = _cause_of_factor(factor, self._mesh, self._micro_batches)
-                if cause or right.size > 1:  # any number is some factor times another
+                counts, mistakes = _counts_that_fit(factor, self._mesh, self._micro_batches)
+                if counts or right.size > 1:  # any number is some factor times another
                     near_one = f"1 {'+' if factor > 1 else '−'} {abs(factor - 1):.2g}"
                     shown = near_one if abs(factor - 1) < 1e-4 else f"{factor:.6g}"
-                    return f"{opening} the reference times a constant factor, {shown}{cause}."
+                    form = f"{opening} the reference times a constant factor, {shown}"
+                    form += f": {', and also '.join(counts)}." if counts else "."
+                    return Cause(f"{form} {mistakes}") if counts and self._is_reduced else form
         return ""
 
     def _offset(self, biases: Mapping[str, np.ndarray]) -> str:
@@ -154,14 +162,13 @@ class Difference:
             if bias.shape == offset.shape and bias.size > 1:
                 times = _projection(offset, widened(bias))
                 if self._same(found, right + times * widened(bias)):
-                    return (
+                    return Cause(
                         f"It is the reference plus an offset equal to {times:.3g} × {name}: that "
                         f"bias is added {1 + times:.3g} times instead of once."
                     )
-        several_rows = right.size > offset.size
-        return (
-            "It is the reference plus the same offset in every row, as from a bias." * several_rows
-        )
+        if right.size == offset.size:
+            return ""
+        return "It is the reference plus the same offset in every row, as from a bias."
 
     def _order(self) -> str:
         right, found, limit = self._right, self._worst, self._floor * K
@@ -179,11 +186,11 @@ class Difference:
             ):
                 nearest = ((b * b).sum(axis=1) - 2 * a @ b.T).argmin(axis=1)
                 if len(set(nearest)) == len(a) and self._same(a, b[nearest]):
-                    return f"{sentence} along axis {axis}: {advice}"
+                    return Cause(f"{sentence} along axis {axis}: {advice}")
         left = distance(np.sort(found, axis=None), np.sort(right, axis=None))
         by_chance = constants.SORTED_BY_CHANCE * self._gap / right.size**0.5
         if left.two <= min(limit.two, by_chance) and left.largest <= limit.largest:
-            return f"{sentence}: {advice}"
+            return Cause(f"{sentence}: {advice}")
         return ""
 
     def _one_slice(self) -> str:
@@ -212,7 +219,7 @@ class Difference:
             for a, b, way in ((found[1:], right[:-1], "later"), (found[:-1], right[1:], "earlier")):
                 inside = distance(found[1:-1], right[1:-1]).two > constants.EXPLAINS * self._gap
                 if size > 2 and inside and self._same(a, b):
-                    return (
+                    return Cause(
                         f"It is the reference shifted by one position along axis {axis}, to the "
                         f"{way} index: look for an off-by-one in labels, position ids or where a "
                         "shard starts."
@@ -255,27 +262,22 @@ def _projection(a: np.ndarray, onto: np.ndarray) -> float:
     return float((a * onto).sum() / (onto * onto).sum()) if onto.any() else 0.0
 
 
-def _cause_of_factor(factor: float, mesh: Mesh, micro_batches: int) -> str:
-    """Every count that fits."""
-    of_ranks = _count_of_ranks(factor, mesh)
-    mistakes = {
-        1: ("the number of micro-batches", "Their losses may not be divided by it"),
-        -1: ("1 over the number of micro-batches", "Their losses may be divided by it twice"),
-    }
-    for power, (what, mistake) in mistakes.items() if micro_batches > 1 else ():
-        if abs(factor / micro_batches**power - 1) < constants.NEAR_SIZE:
-            return f"{of_ranks}{'. It is also' if of_ranks else ':'} {what}. {mistake}"
-    return of_ranks
-
-
-def _count_of_ranks(factor: float, mesh: Mesh) -> str:
+def _counts_that_fit(factor: float, mesh: Mesh, micro_batches: int) -> tuple[list[str], str]:
+    """Every count that the factor is, or is 1 over, and the mistakes that would give it."""
     sizes = {mesh.size: "the world size"}
     for size in set(mesh.shape) - {mesh.size}:
         axes = " or ".join(repr(name) for name, each in mesh.sizes.items() if each == size)
         sizes[size] = f"the size of the mesh axis {axes}"
+    options = []
     for size, what in sizes.items():
-        if size > 1 and abs(factor / size - 1) < constants.NEAR_SIZE:
-            return f": N, {what}. A sum over the ranks may be done once too often"
-        if size > 1 and abs(factor * size - 1) < constants.NEAR_SIZE:
-            return f": 1/N, where N is {what}. A mean may stand where a sum belongs"
-    return ""
+        options += [
+            (size, f"N, {what}", "A sum over the ranks may be done once too often."),
+            (1 / size, f"1/N, where N is {what}", "A mean may stand where a sum belongs."),
+        ]
+    passes, losses = "the number of micro-batches", "The micro-batches' losses may"
+    options += [
+        (micro_batches, passes, f"{losses} not be divided by their number."),
+        (1 / micro_batches, f"1 over {passes}", f"{losses} be divided by their number twice."),
+    ]
+    fits = [o for o in options if o[0] != 1 and abs(factor / o[0] - 1) < constants.NEAR_SIZE]
+    return [count for _, count, _ in fits], " ".join(mistake for _, _, mistake in fits)

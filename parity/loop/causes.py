@@ -3,6 +3,7 @@
 from parity.core.arrays import eps_of
 from parity.judge import constants
 from parity.judge.constants import K
+from parity.judge.diagnosis import Cause
 from parity.judge.floors import Floor, distance
 from parity.judge.tensors import closest
 from parity.judge.verdict import Compared, Verdict
@@ -25,7 +26,7 @@ def explain(
     if _has_shrunk(first, rerun):
         problem = "the gap vanishes in float64, but is far more than the reference's own rounding"
         verdict.fact(first.key.under("precision", row.check), row.step, problem)
-        verdict.diagnosis.append(
+        cause = (
             f"The gap shrinks, to {gap:.3g}, once the code's own casts give float64 too, so it "
             "depends on precision: look for a cast to a narrower type than the reference's."
             if plain and not _has_shrunk(first, plain)
@@ -33,6 +34,7 @@ def explain(
             "a sum or a cast in too narrow a type. It is still more than the reference's own "
             "rounding."
         )
+        verdict.diagnosis.append(Cause(cause))
         return
     steady = (
         row.norm == "float64"
@@ -49,10 +51,8 @@ def explain(
             if rerun.exact
             else "a cast to a narrower type, which stays in a float64 run"
         )
-        verdict.diagnosis.append(
-            f"{survives}, but changes as rounding does when the inputs are nudged: "
-            f"look for {cause}."
-        )
+        changes = f"{survives}, but changes as rounding does when the inputs are nudged"
+        verdict.diagnosis.append(Cause(f"{changes}: look for {cause}."))
     elif (
         row.norm != "entrywise"
         and not rerun.exact

@@ -12,7 +12,7 @@ from typing import Any
 from parity.core.axes import BACKENDS, one_of
 from parity.core.errors import Skip, UsageError
 from parity.core.jobs import Job
-from parity.core.mesh import Mesh
+from parity.core.mesh import BATCH_AXES, Mesh
 from parity.core.records import Divergence
 from parity.core.sides import Candidate
 from parity.subjects.keras import meshes
@@ -95,12 +95,12 @@ class Engine:
         if not self.ranks:
             return replace(job, mesh=Mesh((1,)))
         names = job.mesh.names
-        if set(meshes.BATCH_AXES) <= set(names):
+        if set(BATCH_AXES) <= set(names):
             message = f"`data` and `batch` are one axis to Keras, and the mesh {job.mesh} has both"
             raise meshes.refusal(job, message)
         if job.backend in self.any_mesh or not names:
             return job
-        if len(names) > 1 or (names[0] in meshes.BATCH_AXES) != self.splits_batch:
+        if len(names) > 1 or (names[0] in BATCH_AXES) != self.splits_batch:
             raise meshes.refusal(job, self._has_one_axis(job))
         return job
 

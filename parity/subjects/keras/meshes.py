@@ -2,10 +2,7 @@
 
 from parity.core.errors import CaseError, Skip
 from parity.core.jobs import Job
-from parity.core.mesh import Mesh
-
-BATCH_AXES = ("data", "batch")
-"""Either name is the axis that splits the batch. The second is Keras' own."""
+from parity.core.mesh import BATCH_AXES, Mesh
 
 
 def batch_axis(mesh: Mesh) -> str | None:

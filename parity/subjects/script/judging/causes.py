@@ -1,19 +1,28 @@
 """What follows from the checks that passed, and where in the script to look."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from parity.core.records import TensorResult
 from parity.core.wording import listed
-from parity.judge.constants import EXPLAINS, NEXT_TO_NOTHING
+from parity.judge.causes.evidence import Setting
+from parity.judge.constants import EXPLAINS, NEXT_TO_NOTHING, SLIGHTLY_OFF
+from parity.judge.diagnosis import Cause
 from parity.judge.summary import first_failure
 from parity.subjects.script.judging.expected import loss_of
 from parity.subjects.script.judging.losses import Losses
+from parity.subjects.script.judging.passes import ROWS
 from parity.subjects.script.matching.outputs import Layers
+from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
 
-_AFTER_RIGHT_OUTPUTS = (
-    "The rows and the model's outputs agree, so look at the labels, and at how the loss is "
-    "weighted and reduced."
+_OTHER_VALUES = (
+    "The ranks get rows that the reference never has: look at how each side prepares them, as in "
+    "scaling, cropping or tokenising, and then at which rows it draws."
+)
+_SCHEDULE = (
+    "The rate was the same a step earlier: look at the schedule, its length, and how often it is "
+    "stepped."
 )
 _OWN_STEP = (
     "`update` passes since the reference's optimizer was given these gradients too: it shows only "
@@ -32,14 +41,46 @@ def causes(
     def is_right(check: str) -> bool:
         return {status for each, status in statuses if each == check} == {"pass"}
 
-    if first.check == "loss":
-        if said := _mean_of_means(base, [each.run for each in ranks], first.step):
-            yield said
-        elif is_right("data") and is_right("forward"):
-            yield _AFTER_RIGHT_OUTPUTS
+    if first.check == "loss" and (said := _mean_of_means(base, [r.run for r in ranks], first.step)):
+        yield Cause(said)
+    elif first.name == ROWS.name and _has_foreign_rows(first):
+        yield Cause(_OTHER_VALUES)
+    elif first.check == "update" and (
+        setting := re.search(r"its (\S+) is \S+ on rank", first.note)
+    ):
+        is_scheduled = first.step > 1 and setting[1] in ("lr", "learning_rate")
+        yield Cause(
+            _SCHEDULE if is_scheduled else f"Look at where the optimizer gets {setting[1]}."
+        )
     yield from filter(None, [_place(first, ranks, names)])
     if ("gradient", "fail") in statuses and is_right("update"):
         yield _OWN_STEP
+
+
+def setting_of(base: Rank, ranks: Sequence[Rank], step: int) -> Setting:
+    """Gradients are read before clipping only if both sides clip with torch's functions."""
+    is_read_before = all(each.tensors("unclipped", step) for each in (base, *ranks))
+    return Setting(
+        shrinks_gradients=bool(base.steps[step].shrunk) and not is_read_before,
+        weighs_alike=any(each.steps[step].tokens for each in ranks),
+    )
+
+
+def of_start(row: TensorResult, wholes: Wholes) -> str:
+    """Of a variable whose first value differs, though the reference does not draw it."""
+    opening = "The reference loads or computes it"
+    if not any(each.name == row.name and each.role == "weight" for each in wholes.values()):
+        return f"{opening}, and it is no weight: look at how each side computes or restores it."
+    if (row.cosine or 0) > 1 - SLIGHTLY_OFF:
+        return f"{opening}, and the values are close: look for a scale or a cast as it is loaded."
+    return (
+        f"{opening}, so look at how it is loaded or set: a key that is passed over, as under "
+        "strict=False, a prefix, a slice, or another seed of NumPy's."
+    )
+
+
+def _has_foreign_rows(first: TensorResult) -> bool:
+    return "none of the reference's" in first.note or "are not the reference's" in first.note
 
 
 def _mean_of_means(base: Rank, ranks: Sequence[Rank], step: int) -> str:

@@ -1,0 +1,38 @@
+"""The next command to try after a case has failed: the same job with one thing taken away."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from parity.core.jobs import Job
+from parity.core.mesh import Mesh
+from parity.core.records import Divergence
+from parity.core.wording import to_narrow_down
+
+
+def next_command(job: Job, first: Divergence) -> list[str]:
+    """Nothing where the job has no command, or its case fixes all that could change."""
+    for what, simpler in _simpler(job, first):
+        if (command := simpler.command()) != job.command():
+            return [to_narrow_down(what, command)]
+    return []
+
+
+def _simpler(job: Job, first: Divergence) -> Iterator[tuple[str, Job]]:
+    if first.check in ("placement", "checkpoint"):
+        return
+    if job.dtype != "float32":
+        yield "16 bits", replace(job, dtype="float32")
+    if job.mode == "compiled" and job.engine != "jit":
+        yield "the compiler", replace(job, mode="eager")
+    if job.accumulate > 1 and not job.own_engine:  # a subject may have its own number
+        yield "micro-batches", replace(job, accumulate=1)
+    if first.check in ("update", "state") and job.optimizer not in ("sgd", "custom", "none"):
+        yield f"the optimizer {job.optimizer}", replace(job, optimizer="sgd")
+    if job.case.options.meshes:
+        return
+    sizes = job.mesh.sizes
+    if len(axes := [name for name, size in sizes.items() if size > 1]) > 1:
+        smaller = Mesh.named(sizes | {axes[0]: 1})
+        yield f"the mesh axis {axes[0]!r}", replace(job, mesh=smaller)
+    elif job.world_size > 1 and not job.mesh.names:
+        yield "several ranks", replace(job, mesh=Mesh((1,)))
