@@ -16,8 +16,10 @@ from parity.core.records import Blame, Check, CheckStatus, TensorResult
 from parity.core.sides import Trace
 from parity.core.wording import listed
 from parity.judge import ranks, waivers
+from parity.judge.causes import with_a_cause
+from parity.judge.causes.evidence import Evidence, Seen, Setting
 from parity.judge.constants import HEAT_MAPS, NARROW_EPS, NEAR_SIZE, WORSE_FORMULA, K
-from parity.judge.diagnosis import Difference, pure_factor
+from parity.judge.diagnosis import Cause, Difference, pure_factor
 from parity.judge.floors import Floor, distance
 from parity.judge.heat_maps import heat_map
 from parity.judge.summary import Waived, badness, first_failure, summary
@@ -42,9 +44,14 @@ class Compared:
     unproven: tuple[np.ndarray, float] | None = None
     """If it is inconclusive: the reference's value, and the gap in the 2-norm."""
     forms: list[str] = field(default_factory=list)
-    factor: float | None = None
+    scale: float | None = None
     """If it is the reference times a factor."""
     blame: Blame | None = None
+
+    @property
+    def factor(self) -> float | None:
+        """The scale of a weight's gradient."""
+        return self.scale if (self.key.role, self.key.check) == ("weight", "gradient") else None
 
     @property
     def is_doubtful(self) -> bool:
@@ -62,6 +69,7 @@ class Verdict:
         """For the diagnosis: the vectors that a wrong offset might be a multiple of."""
         self.micro_batches = 1
         """For the diagnosis: how many each rank takes in a step."""
+        self.setting = Setting()
         self.rows: list[TensorResult] = []
         self.notes: list[str] = []
         self.diagnosis: list[str] = []
@@ -210,7 +218,16 @@ class Verdict:
         forms = [*first.forms, *self._factors_by_layer(first)] if first else []
         fields = summary(self.rows, self.waived, self._expected, self.tolerance.k)
         notes = [*self.notes, *fields["notes"]]
-        return fields | {"diagnosis": forms + self.diagnosis, "notes": notes, "blame": blame}
+        evidence = self._evidence(row, blame) if row else None
+        diagnosis = with_a_cause(evidence, forms, self.diagnosis)
+        return fields | {"diagnosis": diagnosis, "notes": notes, "blame": blame}
+
+    def _evidence(self, first: TensorResult, blame: Blame | None) -> Evidence:
+        rows = [row for row in self.rows if row.step == first.step]
+        seen = [Seen(c.key, c.row, c.scale) for c in self.compared if c.row.step == first.step]
+        split = {key for key, places in self.layouts.items() if ranks.split_axes(places)}
+        counts = self.mesh.size, self.micro_batches
+        return Evidence(first, rows, seen, split, blame, *counts, self.setting)
 
     def diagnose(
         self,
@@ -224,7 +241,8 @@ class Verdict:
         found = self._placed(compared.key, found)
         floor = distance(expected) * self.tolerance.eps if floor == Floor() else floor
         passes = self.micro_batches if compared.key.check in ("loss", "gradient") else 1
-        difference = Difference(expected, found, floor, self.mesh, passes)
+        is_reduced = compared.key.check in ("forward", "outputs", "loss", "gradient")
+        difference = Difference(expected, found, floor, self.mesh, passes, is_reduced)
         if with_forms and compared.row.ratio is not None:
             lookalikes = self.lookalikes(compared.key)
             compared.forms = list(difference.forms(self.biases, lookalikes, compared.floor))
@@ -256,8 +274,8 @@ class Verdict:
         row.downstream = key.check == "update" and key.is_variable and rows[0].status != "fail"
         if not found.copies or any(each.shape != expected.shape for each in found.copies):
             return
-        if key.role == "weight" and key.check == "gradient":
-            compared.factor = pure_factor(expected, found.copies[rows.index(row)], floor)
+        if key.role in ("weight", "layer", "output") and is_float(expected):
+            compared.scale = pure_factor(expected, found.copies[rows.index(row)], floor)
         earliest = first_failure([each for each in self.rows if each.check != "replicas"])
         if self._heat_maps < HEAT_MAPS or row is earliest:
             self._heat_maps += 1
@@ -269,10 +287,13 @@ class Verdict:
         if first.factor is None or max(factors.values()) / min(factors.values()) < 1 + NEAR_SIZE:
             return []
         each = listed([f"{factor:.3g} at {layer}" for layer, factor in factors.items()])
-        return [
+        if self.setting.shrinks_gradients:  # each rank may have clipped by its own factor
+            return []
+        cause = (
             f"Each layer's gradient has a factor of its own ({each}): the same mistake is made in "
             "every layer's backward pass. Look for a collective whose backward sums again."
-        ]
+        )
+        return [Cause(cause)]
 
     def _placed(self, key: Key, found: Joined) -> Joined:
         """A gradient that the engine has gathered lay where its weight does."""

@@ -15,6 +15,7 @@ from parity.core.mesh import Mesh
 from parity.core.results import Result
 from parity.core.wording import count
 from parity.judge import constants
+from parity.judge.diagnosis import Cause
 from parity.judge.placement import split_fraction
 from parity.judge.summary import first_failure
 from parity.judge.tensors import Tolerance
@@ -33,6 +34,7 @@ from parity.subjects.script.matching.outputs import Layers
 from parity.subjects.script.matching.placement import Placement, place
 from parity.subjects.script.matching.rules import Rules
 from parity.subjects.script.matching.wholes import Wholes
+from parity.subjects.script.narrowing import next_command
 from parity.subjects.script.pool import NotKept
 from parity.subjects.script.questions import Questions
 from parity.subjects.script.recording import Rank, open_recording
@@ -160,7 +162,7 @@ class _Job:
         if first and not is_fed and (cause := remarks.draws_at_random(self._wholes, first)):
             raise CaseError(cause)
         if first:
-            verdict.diagnosis += remarks.batch_statistics(self._wholes, first)
+            verdict.diagnosis += map(Cause, remarks.batch_statistics(self._wholes, first))
         if any(each.dropout for each in survey.steps.values()):
             self.notes.insert(0, _NO_DROPOUT)
         ours, theirs = self._questions.dtypes.values()
@@ -169,6 +171,8 @@ class _Job:
             self.notes.append(said)
             if first and eps_of(theirs) > verdict.tolerance.eps:
                 verdict.diagnosis.append(f"{said} If that is meant, say --dtype {theirs}.")
+        if first:
+            verdict.diagnosis += next_command(script, first, len(ranks), plan)
         fields = verdict.fields() | {"unexercised": judged.unexercised}
         is_repeat = script.reference.split() == str(script.candidate).split()
         tested = remarks.what_was_tested(self.facts["sides"], plan, is_repeat)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+from parity.judge.diagnosis import Cause
 from parity.judge.summary import first_failure
 from parity.judge.verdict import Verdict
 from parity.subjects.script import sparing
@@ -63,7 +64,7 @@ class OnTheSameData:
         if first := first_failure(judged.verdict.rows):
             compared = judged.verdict.first_failure()
             feeding.doubt(first, compared.factor if compared else None, written)
-            judged.verdict.diagnosis += feeding.diagnosis(first)
+            judged.verdict.diagnosis += map(Cause, feeding.diagnosis(first))
             if first.check in ("forward", "loss") and feeding.level:
                 data.judge_model_axis(judged.verdict, placement, feeding.candidate)
         return judged

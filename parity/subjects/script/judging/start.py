@@ -14,7 +14,9 @@ from parity.judge.constants import BY_CHANCE, NARROW_EPS, SAME_DISTRIBUTION, SAM
 from parity.judge.floors import Floor, distance
 from parity.judge.ranks import in_words
 from parity.judge.step import Expected, Step, judge_step
+from parity.judge.summary import first_failure
 from parity.judge.verdict import Verdict
+from parity.subjects.script.judging.causes import of_start
 from parity.subjects.script.judging.updates import own_rounding
 from parity.subjects.script.lines import Shape, Tensor
 from parity.subjects.script.matching.names import Names, joined
@@ -28,10 +30,6 @@ from parity.subjects.script.orders import LOADED
 from parity.subjects.script.recording import Rank
 
 _UNINITIALISED = "it was never initialised: look for `to_empty` or `empty` with nothing after it"
-_NOT_DRAWN = (
-    "The reference loads or computes it, so no seed of the framework's explains the gap. Look for "
-    "a key that is missing under strict=False, a prefix, a slice, or another seed of NumPy's."
-)
 _STAGES_ALIKE = (
     "Layers in different stages start with the same values, as their ranks have one seed."
 )
@@ -158,8 +156,8 @@ class StartJudge:
         floor = _of_computing(expected, min(dtype, ours.dtype, key=lambda each: each.itemsize))
         judge_step(verdict, 0, Expected({key: expected}, {key: floor}), Step({key: found}))
         verdict.rows[-1].sensitivity = None
-        if verdict.rows[-1].status == "fail" and _NOT_DRAWN not in verdict.diagnosis:
-            verdict.diagnosis.append(_NOT_DRAWN)
+        if verdict.rows[-1] is first_failure(verdict.rows):
+            verdict.diagnosis.append(of_start(verdict.rows[-1], self.placement.wholes))
         return not fixed.all() and verdict.rows[-1].status == "pass"
 
     def _is_narrower(self, dtype: np.dtype, ours: np.dtype) -> bool:

@@ -11,7 +11,7 @@ from parity.core.records import CHECKS, TensorResult
 from parity.core.wording import listed
 from parity.judge import waivers
 from parity.judge.verdict import Verdict
-from parity.subjects.script.judging.causes import causes
+from parity.subjects.script.judging.causes import causes, setting_of
 from parity.subjects.script.judging.dropout import judge_dropout
 from parity.subjects.script.judging.expected import References, ReferenceStep
 from parity.subjects.script.judging.idle import Training
@@ -56,6 +56,7 @@ def judge_steps(
         starts = ((each.name, each.start(base, step)) for each in vectors)
         verdict.biases = {name: each for name, each in starts if each is not None}
         verdict.micro_batches = max(len(each.steps[step].batches) for each in ranks)
+        verdict.setting = setting_of(base, ranks, step)
         first = len(verdict.rows)
         passes = PassJudge(verdict, placement, layers, base, expectation, step)
         same = (
@@ -72,6 +73,7 @@ def judge_steps(
             judge_dropout(verdict, wholes.names.layers, base, layers, step, is_split)
         judged.outputs, splits_batch = passes.outputs, splits_batch or passes.splits_batch
         judged.clipping_hides |= passes.clipping_hides
+        verdict.setting.splits_batch = passes.splits_batch and len(ranks) > 1
         compared = {row.check for row in verdict.rows[first:]}
         if not (base.steps[step].skipped or "gradient" in compared or verdict.failed()):
             raise CaseError(f"no weight has a gradient at step {step}, so nothing was compared")
