@@ -70,7 +70,7 @@ def test_a_gap_that_survives_is_called_a_bug_only_above_float32s_rounding(factor
     def plant(side, recipe):
         around(side.inner.get_layer("down"), lambda y: y * factor)
 
-    form, survival = judged(mlp, plant, rerun_in_float64=True).diagnosis
+    form, _, survival = judged(mlp, plant, rerun_in_float64=True).diagnosis
     assert f"constant factor, {shown}." in form
     assert words in survival
 

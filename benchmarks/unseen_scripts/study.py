@@ -10,6 +10,7 @@ its records or labels, or which of its jobs go wrong.
 import argparse
 import contextlib
 import json
+import random
 import signal
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--half", choices=list(FIRST_ID), required=True)
     parser.add_argument("--sample", type=int, default=JOBS, metavar="N", help="the first N jobs")
+    parser.add_argument("--faulty", type=int, metavar="N", help="a seeded sample of N mutants")
     parser.add_argument("--only", type=numbers, metavar="ID,...", help="print these in full")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--out", type=Path, help="by default reports/script-study-HALF.jsonl")
@@ -36,6 +38,8 @@ def parse():
     ids = ids_of(options.half)
     if options.sample < 1 or options.workers < 1:
         parser.error("--sample and --workers must be at least 1")
+    if options.faulty is not None and not 1 <= options.faulty <= JOBS // 2:
+        parser.error(f"--faulty must be from 1 to {JOBS // 2}")
     if any(each not in ids for each in options.only or ()):
         parser.error(f"the jobs of {options.half} are {ids[0]} to {ids[-1]}")
     return options
@@ -46,6 +50,8 @@ def main():
     torch.set_num_threads(1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     wanted = options.only or ids_of(options.half)[: options.sample]
+    if options.faulty:
+        wanted = random.Random(0).sample(ids_of(options.half)[1::2], options.faulty)
     name = f"script-study-{options.half}{'-only' if options.only else ''}.jsonl"
     out = options.out or Path("reports", name)
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from parity.core.arrays import eps_of, is_float
 from parity.core.errors import in_a_sentence
 from parity.core.jobs import Job
 from parity.core.keys import Key
+from parity.core.mesh import BATCH_AXES
 from parity.core.pieces import Value, join, stored_joins
 from parity.core.results import Result
 from parity.core.sides import (
@@ -35,6 +36,7 @@ from parity.loop import checkpoint
 from parity.loop.coverage import Coverage
 from parity.loop.float64 import Reruns
 from parity.loop.lookalikes import lookalikes
+from parity.loop.narrowing import next_command
 from parity.loop.proof import Proof
 from parity.loop.second_look import SecondLook
 from parity.processes.parent import progress
@@ -52,7 +54,10 @@ class WithOwnChecks(Protocol):
 
 
 def run(job: Job, experiment: Experiment) -> Result:
-    return experiment.annotated(job.result(**_Run(job, experiment).fields()))
+    result = experiment.annotated(job.result(**_Run(job, experiment).fields()))
+    if result.first_divergence:
+        result.diagnosis += next_command(job, result.first_divergence)
+    return result
 
 
 class _Run:
@@ -61,6 +66,7 @@ class _Run:
         tolerance = Tolerance(experiment.eps, job.atol, job.rtol)
         self._verdict = Verdict(tolerance, job.mesh, job.case.options.ignore)
         self._verdict.micro_batches = job.accumulate
+        self._verdict.setting.splits_batch = any(job.mesh.sizes.get(n, 1) > 1 for n in BATCH_AXES)
         self._proof = Proof(job, self._verdict)
         self._calibrator = Calibrator(experiment, job.seed_for("batches"))
         self._start = experiment.reference.state()

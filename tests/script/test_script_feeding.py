@@ -120,9 +120,9 @@ def test_an_epoch_s_end_is_fed_too(own_data):
         (
             "ragged per-device mean-of-means",
             "a mean of means: the ranks have",
-            "look at the labels",
+            "The outputs agree",
         ),
-        ("ragged per-device loss-off!", "look at the labels", "mean of means"),
+        ("ragged per-device loss-off!", "The outputs agree", "mean of means"),
     ],
 )
 def test_a_mean_of_means_is_named_only_where_it_explains_the_gap(own_data, form, said, unsaid):
@@ -138,4 +138,4 @@ def test_a_mean_of_means_is_named_only_where_it_explains_the_gap(own_data, form,
 def test_a_factor_is_told_as_every_count_that_fits(own_data):
     text = " ".join(own_data("accumulate undivided!").diagnosis)
     assert "2: N, the world size" in text
-    assert "It is also the number of micro-batches" in text
+    assert "and also the number of micro-batches" in text
