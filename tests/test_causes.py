@@ -80,6 +80,11 @@ CAUSES = [
         each(GRADIENTS, R * 1.1) | {GRADIENTS["b"]: OFF},
         {"shrinks_gradients": True},
     ),
+    (
+        "The error stays in b:",
+        each(GRADIENTS, R * 1.1) | {GRADIENTS["b"]: R * 1.5},
+        {"shrinks_gradients": True},
+    ),
     ("backward pass of the loss", each(GRADIENTS, OFF), {}),
     ("micro-batches' gradients add up", each(GRADIENTS, OFF), {"micro_batches": 2}),
     ("without zero_grad", each(GRADIENTS, OFF), {"step": 2}),
@@ -103,6 +108,21 @@ def test_the_cause_follows_from_what_passed(words, changes, options):
 def test_lost_state_is_told_from_state_that_is_merged_wrongly(value, words):
     key = WEIGHTS["a"].under("checkpoint")
     assert words in said({key: value}, reference={key: R})
+
+
+@pytest.mark.parametrize(("later", "words"), [(OFF, "Reduce them before"), (R, "is missing")])
+def test_a_reduction_after_clipping_is_told_from_none(later, words):
+    clipped = replace(WEIGHTS["d"].under("update", "clipped gradient"), role="named")
+    changes = {GRADIENTS["d"]: [Piece(0, R + NOISE), Piece(1, R - NOISE)]}
+    changes[clipped] = [Piece(0, OFF), Piece(1, later)]
+    assert words in said(changes, reference=STEP | {clipped: R})
+
+
+@pytest.mark.parametrize(("value", "is_a_count"), [(2, True), (0.5, False)])
+def test_only_a_whole_number_is_taken_for_a_count_of_steps(value, is_a_count):
+    slot, one = WEIGHTS["a"].slot("n"), np.array(1, "float32")
+    text = said(each(WEIGHTS, OFF) | {slot: one * value}, reference=STEP | {slot: one})
+    assert ("step too many" in text) == is_a_count
 
 
 def test_a_form_that_has_a_cause_gets_no_vaguer_one():

@@ -23,6 +23,8 @@ _RULES: dict[Check, Callable[[Evidence], str]] = {
 
 def with_a_cause(evidence: Evidence | None, forms: Sequence[str], rest: Sequence[str]) -> list[str]:
     """The diagnosis: the forms of the gap, a cause if no other sentence has one, and the rest."""
+    if evidence and (cause := backward.reduced_too_late(evidence)):
+        forms = [Cause(cause)]  # in place of a missing reduction, which the form alone suggests
     said = [*forms, *rest]
     if evidence and not any(isinstance(each, Cause) for each in said):
         rule = _RULES.get(evidence.first.check)

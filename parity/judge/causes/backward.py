@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from parity.core.wording import listed
-from parity.judge.causes.evidence import Evidence, Seen, common_factor
+from parity.judge.causes.evidence import Evidence, Seen, common_factor, usual_factor
 from parity.judge.constants import NEARLY_ALL_TENSORS
 
 
@@ -34,21 +34,39 @@ def of_gradient(evidence: Evidence) -> str:
     return _of_some(gradients, wrong)
 
 
+def reduced_too_late(evidence: Evidence) -> str:
+    """The ranks' gradients differ where clipping begins, and agree at the optimizer."""
+    if not (own := evidence.own) or (own.key.check, own.key.role) != ("gradient", "weight"):
+        return ""
+    clipped = own.key.owner.under("update", "clipped gradient")
+    if evidence.copies_agree(own.key) is not False or not evidence.copies_agree(clipped):
+        return ""
+    return (
+        "The ranks' gradients differ when they are clipped, and agree afterwards: each rank clips "
+        "its own. Reduce them before clipping."
+    )
+
+
 def _behind_clipping(evidence: Evidence, gradients: Sequence[Seen]) -> str:
     """Clipping passes one gradient's error on to all the others, as a factor."""
     scaled = [each for each in gradients if each.scale]
-    others = [each for each in gradients if each.is_wrong and not each.scale]
-    apart = {row.name for row in evidence.rows if (row.check, row.status) == ("replicas", "fail")}
-    by_rank = any(each.key.under("replicas", "gradient").name in apart for each in scaled[:1])
-    by_rank &= all(each.key.owner in evidence.split for each in others)
-    if by_rank or (common_factor(gradients) and not others):
+    unscaled = [each for each in gradients if each.is_wrong and not each.scale]
+    if len(scaled) < 2:
+        return ""
+    alike = {each.key for each in usual_factor(gradients)[1]}
+    odd = [each for each in gradients if each.is_wrong and each.key not in alike]
+    # Where each rank has a factor of its own, a split weight's gradient has several.
+    by_rank = evidence.copies_agree(scaled[0].key) is False
+    by_rank &= all(each.key.owner in evidence.split for each in unscaled)
+    share_one = 2 * len(alike) > len(scaled)
+    if odd and share_one and not by_rank and scaled[0] is gradients[0]:
+        clipping = "The gradients that differ only in size may do so through clipping."
+        return f"{clipping} {_of_some(gradients, odd)}"
+    if by_rank or (not unscaled and 2 * len(scaled) > len(gradients)):
         return (
             "The gradients are read after they have been shrunk, and differ only in size: look at "
             "the clipping, its limit, and whether its norm counts every shard once."
         )
-    if len(scaled) > 1 and common_factor(scaled) and others and gradients[0].scale:
-        clipping = "The gradients that differ only in size may do so through clipping."
-        return f"{clipping} {_of_some(gradients, others)}"
     return ""
 
 

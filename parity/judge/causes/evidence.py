@@ -26,6 +26,12 @@ class Seen:
         """It is all zeros, and the reference is not."""
         return self.row.cosine is None and self.row.max_rel == 1
 
+    @property
+    def is_miscounted(self) -> bool:
+        """A single number that is off by a whole number, as a count of steps would be."""
+        gap = self.row.max_abs
+        return self.is_wrong and not self.row.shape and gap is not None and gap.is_integer()
+
 
 @dataclass
 class Setting:
@@ -62,6 +68,12 @@ class Evidence:
         found = (each for each in self.seen if (each.key.check, each.key.role) == (check, "weight"))
         return [each for each in found if each.is_wrong or not _is_blank(each.row)]
 
+    def copies_agree(self, key: Key) -> bool | None:
+        """Of a gradient, before or after clipping. None if no copies were compared."""
+        name = key.under("replicas", key.check).name
+        found = (row for row in self.rows if (row.check, row.name) == ("replicas", name))
+        return next((row.status == "pass" for row in found), None)
+
     def fails(self, check: Check) -> bool:
         return any(row.check == check and row.status == "fail" for row in self.rows)
 
@@ -69,14 +81,20 @@ class Evidence:
         return {row.status for row in self.rows if row.check == check} == {"pass"}
 
 
-def common_factor(tensors: Sequence[Seen]) -> float | None:
-    """The factor by which all are wrong. A few may hide it, or lose it in their rounding."""
+def usual_factor(tensors: Sequence[Seen]) -> tuple[float | None, list[Seen]]:
+    """The median of their factors, and those that have it."""
     scales = sorted(each.scale for each in tensors if each.scale)
     if not scales:
-        return None
+        return None, []
     middle = scales[len(scales) // 2]
-    alike = sum(abs(each - middle) <= SAME_FACTOR * abs(middle - 1) for each in scales)
-    return middle if alike >= NEARLY_ALL_TENSORS * len(tensors) else None
+    limit = SAME_FACTOR * abs(middle - 1)
+    return middle, [each for each in tensors if each.scale and abs(each.scale - middle) <= limit]
+
+
+def common_factor(tensors: Sequence[Seen]) -> float | None:
+    """The factor by which all are wrong. A few may hide it, or lose it in their rounding."""
+    factor, alike = usual_factor(tensors)
+    return factor if len(alike) >= NEARLY_ALL_TENSORS * len(tensors) else None
 
 
 def _is_blank(row: TensorResult) -> bool:

@@ -6,10 +6,10 @@ from parity.judge.causes.evidence import Evidence
 def of_state(evidence: Evidence) -> str:
     if not (own := evidence.own) or own.row.ratio is None:
         return ""
-    if not own.row.shape:
+    if own.is_miscounted:
         return (
-            "It is a single number, as a count is: look at how often it is advanced, such as once "
-            "for each rank or micro-batch, and not once a step."
+            "It is off by a whole number, as counts are: look at how often it is advanced, such as "
+            "once for each rank or micro-batch, and not once a step."
         )
     if own.key.role == "slot":
         return "The weights moved alike, so compare the optimizers: their betas or their momentum."

@@ -24,7 +24,7 @@ def of_update(evidence: Evidence) -> str:
         )
     opening = "The gradients agree" if evidence.passes("gradient") else "No gradient is wrong"
     slots = [each for each in evidence.seen if each.key.role == "slot" and each.is_wrong]
-    if counts := [each.key.name for each in slots if not each.row.shape]:
+    if counts := [each.key.name for each in slots if each.is_miscounted]:
         return (
             f"{opening}, and {counts[0]} does not: look for an optimizer step too many or too few."
         )
