@@ -11,17 +11,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from manual import PAGES, ROOT, blocks, without_figures
 
 from parity.cli import cli
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
-PAGES += sorted((ROOT / "docs").glob("*.md"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def anchors(page):
@@ -36,6 +30,21 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = ("parity", "pytest_parity", "tensor_parallel_keras", "benchmarks", "cases")
+    files = (each for name in folders for each in (ROOT / name).rglob("*.*"))
+    texts = (each.read_text() for each in files if each.suffix in (".py", ".js", ".html", ".toml"))
+    for name, anchor in {
+        m for text in texts for m in re.findall(r"(docs/[\w-]+\.md)#?([\w-]*)", text)
+    }:
+        assert (ROOT / name).exists() and anchor in {"", *anchors(ROOT / name)}, name
+
+
+def test_the_readme_lists_every_page():
+    index = (ROOT / "README.md").read_text().partition("| Your question |")[2]
+    assert set(re.findall(r"docs/([\w-]+\.md)", index)) == {p.name for p in ROOT.glob("docs/*.md")}
 
 
 @each_page
@@ -93,8 +102,3 @@ def test_the_tutorial_runs_as_written_from_a_wheel(tmp_path):
             statuses.append(done.returncode)
             assert without_figures("".join(lines[1:])) in without_figures(done.stdout), done.stdout
     assert statuses == [1, 1, 0]
-
-
-def without_figures(text):
-    """They depend on the processor, as the norm that comes closest to its limit does."""
-    return " ".join(re.sub(r"\d[\d.e+-]*\d|2-norm|max norm", "", text).split())
