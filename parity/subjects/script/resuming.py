@@ -17,6 +17,7 @@ from parity.judge.tensors import Tolerance
 from parity.judge.verdict import Verdict
 from parity.subjects.script.border import Moment
 from parity.subjects.script.judging.border import Saved, moments_of, nearest
+from parity.subjects.script.judging.outputs import ROWS
 from parity.subjects.script.lines import BY_HAND
 from parity.subjects.script.matching.rows import match_rows
 from parity.subjects.script.one_job import Job
@@ -26,6 +27,11 @@ from parity.subjects.script.running.outcome import Unfinished
 from parity.subjects.script.running.runs import Runs
 
 _ONLY_FOR = "--then is for torch scripts that call a module and step a torch.optim.Optimizer."
+_DATA_AGAIN = "The resumed run begins the data again: skip the batches that were trained on."
+_DATA_ELSEWHERE = (
+    "The resumed run goes on at another place in the data. Look at the epoch, the batches that it "
+    "skips, and the random numbers that shuffle or make the data."
+)
 _NOT_FED = (
     "The reference does not draw the candidate's data by itself. It is not fed after a checkpoint, "
     "since that would hide a lost place in the data. Give as --reference the candidate's command "
@@ -86,16 +92,11 @@ class ResumedJob:
         check = fields["first_divergence"].check if fields["first_divergence"] else ""
         if check in ("data", "loss") and before.facts["sides"]["reference"].fed_from:
             raise CaseError(_NOT_FED)
-        if check == "data":
+        if check == "data" and fields["first_divergence"].tensor == ROWS.name:
             mesh = Mesh((len(ranks),))
             at_first = match_rows(before.survey, ranks, 1, mesh)
-            fields["diagnosis"].insert(
-                0,
-                "The resumed run begins the data again: skip the batches that were trained on."
-                if at_first.compared and not at_first.problem
-                else "The resumed run goes on at another place in the data. Look at the epoch, the "
-                "batches that it skips, and the random numbers that shuffle or make the data.",
-            )
+            starts_over = at_first.compared and not at_first.problem
+            fields["diagnosis"] = [_DATA_AGAIN if starts_over else _DATA_ELSEWHERE]
         return fields
 
 

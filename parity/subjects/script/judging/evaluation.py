@@ -10,6 +10,7 @@ from parity.core.arrays import is_float
 from parity.core.keys import Key
 from parity.core.wording import count, listed
 from parity.judge import waivers
+from parity.judge.diagnosis import Cause
 from parity.judge.step import Step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import References, ReferenceStep
@@ -78,7 +79,7 @@ class _EvaluationJudge(OutputJudge):
                 del self._theirs[key], self._ours[key]
         self._compare(Step(self._found))
         if self._verdict.failed():
-            self._verdict.diagnosis.append(_ONLY_WITHOUT_GRADIENTS)
+            self._verdict.diagnosis.append(Cause(_ONLY_WITHOUT_GRADIENTS))
         passes = {lines[key].batch for key in self._theirs}
         if len(passes) < len(self._reference.steps[self._step].batches):
             return "their outputs are too large, are for other tokens, or have an unknown layout"

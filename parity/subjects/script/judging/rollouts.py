@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from parity.core.arrays import is_float
 from parity.core.keys import Key
+from parity.judge.diagnosis import Cause
 from parity.judge.step import Expected, Step, judge_step
 from parity.judge.verdict import Verdict
 from parity.subjects.script.judging.expected import Question, floors_without_draws
@@ -17,6 +18,10 @@ from parity.subjects.script.matching.tokens import lined_up
 from parity.subjects.script.recording import Rank
 
 _KEY = Key("forward", "output (the rollout against the training pass)", "output", "output")
+_NOT_ITS_POLICY = (
+    "The candidate scores the same tokens twice with the same weights, and gets other outputs. So "
+    "its gradients are not those of the policy that it sampled."
+)
 
 
 def judge_rollouts(verdict: Verdict, ranks: Sequence[Rank], step: int, question: Question) -> None:
@@ -56,8 +61,7 @@ def _judge(verdict: Verdict, run: Rank, step: int, question: Question) -> None:
             judge_step(verdict, step, Expected({key: expected}, floors), Step({key: found}))
             if verdict.failed():
                 verdict.diagnosis += [
-                    f"Rank {run.rank} scores the same tokens twice with the same weights, and gets "
-                    "other outputs. So its gradients are not those of the policy that it sampled.",
+                    Cause(_NOT_ITS_POLICY),
                     *tokens.first_apart(line, expected, found, ("training", "the rollout")),
                 ]
                 return

@@ -10,6 +10,7 @@ import numpy as np
 from parity.core.arrays import checksum, identical, is_float, widened
 from parity.core.pieces import Joined, Piece, join
 from parity.core.wording import count
+from parity.judge.diagnosis import Cause
 from parity.subjects.script.lines import Tensor, index_from
 from parity.subjects.script.matching.documents import Document, Text, documents_of, unpacked
 from parity.subjects.script.recording import Rank
@@ -164,9 +165,9 @@ class Tokens:
             f"{f', on rank {rank}' * (len(self.ranks) > 1)}."
         )
         if any(at >= each.given for each in (document, theirs)):
-            yield "That token is decoded, so look at the cache, and at the position it is given."
+            yield Cause("That token is decoded, so look at the cache, and at its position.")
         elif document.spots[0][2] or theirs.spots[0][2]:
-            yield (
+            yield Cause(
                 "That document does not begin its row, so look at the positions that it is given, "
                 "and at the mask that should hide what comes before it."
             )
