@@ -1,7 +1,7 @@
 """How often is a failure's first cause the planted one?
 
     parity selftest
-    python benchmarks/unseen_scripts/study.py --half unseen --faulty 60
+    python benchmarks/unseen_scripts/study.py --half unseen --faulty 40
     python benchmarks/causes/score.py reports/results.json reports/script-study-unseen.jsonl
 
 A failure's first cause is the first sentence, of its message and then its diagnosis, that names a
