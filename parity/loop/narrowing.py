@@ -11,8 +11,11 @@ from parity.core.wording import to_narrow_down
 
 def next_command(job: Job, first: Divergence) -> list[str]:
     """Nothing where the job has no command, or its case fixes all that could change."""
+    own = job.command()
     for what, simpler in _simpler(job, first):
-        if (command := simpler.command()) != job.command():
+        command = simpler.command()
+        # `parity selftest` can't vary every axis, and its case file is not the user's to run.
+        if command != own and command.split()[:2] == own.split()[:2]:
             return [to_narrow_down(what, command)]
     return []
 
