@@ -149,7 +149,7 @@ JOB = Job(Case("c.py", "f", "f", "f", Source("function", "/c.py", "f")), "torch"
         ("loss", {"dtype": "mixed_bfloat16"}, "--dtype float32"),
         ("loss", {"mode": "compiled"}, "--mode eager"),
         ("update", {"optimizer": "adam"}, "--optimizer sgd"),
-        ("loss", {"optimizer": "adam"}, "--world-size 1"),
+        ("loss", {"optimizer": "adam", "mesh": Mesh((4,))}, "--world-size 2"),
         ("loss", {"mesh": Mesh.named("data=2,model=2")}, "--mesh data=1,model=2"),
         ("loss", {"accumulate": 2}, "needs micro-batches"),
     ],
@@ -161,10 +161,11 @@ def test_a_cases_next_command_takes_one_thing_away(check, axes, flags):
 
 
 def test_no_command_is_offered_that_the_case_would_not_run():
-    pinned = replace(JOB, case=replace(JOB.case, options=Options(meshes=(DEFAULT_MESH,))))
-    in_memory = replace(JOB, case=replace(JOB.case, source=Source("pickle")))
+    job = replace(JOB, mesh=Mesh((4,)))
+    pinned = replace(job, case=replace(JOB.case, options=Options(meshes=(job.mesh,))))
+    in_memory = replace(job, case=replace(JOB.case, source=Source("pickle")))
     first = Divergence(check="loss", tensor="x", step=1)
-    assert [narrowing.next_command(job, first) for job in (pinned, in_memory)] == [[], []]
+    assert [narrowing.next_command(job, first) for job in (JOB, pinned, in_memory)] == [[]] * 3
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from parity.core.jobs import Job
-from parity.core.mesh import Mesh
+from parity.core.mesh import BATCH_AXES, Mesh
 from parity.core.records import Divergence
 from parity.core.wording import to_narrow_down
 
@@ -33,9 +33,10 @@ def _simpler(job: Job, first: Divergence) -> Iterator[tuple[str, Job]]:
         yield f"the optimizer {job.optimizer}", replace(job, optimizer="sgd")
     if job.case.options.meshes:
         return
-    sizes = job.mesh.sizes
-    if len(axes := [name for name, size in sizes.items() if size > 1]) > 1:
-        smaller = Mesh.named(sizes | {axes[0]: 1})
-        yield f"the mesh axis {axes[0]!r}", replace(job, mesh=smaller)
-    elif job.world_size > 1 and not job.mesh.names:
-        yield "several ranks", replace(job, mesh=Mesh((1,)))
+    # Something must stay split, or the job would fail `placement`.
+    axes = [name for name, size in job.mesh.sizes.items() if size > 1]
+    if len(axes) > 1 and (batch := next((each for each in axes if each in BATCH_AXES), None)):
+        smaller = Mesh.named(job.mesh.sizes | {batch: 1})
+        yield f"the mesh axis {batch!r}", replace(job, mesh=smaller)
+    elif job.world_size > 2 and not job.mesh.names:
+        yield "more than 2 ranks", replace(job, mesh=Mesh((2,)))
