@@ -22,7 +22,7 @@ CHOSEN = "torch-module or bias_twice or replicas_apart"
 # A fault and a correct variant of three families: with hooks, with a step of its own, and a loader.
 SCRIPTS = (
     "script and torch and (sum_missing or reduction_put_off or mean_of_means or synced_by_hand"
-    " or same_samples or loader_script-torch)"
+    " or own_shuffle or loader_script-torch)"
 )
 
 

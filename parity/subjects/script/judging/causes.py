@@ -13,12 +13,17 @@ from parity.subjects.script.judging.expected import loss_of
 from parity.subjects.script.judging.losses import Losses
 from parity.subjects.script.judging.outputs import ROWS
 from parity.subjects.script.matching.outputs import Layers
+from parity.subjects.script.matching.readers import Side
 from parity.subjects.script.matching.wholes import Wholes
 from parity.subjects.script.recording import Rank
 
 _OTHER_VALUES = (
-    "The ranks get rows that the reference never has: look at how each side prepares them, as in "
-    "scaling, cropping or tokenising, and then at which rows it draws."
+    "The ranks get rows that the reference has at none of these steps: look at how each side "
+    "prepares them, as in scaling, cropping or tokenising, and then at which rows it draws."
+)
+_OTHER_ORDER = (
+    "The ranks get the reference's rows, but at other steps: look at the shuffle's seed, at the "
+    "epoch that it is given, and at how leftover rows are dealt out."
 )
 _SCHEDULE = (
     "The rate was the same a step earlier: look at the schedule, its length, and how often it is "
@@ -44,7 +49,7 @@ def causes(
     if first.check == "loss" and (said := _mean_of_means(base, [r.run for r in ranks], first.step)):
         yield Cause(said)
     elif first.name == ROWS.name and _has_foreign_rows(first):
-        yield Cause(_OTHER_VALUES)
+        yield Cause(_OTHER_ORDER if _has_only_known_rows(base, ranks) else _OTHER_VALUES)
     elif first.check == "update" and (
         setting := re.search(r"its (\S+) is \S+ on rank", first.note)
     ):
@@ -81,6 +86,11 @@ def of_start(row: TensorResult, wholes: Wholes) -> str:
 
 def _has_foreign_rows(first: TensorResult) -> bool:
     return "none of the reference's" in first.note or "are not the reference's" in first.note
+
+
+def _has_only_known_rows(base: Rank, ranks: Sequence[Layers]) -> bool:
+    ours, theirs = Side([base]), Side([each.run for each in ranks])
+    return {row for _, row in theirs.rows_read()} <= {row for _, row in ours.rows_read()}
 
 
 def _mean_of_means(base: Rank, ranks: Sequence[Rank], step: int) -> str:

@@ -111,20 +111,36 @@ class Side:
         # If all ranks draw alike, something else must set their data apart.
         return a.drawn == b.drawn and len({each.drawn for each in self.first_stage}) > 1
 
-    def rows_read(self) -> Iterator[tuple[int, bytes]]:
-        """Each row of the model's first input, with its rank, step by step."""
-        for step in self.readers[0].run.steps:
+    def rows_read(self, steps: Sequence[int] = ()) -> Iterator[tuple[int, bytes]]:
+        """Each row of the model's first input, with its rank, in these steps or else in all."""
+        for step in steps or self.readers[0].run.steps:
             for reader in (each for each in self.data_ranks if step in each.run.steps):
                 for lines in reader.passes(step).values():
                     yield from ((reader.rank, row.tobytes()) for row in reader.run.read(lines[0]))
 
+    def rounds(self) -> list[tuple[list[int], int]]:
+        """The steps of each round of its rows, and their number. Empty if it samples instead."""
+        found: list[tuple[list[int], set[bytes]]] = [([], set())]
+        for step in self.readers[0].run.steps:
+            read = [row for _, row in self.rows_read([step])]
+            if len(own := set(read)) < len(read):
+                return []
+            if own & found[-1][1]:
+                found.append(([], set()))
+            found[-1][0].append(step)
+            found[-1][1].update(own)
+        is_dealt = all(rows <= found[0][1] for _, rows in found)
+        return [(steps, len(rows)) for steps, rows in found] if is_dealt else []
+
 
 def shared_rows(reference: Side, candidate: Side) -> list[set[int]]:
-    """The ranks of each row that several have, within as many rows as the reference has read.
-
-    None count if the reference reads some row twice too.
-    """
-    ours, holders = [row for _, row in reference.rows_read()], defaultdict(set)
-    for rank, row in itertools.islice(candidate.rows_read(), len(ours)):
-        holders[row].add(rank)
-    return [each for each in holders.values() if len(each) > 1 and len(set(ours)) == len(ours)]
+    """The ranks of each row that several have, within as many rows as the reference reads once."""
+    found = []
+    for steps, size in reference.rounds():
+        holders = defaultdict(set)
+        for rank, row in itertools.islice(candidate.rows_read(steps), size):
+            holders[row].add(rank)
+        found += [each for each in holders.values() if len(each) > 1]
+        if sum(1 for _ in candidate.rows_read(steps)) != size:
+            break  # the candidate's next round begins at another step
+    return found
