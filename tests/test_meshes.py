@@ -176,7 +176,7 @@ def test_missing_weight_decay_at_a_small_rate_fails(judge):
 def test_an_optimizer_that_rounds_in_16_bits_is_judged_in_exact_float64(judge):
     assert "judged in float64" in " ".join(passed(judge("muon")).notes)
     result = judge("muon", factor=1.001)
-    assert (first(result)[0], "it is a bug" in result.diagnosis[-1]) == ("update", True)
+    assert (first(result)[0], "it is a bug" in " ".join(result.diagnosis)) == ("update", True)
 
 
 def test_paths_that_never_ran_are_listed(judge):

@@ -95,8 +95,8 @@ def test_scripts_have_all_torch_faults_but_those_that_they_cannot_show():
     scripts, cases = (
         trials.plan(Settings(), keyword) for keyword in ("script and torch", "not script")
     )
-    assert {job.engine for _, job in scripts} == {"script"}
-    assert "script" not in {job.engine for _, job in cases}
+    assert {job.engine_name for _, job in scripts} == {"script"}
+    assert "script" not in {job.engine_name for _, job in cases}
     assert (len(scripts), sum(bool(planted.check) for planted, _ in scripts)) == (96, 69)
     texts = {planted.text for planted, _ in scripts}
     left_out = [p.check for p, job in cases if job.engine == "torch-module" and p.text not in texts]
@@ -147,13 +147,13 @@ def test_jax_scripts_have_faults_and_correct_twins(tmp_path, keyword, faults, co
 @pytest.mark.parametrize(
     ("kinds", "faults", "correct"),
     [
-        ("packed decoded rollout evaluated", 9, 5),
-        ("resumed", 4, 1),
-        pytest.param("ported", 1, 1, marks=pytest.mark.slow),
+        ("packed_script decoded_script rollout_script", 5, 4),
+        ("padding_evaluated last_row_dropped weights_lost place_lost", 4, 0),
+        pytest.param("evaluated_script resumed_script ported_script", 9, 3, marks=pytest.mark.slow),
     ],
 )
 def test_other_runs_have_faults_and_correct_twins(tmp_path, kinds, faults, correct):
-    done = selftest(tmp_path, "-k", " or ".join(f"{each}_script" for each in kinds.split()))
+    done = selftest(tmp_path, "-k", kinds.replace(" ", " or "))
     assert done.returncode == 0, done.stdout
     assert f"{faults} of {faults} faults caught, {faults} located; {correct} of" in done.stdout
     if "packed" in kinds:

@@ -67,7 +67,9 @@ def test_pytest_finds_cases_with_no_conftest_and_a_failure_says_how_to_rerun_it(
     failing = "my sums.py::row_sums[width=13]"
     assert statuses(tmp_path) == {"my sums.py::row_sums": "pass", failing: "fail"}
 
-    line = next(each for each in run.stdout.splitlines() if "parity run" in each)
+    line = next(
+        each for each in run.stdout.splitlines() if "parity run" in each and "To see" not in each
+    )
     rerun = command(tmp_path, *shlex.split(line[line.index("parity run") :])[1:])
     assert (rerun.returncode, statuses(tmp_path)) == (1, {failing: "fail"})
 

@@ -90,20 +90,22 @@ def _print(lines: list[Text], console: Console) -> None:
 def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:
     ops = [one_line(op) for op in matrix.ops]
     op_width = max(map(cell_len, [*ops, "operation"]))
-    gap, cell_width = " ", 2 * len(matrix.backends) - 1
+    between, gap, cell_width = "  ", " ", 2 * len(matrix.backends) - 1
 
     def room_for_names(titles: list[str]) -> int:
-        return width - sum(max(len(title), cell_width) + 2 for title in titles)
+        return width - sum(max(len(title), cell_width) + len(between) for title in titles)
 
     titles: list[str] = list(matrix.checks)
     if room_for_names(titles) < op_width:
         titles = [_SHORT.get(title, title) for title in titles]
     if room_for_names(titles) < len("operation"):
         gap, cell_width, titles = "", len(matrix.backends), [title[:4] for title in titles]
+    if room_for_names(titles) < len("operation"):
+        between = " "
     op_width = min(op_width, max(room_for_names(titles), len("operation")))
     widths = [max(len(title), cell_width) for title in titles]
     header = ["operation".ljust(op_width), *map(str.ljust, titles, widths)]
-    yield Text("  ".join(header).rstrip(), "bold")
+    yield Text(between.join(header).rstrip(), "bold")
 
     for op, name in zip(matrix.ops, ops, strict=True):
         if cell_len(name) > op_width:  # names in a family differ at the end: Conv1D, Conv2D
@@ -112,7 +114,7 @@ def _matrix(matrix: Matrix, width: int) -> Iterator[Text]:
         for check, column_width in zip(matrix.checks, widths, strict=True):
             for number, backend in enumerate(matrix.backends):
                 status = matrix.cells.get((op, backend, check), "")
-                line.append(gap if number else "  ")
+                line.append(gap if number else between)
                 line.append(SYMBOLS.get(status, _NO_CHECK), _STYLES.get(status, "dim"))
             line.append(" " * (column_width - cell_width))
         line.rstrip()

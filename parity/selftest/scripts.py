@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from parity.core.axes import SCRIPT_ENGINE
 from parity.core.jobs import Case, Job, Source
 from parity.core.mesh import Mesh
 from parity.core.results import Result
@@ -20,7 +21,7 @@ from parity.subjects.script.job import run_script
 from parity.subjects.script.request import Script
 from parity.subjects.script.running.command import Commands
 
-ENGINE = "script"
+ENGINE = SCRIPT_ENGINE
 _SCRIPTS = {
     "torch": Path(__file__).with_name("train.py"),
     "jax": Path(__file__).with_name("jax_train.py"),
@@ -91,7 +92,7 @@ def _as_script(planted: Planted, job: Job) -> Job:
     case = Case(
         _SCRIPTS[job.backend].name, name, label(name, planted.arguments), op, Source("pickle")
     )
-    return replace(job, case=case, engine=ENGINE, engine_name="")
+    return replace(job, case=case, engine_name=ENGINE)
 
 
 class Runner:

@@ -81,7 +81,7 @@ def run(planned: Sequence[tuple[Planted, Job]], timeout: float) -> Iterator[Tria
         contextlib.closing(scripts.Runner(timeout)) as runner,
     ):
         for planted, job in planned:
-            if job.engine == scripts.ENGINE:
+            if job.engine_name == scripts.ENGINE:
                 yield Trial(planted, runner.run(planted, job))
                 continue
             result = executor.run(job)

@@ -32,7 +32,7 @@ def test_the_widest_matrix_fits_80_columns_and_a_command_is_never_wrapped(job):
     jobs = [job("Long" * 12 + "2D", b, "fail", **fields) for b in ("jax", "tensorflow", "torch")]
     lines = printed(Results(results=jobs))
     assert max(map(len, lines[:3])) <= 80
-    assert "2D  " in lines[1] and lines[1].count("✗") == 3 * len(CHECKS)
+    assert "2D " in lines[1] and lines[1].count("✗") == 3 * len(CHECKS)
     assert lines.count(f"  {fields['reproduce']}") == 3
 
 

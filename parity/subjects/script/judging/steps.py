@@ -61,7 +61,7 @@ def judge_steps(
         vectors = (each for each in expectation.weights if len(each.shape) == 1)
         starts = ((each.name, each.start(base, step)) for each in vectors)
         verdict.biases = {name: each for name, each in starts if each is not None}
-        verdict.micro_batches = max(len(each.steps[step].batches) for each in ranks)
+        verdict.micro_batches = max(len(each.steps[step].batches) or 1 for each in ranks)
         verdict.setting = setting_of(base, ranks, step)
         first = len(verdict.rows)
         passes = (InferenceJudge if infers else PassJudge)(
