@@ -16,6 +16,11 @@ from parity.processes.worker import Worker, WorkerError
 
 pytest_plugins = ["pytester"]
 _SLOW_ON_MANY_RANKS = ("blocks.py", "founding.py")
+_SLOW_OFF_TORCH = {
+    "blocks.py": ("llama", "resnet", "mixture_of_experts"),
+    "hub_backbones.py": ("llama3", "gemma"),
+}
+"""But for these cases. The others spend long compiling the same layers once more."""
 _workers = {}
 
 
@@ -30,6 +35,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         job = getattr(item, "parity_job", None)
         if job and job.world_size > 2 and item.path.name in _SLOW_ON_MANY_RANKS:
+            item.add_marker("slow")
+        kept = _SLOW_OFF_TORCH.get(item.path.name)
+        if job and kept and job.backend != "torch" and job.case.name not in kept:
             item.add_marker("slow")
 
 

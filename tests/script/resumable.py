@@ -41,7 +41,8 @@ elif role == "second":
     if "no-buffer!" in form:
         del state["model"]["seen"]
     model.load_state_dict(state["model"], strict=False)
-    optimizer.load_state_dict(state["optimizer"])
+    if "no-moments!" not in form:
+        optimizer.load_state_dict(state["optimizer"])
     if "no-scaler!" not in form:
         scaler.load_state_dict(state["scaler"])
     if "no-schedule!" not in form:

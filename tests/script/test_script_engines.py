@@ -32,7 +32,9 @@ def engine(package, *values, slow=False):
         engine(
             "accelerate", "accelerate", "--accumulate 2", "--fast-schedule", "update", slow=True
         ),
-        engine("deepspeed", "deepspeed", "--stage 1", "--divide-again", "gradient", slow=True),
+        engine(
+            "deepspeed", "deepspeed", "--stage 1 --build", "--divide-again", "gradient", slow=True
+        ),
         engine("deepspeed", "deepspeed", "--stage 2", "--divide-again", "gradient"),
         engine("deepspeed", "deepspeed", "--stage 3", "--divide-again", "gradient", slow=True),
         engine("megatron", "megatron", "--sequence-parallel --seed 1", "--unsummed", "gradient"),

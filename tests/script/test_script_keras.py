@@ -11,7 +11,7 @@ SCRIPT = "{python} {here}/keras_training.py"
     [
         ("jax clip", "jax clip model-parallel", 2),
         ("tensorflow", "tensorflow mirrored", 2),
-        ("torch", "torch accumulate by-batch", 1),
+        pytest.param("torch", "torch accumulate by-batch", 1, marks=pytest.mark.slow),
         ("torch", "jax by-batch", 1),
     ],
 )
@@ -25,8 +25,8 @@ def test_a_right_script_passes(judge, reference, candidate, ranks):
 @pytest.mark.parametrize(
     ("reference", "candidate"),
     [
-        ("torch", "torch fast"),
-        ("jax clip", "jax clip model-parallel fast"),
+        pytest.param("torch", "torch fast", marks=pytest.mark.slow),
+        pytest.param("jax clip", "jax clip model-parallel fast", marks=pytest.mark.slow),
         ("tensorflow clip", "tensorflow clip mirrored"),  # Keras clips each replica's own share
     ],
 )

@@ -19,9 +19,9 @@ def on(ranks, flags):
 @pytest.mark.parametrize(
     "candidate",
     [
-        f"{REFERENCE} --accumulate 4",
+        pytest.param(f"{REFERENCE} --accumulate 4", marks=pytest.mark.slow),
         on(2, "--accumulate 2"),
-        on(2, "--fsdp"),
+        pytest.param(on(2, "--fsdp"), marks=pytest.mark.slow),
         on(4, "--fsdp --tp 2"),
     ],
 )

@@ -54,6 +54,7 @@ def test_a_random_stream_that_restarts_is_a_remark(resumed):
     ("form", "tensor"),
     [
         ("one-weight!", "3.bias"),
+        ("no-moments!", "0.weight:step"),
         pytest.param("goes-on no-buffer!", "seen", marks=pytest.mark.slow),
         ("no-schedule!", "the StepLR"),
         ("scaler no-scaler!", "the loss scaler's scale"),

@@ -19,7 +19,7 @@ def several(judge):
 @pytest.mark.parametrize(
     ("form", "ranks"),
     [
-        ("ddp clip", (2, 4)),
+        pytest.param("ddp clip", (2, 4), marks=pytest.mark.slow),
         ("ddp bfloat16 per-rank", (2, 4)),
         ("fsdp tp4", (2, 4)),
         pytest.param("fsdp tp4 bfloat16", (4, 2), marks=pytest.mark.slow),
@@ -43,8 +43,8 @@ def test_a_right_pair_passes(several, form, ranks):
     ("form", "check"),
     [
         ("all-reduce unsummed4", "gradient"),
-        ("by-hand unsummed4 bfloat16", "gradient"),
-        ("all-reduce scaled4", "loss"),
+        pytest.param("by-hand unsummed4 bfloat16", "gradient", marks=pytest.mark.slow),
+        pytest.param("all-reduce scaled4", "loss", marks=pytest.mark.slow),
         ("all-reduce twice4", "update"),
         ("pipeline halved4", "gradient"),
     ],

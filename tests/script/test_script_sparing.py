@@ -54,7 +54,7 @@ def test_a_right_script_passes_on_little_disk(large, form, most):
 @pytest.mark.parametrize(
     ("form", "check", "tensor"),
     [
-        ("entry!", "forward", "act"),
+        pytest.param("entry!", "forward", "act", marks=pytest.mark.slow),
         ("columns swap!", "forward", "act"),
         ("mask logits-off!", "forward", "output"),
         ("after-clipping!", "update", "up.weight"),

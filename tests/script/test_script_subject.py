@@ -274,13 +274,15 @@ def test_an_interrupted_run_leaves_no_process(tmp_path):
     text = "import parity\n@parity.case\ndef a(): return parity.Script('sleep 987', 'b')"
     (tmp_path / "a.py").write_text(text)
     words = [sys.executable, "-m", "parity", "run", "a.py"]
-    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+    listens = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL, **listens) as process:
         deadline, started = time.monotonic() + 60, []
         while time.monotonic() < deadline and not any(map(is_asleep, started)):
             time.sleep(0.1)
             started = psutil.Process(process.pid).children(recursive=True)
         assert any(map(is_asleep, started))
         os.kill(process.pid, signal.SIGINT)
+        assert process.wait(120) == 130
     while time.monotonic() < deadline and any(map(is_asleep, started)):
         time.sleep(0.1)
     assert not any(map(is_asleep, started))

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 parser = argparse.ArgumentParser()
 parser.add_argument("--stage", type=int)
 parser.add_argument("--divide-again", action="store_true")
+parser.add_argument("--build", action="store_true")
 args = parser.parse_args()
 
 model, loader = small.model(), DataLoader(small.dataset(), small.BATCH)
@@ -25,6 +26,8 @@ if args.stage is None:
 else:
     import deepspeed
 
+    if not args.build:  # its all-reduce through shared memory takes a minute to compile
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl")
     config = {
         "train_batch_size": small.BATCH,
