@@ -107,7 +107,7 @@ def test_what_cannot_be_judged_is_an_error_that_names_the_cause(backend):
             judged(subject, backend)
 
 
-@on_one_backend
+@pytest.mark.on_backends("torch")
 def test_one_token_s_query_and_key_gradients_are_true_zeros(backend):
     from functions_support import judged, rows
 

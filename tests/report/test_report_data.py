@@ -79,7 +79,7 @@ def test_a_scripts_output_and_stacks_are_joined_by_rank():
 
 def test_the_command_of_each_selftest_job_has_no_path_and_selects_it_alone():
     jobs = [job for _, job in trials.plan(Settings(seed=3), None)]
-    for job in (each for each in jobs if each.engine != "script"):  # those have their own
+    for job in (each for each in jobs if each.engine_name != "script"):  # those have their own
         *start, keyword, backend_flag, backend, _, _, seed_flag, seed = shlex.split(job.command())
         assert start == ["parity", "selftest", "-k"]
         assert (backend_flag, seed_flag, seed) == ("--backend", "--seed", "3")

@@ -34,7 +34,8 @@ def test_a_right_script_passes_with_every_layer_compared(zoo, form):
     assert {check: result.checks.get(check) for check in ALL} == dict.fromkeys(ALL, "pass")
     assert all(judged == total for judged, total in result.compared.values())
     assert "Dropout is off" in result.notes[0]
-    assert {row.step for row in result.tensors if row.check == "gradient"} == {1, 2}
+    steps = {1, 2, 3} if "evaluates" in form else {1, 2}  # a second evaluation shows stale weights
+    assert {row.step for row in result.tensors if row.check == "gradient"} == steps
 
 
 @pytest.mark.parametrize(
