@@ -8,7 +8,7 @@ report: $(INSTALLED)  ## The catalogue on jax, tensorflow and torch; writes repo
 	$(BIN)/parity run $(ARGS)
 
 test: $(INSTALLED) browser  ## The unit tests and the catalogue, but for those marked slow
-	$(BIN)/pytest -n auto -m "not slow" $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow" $(ARGS)
 
 test-all: $(INSTALLED) browser
 	$(BIN)/pytest -n auto $(ARGS)

@@ -17,10 +17,15 @@ from parity.processes.worker import Worker, WorkerError
 pytest_plugins = ["pytester"]
 _SLOW_ON_MANY_RANKS = ("blocks.py", "founding.py")
 _SLOW_OFF_TORCH = {
-    "blocks.py": ("llama", "resnet", "mixture_of_experts"),
-    "hub_backbones.py": ("llama3", "gemma"),
+    "blocks.py": ("llama", "resnet"),
+    "convolutions.py": ("conv2d", "conv2d_transpose", "depthwise_conv2d", "separable_conv2d"),
+    "derivatives.py": ("rms_norm", "tanh_gelu", "iterated_update"),
+    "founding.py": ("two_layer_mlp", "dense", "einsum_dense", "multi_head_attention", "embedding"),
+    "hub_backbones.py": ("llama3",),
+    "optimizers.py": ("sgd", "adam", "adafactor", "lamb", "muon", "loss_scale", "multi_optimizer"),
+    "recurrent.py": ("gru", "lstm", "time_distributed"),
 }
-"""But for these cases. The others spend long compiling the same layers once more."""
+"""But for these cases. The others spend long compiling their near relatives."""
 _workers = {}
 
 

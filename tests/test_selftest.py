@@ -148,7 +148,12 @@ def test_jax_scripts_have_faults_and_correct_twins(tmp_path, keyword, faults, co
     ("kinds", "faults", "correct"),
     [
         ("packed_script decoded_script rollout_script", 5, 4),
-        ("padding_evaluated last_row_dropped weights_lost place_lost", 4, 0),
+        pytest.param(
+            "padding_evaluated last_row_dropped weights_lost place_lost",
+            4,
+            0,
+            marks=pytest.mark.slow,
+        ),
         pytest.param("evaluated_script resumed_script ported_script", 9, 3, marks=pytest.mark.slow),
     ],
 )

@@ -24,7 +24,7 @@ def served(judge):
         ("generate columns!", None),
         pytest.param("generate rows!", None, marks=pytest.mark.slow),
         ("generate no-cache!", None),
-        ("one-by-one!", None),
+        pytest.param("one-by-one!", None, marks=pytest.mark.slow),
         pytest.param("compiled!", None, marks=pytest.mark.slow),
         pytest.param("bfloat16!", "bfloat16", marks=pytest.mark.slow),
         ("int8!", "int8"),
@@ -43,7 +43,7 @@ def test_another_form_of_the_same_model_passes(served, form, dtype):
     [
         ("generate columns! max!", None, "forward", "layers.0.mlp"),
         pytest.param("generate rows! same!", None, "data", "the rows", marks=pytest.mark.slow),
-        ("no-mask!", None, "forward", "layers.0.self_attn"),
+        pytest.param("no-mask!", None, "forward", "layers.0.self_attn", marks=pytest.mark.slow),
         ("training!", None, "forward", "dropout"),
         ("int8! flipped!", "int8", "forward", "layers.0.mlp"),
         ("bfloat16!", None, "start", ""),

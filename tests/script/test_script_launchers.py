@@ -22,7 +22,7 @@ def on(ranks, flags):
         pytest.param(f"{REFERENCE} --accumulate 4", marks=pytest.mark.slow),
         on(2, "--accumulate 2"),
         pytest.param(on(2, "--fsdp"), marks=pytest.mark.slow),
-        on(4, "--fsdp --tp 2"),
+        pytest.param(on(4, "--fsdp --tp 2"), marks=pytest.mark.slow),
     ],
 )
 def test_the_example_is_right(judge, candidate):
@@ -67,9 +67,9 @@ def test_each_task_of_a_launcher_records_its_own_rank(judge, spelled, names):
     "form",
     [
         "ddp! bfloat16",
-        "ddp! compiled!",
-        "by-hand! 1x2 float64",
-        "ddp! unseeded",
+        pytest.param("ddp! compiled!", marks=pytest.mark.slow),
+        pytest.param("by-hand! 1x2 float64", marks=pytest.mark.slow),
+        pytest.param("ddp! unseeded", marks=pytest.mark.slow),
         "ddp! zero-redundancy!",
         "fsdp1! original!",
         "all-reduce! own-clip",

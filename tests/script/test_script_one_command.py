@@ -185,7 +185,12 @@ def test_torchrun_is_judged_though_its_port_is_taken(one_command):
     [
         ("{python} tiny.py", "error", "trains on one rank"),
         ("{python} {here}/several.py 2", "error", "has 2 ranks, and no option of a launcher"),
-        (f"{TORCHRUN} 2 tiny.py 2", "error", "runs on 2 ranks, and not on one"),
+        pytest.param(
+            f"{TORCHRUN} 2 tiny.py 2",
+            "error",
+            "runs on 2 ranks, and not on one",
+            marks=pytest.mark.slow,
+        ),
         (f"{TORCHRUN} 2 tiny.py 3", "crash", "The candidate exited with status 1"),
     ],
 )

@@ -101,9 +101,9 @@ def test_with_dropout_it_ends_as_if_the_rate_were_0(watched, unwatched, form):
         ("bias! dropout", "float32"),
         ("compiled bfloat16", "mixed_bfloat16"),
         ("compiled-step!", "float32"),
-        ("compiled-step! long-steps", "float32"),
-        ("compiled-step long-steps", "float32"),
-        ("compiled-optimizer! long-steps", "float32"),
+        pytest.param("compiled-step! long-steps", "float32", marks=pytest.mark.slow),
+        pytest.param("compiled-step long-steps", "float32", marks=pytest.mark.slow),
+        pytest.param("compiled-optimizer! long-steps", "float32", marks=pytest.mark.slow),
         ("compiled-step clip dropout", "float32"),
         ("compiled-step! scaler", "float32"),
         ("scaler sharded-scaler!", "float32"),
@@ -128,6 +128,7 @@ def test_compilation_stays_on_where_the_sides_differ_in_it(verdict, form):
     assert (result.status, result.first_divergence.check) == ("fail", "precision"), result
 
 
+@pytest.mark.slow
 def test_a_fault_in_compiled_bfloat16_is_still_seen(verdict):
     result = verdict("compiled bfloat16 wrong!")
     assert (result.status, result.checks["gradient"]) == ("fail", "fail")
