@@ -232,5 +232,7 @@ def test_the_recipe_finds_a_vanished_job_against_its_baseline(project):
     run("mkdir -p baseline && cp reports/results.json baseline/", project)
     compare = tox_command(project, "report", arguments="--baseline baseline/results.json")
     run(compare, project)
-    run(tox_command(project, "{jax,torch}", "torch") + " -k 13", project)
+    cases = project / "checks" / "layers.py"
+    cases.write_text(cases.read_text().replace('{"hidden": 13}', '{"hidden": 15}'))
+    run(tox_command(project, "{jax,torch}", "torch"), project)
     assert "vanished" in run(compare, project, status=1).lower()

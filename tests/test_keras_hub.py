@@ -50,7 +50,7 @@ def test_a_user_of_the_engine_saves_a_task_and_the_harness_loads_it(passed, tmp_
     assert "preprocessor is left out" in " ".join(passed(path).notes)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen_moe"])
+@pytest.mark.parametrize("name", ["mixtral", pytest.param("qwen_moe", marks=pytest.mark.slow)])
 def test_a_mixture_of_experts_is_split_and_right(passed, name):
     assert passed(f"{EXPERTS}:{name}").split_fraction > 0.9
 

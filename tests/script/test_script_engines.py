@@ -40,7 +40,9 @@ def engine(package, *values, slow=False):
         engine("megatron", "megatron", "--sequence-parallel --seed 1", "--unsummed", "gradient"),
     ],
 )
-@pytest.mark.parametrize("planted", [False, True], ids=["right", "wrong"])
+@pytest.mark.parametrize(
+    "planted", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["right", "wrong"]
+)
 def test_an_engine(judge, script, flags, fault, check, planted):
     path = f"{{here}}/engines/with_{script}.py"
     candidate = f"{{torchrun}} --nproc-per-node 2 {path} {flags} {fault * planted}"

@@ -23,7 +23,7 @@ def served(judge):
     [
         ("generate columns!", None),
         pytest.param("generate rows!", None, marks=pytest.mark.slow),
-        ("generate no-cache!", None),
+        pytest.param("generate no-cache!", None, marks=pytest.mark.slow),
         pytest.param("one-by-one!", None, marks=pytest.mark.slow),
         pytest.param("compiled!", None, marks=pytest.mark.slow),
         pytest.param("bfloat16!", "bfloat16", marks=pytest.mark.slow),

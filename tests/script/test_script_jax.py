@@ -37,7 +37,7 @@ def passed_checks(result):
     "form",
     [
         "linen pmap norm dropout",
-        "equinox shard_map micro-batches",
+        pytest.param("equinox shard_map micro-batches", marks=pytest.mark.slow),
         slow("pytree jit"),
         slow("pytree pmap clip-by-hand"),
         slow("pytree shard_map"),
@@ -87,7 +87,7 @@ def test_a_fault_fails_where_it_is(trained, form, check, tensor):
 @pytest.mark.parametrize(
     ("form", "buffer"),
     [
-        ("nnx jit in-place own-seed", "layers.0.mean"),
+        pytest.param("nnx jit in-place own-seed", "layers.0.mean", marks=pytest.mark.slow),
         slow("equinox jit whole norm", "state.0.1.0"),
     ],
 )

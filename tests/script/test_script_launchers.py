@@ -20,7 +20,7 @@ def on(ranks, flags):
     "candidate",
     [
         pytest.param(f"{REFERENCE} --accumulate 4", marks=pytest.mark.slow),
-        on(2, "--accumulate 2"),
+        pytest.param(on(2, "--accumulate 2"), marks=pytest.mark.slow),
         pytest.param(on(2, "--fsdp"), marks=pytest.mark.slow),
         pytest.param(on(4, "--fsdp --tp 2"), marks=pytest.mark.slow),
     ],
@@ -31,6 +31,7 @@ def test_the_example_is_right(judge, candidate):
     assert [note for note in result.notes if "Left out" in note] == []
 
 
+@pytest.mark.slow
 def test_the_example_is_wrong_under_its_flag(judge):
     result = judge(REFERENCE, on(2, "--mean-of-means"))
     assert (result.status, result.first_divergence.check) == ("fail", "loss")

@@ -191,7 +191,12 @@ def test_torchrun_is_judged_though_its_port_is_taken(one_command):
             "runs on 2 ranks, and not on one",
             marks=pytest.mark.slow,
         ),
-        (f"{TORCHRUN} 2 tiny.py 3", "crash", "The candidate exited with status 1"),
+        pytest.param(
+            f"{TORCHRUN} 2 tiny.py 3",
+            "crash",
+            "The candidate exited with status 1",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_without_a_reference_it_says_what_to_give(one_command, tmp_path, command, status, said):

@@ -56,7 +56,7 @@ def test_a_right_script_passes_on_little_disk(large, form, most):
     [
         pytest.param("entry!", "forward", "act", marks=pytest.mark.slow),
         ("columns swap!", "forward", "act"),
-        ("mask logits-off!", "forward", "output"),
+        pytest.param("mask logits-off!", "forward", "output", marks=pytest.mark.slow),
         ("after-clipping!", "update", "up.weight"),
         ("slot!", "update", "up.weight"),
         ("replica!", "state", "up.weight"),
