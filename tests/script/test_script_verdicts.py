@@ -72,6 +72,13 @@ def test_a_script_may_end_with_its_last_step(zoo):
     assert (result.status, result.checks["update"]) == ("pass", "pass"), result
 
 
+def test_one_step_of_a_pipeline_is_judged(zoo):
+    result = zoo("pipeline!", steps=1, timeout=90)
+    assert (result.status, result.checks.get("update")) == ("pass", "pass"), result
+    assert {row.step for row in result.tensors if row.check == "gradient"} == {1}
+    assert where(zoo("pipeline! unscaled!", steps=1, timeout=90)) == ("gradient", "4.bias", 1)
+
+
 def test_a_rate_that_rounding_hides_is_judged_in_float64(zoo):
     result = zoo("ddp! sgd small-rate")
     assert result.status == "pass", result
