@@ -58,9 +58,8 @@ def test_an_engine(judge, script, flags, fault, check, planted):
 @pytest.mark.needs("transformers")
 @pytest.mark.parametrize(
     ("flags", "tensor"),
-    [("", None), ("--only-model", "*:step")],
+    [("", None), pytest.param("--only-model", "*:step", marks=pytest.mark.slow)],
 )
-@pytest.mark.slow
 def test_a_trainer_is_resumed_from_a_checkpoint_in_the_middle(judge, flags, tensor):
     command = "{python} {here}/engines/with_trainer.py"
     then = f"{command} --resume checkpoints/checkpoint-3"

@@ -32,14 +32,8 @@ def own_data(judge):
         ("stream ragged", "from the data set's samples on"),
         ("own-masking ragged", "from the loader's batches on"),
         ("by-hand torch-draws accumulate", "the candidate's random numbers."),
-        pytest.param(
-            "by-hand numpy-draws per-device",
-            "the candidate's random numbers.",
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            "by-hand python-draws", "the candidate's random numbers.", marks=pytest.mark.slow
-        ),
+        ("by-hand numpy-draws per-device", "the candidate's random numbers."),
+        ("by-hand python-draws", "the candidate's random numbers."),
         ("by-hand loss-inside", "from the model's call on"),
     ],
 )

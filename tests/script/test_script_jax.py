@@ -37,7 +37,7 @@ def passed_checks(result):
     "form",
     [
         "linen pmap norm dropout",
-        pytest.param("equinox shard_map micro-batches", marks=pytest.mark.slow),
+        "equinox shard_map micro-batches",
         slow("pytree jit"),
         slow("pytree pmap clip-by-hand"),
         slow("pytree shard_map"),
@@ -87,7 +87,7 @@ def test_a_fault_fails_where_it_is(trained, form, check, tensor):
 @pytest.mark.parametrize(
     ("form", "buffer"),
     [
-        pytest.param("nnx jit in-place own-seed", "layers.0.mean", marks=pytest.mark.slow),
+        ("nnx jit in-place own-seed", "layers.0.mean"),
         slow("equinox jit whole norm", "state.0.1.0"),
     ],
 )

@@ -39,9 +39,7 @@ def test_a_wrong_update_fails(judge, reference, candidate):
     ("reference", "candidate", "check", "said"),
     [
         ("jax clip", "jax clip model-parallel misspelt", "placement", "'.*upp/kernel'"),
-        pytest.param(
-            "torch", "torch other-rate", "forward", "the rate 0.4", marks=pytest.mark.slow
-        ),
+        ("torch", "torch other-rate", "forward", "the rate 0.4"),
     ],
 )
 def test_what_changes_no_number_fails_too(judge, reference, candidate, check, said):
