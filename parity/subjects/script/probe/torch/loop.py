@@ -321,7 +321,7 @@ class Loop:
             is_open = self._orders.undone is None and not self._undone
             self._may_undo = is_open and self._first_weights.are_kept(self.saved, in_use)
         may_be_dry = self.step.step == 1 and bool(self.gradients.cleared)
-        # Only the next pass ends a first step, and a later stage's waits for this rank's output.
+        # A first step ends as the next pass begins. In a pipeline, that needs this rank's output.
         is_awaited = self.step.step == 1 and (ranks.process() or (0, 1))[1] > 1
         if not (may_be_dry or is_awaited or (self._may_undo and self.step.step <= MOST_STEPS)):
             self._stop()
